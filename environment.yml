@@ -1,0 +1,14 @@
+# pyproject.toml lists the dependencies. This file adds the versions verified on the H100.
+name: gemm-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pip
+  - cxx-compiler
+  - pip:
+      - -e .[lab,dev]
+      - torch==2.11.0
+      - triton==3.6.0
+      - cupy-cuda13x==14.2.0

@@ -1,0 +1,1 @@
+"""Pieces that the kernel families share."""

@@ -1,0 +1,16 @@
+// The activations. Each lets NaN through, which fmaxf would not.
+#pragma once
+#include "numbers.cuh"
+
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+
+DEVICE float times_sigmoid(float value, float gate) { return __fdividef(value, 1.f + __expf(-gate)); }
+
+template <Activation Kind> DEVICE float activate(float v) {
+  if constexpr (Kind == Activation::relu) return v < 0.f ? 0.f : v;
+  else if constexpr (Kind == Activation::gelu) return 0.5f * v * (1.f + erff(v * 0.70710678f));
+  // (1 + tanh u) / 2 is sigmoid(2u), and exp is far more exact than the hardware's tanh.
+  else if constexpr (Kind == Activation::gelu_tanh) return times_sigmoid(v, v * (1.59576912f + 0.07135482f * v * v));
+  else if constexpr (Kind == Activation::silu) return times_sigmoid(v, v);
+  else return v;
+}

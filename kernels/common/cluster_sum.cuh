@@ -1,0 +1,54 @@
+// Split-K inside a cluster: no workspace, no counter and no second kernel.
+//
+// Every block holds partial sums of the same tile. Warp w of block w % Blocks owns that warp's
+// rows; the same warp of each other block sends its registers to the owner's shared memory. The owner
+// adds them in a fixed order, so the result repeats bit for bit, and goes on to the epilogue.
+#pragma once
+#include "sync.cuh"
+
+template <int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
+  static constexpr int kWarpBytes = Strips * Count * 32 * 4;
+
+  Barrier landed;
+  u32 inbox;      // may reuse the pipeline's stages: `reduce` follows a cluster_sync
+  int part;       // this block's place among the `Blocks`
+  int rank;       // and in the cluster, where the blocks of consecutive parts are `rank_step` apart
+  int rank_step;
+
+  DEVICE void init() const {
+    landed.init(1);
+    landed.arrive_expecting(ceil_div(Warps - part, Blocks) * (Blocks - 1) * kWarpBytes);
+  }
+
+  // Returns whether this warp now holds the whole sums.
+  DEVICE bool reduce(float (&sums)[Strips][Count], int warp) const {
+    int owner = warp % Blocks;
+    u32 slots = inbox + warp / Blocks * (Blocks - 1) * kWarpBytes + lane_index() * 16;
+    if (part != owner) {
+      u32 owner_rank = rank + (owner - part) * rank_step;
+      u32 target = in_block(slots + (part - (part > owner)) * kWarpBytes, owner_rank);
+      u32 barrier = in_block(landed.address, owner_rank);
+#pragma unroll
+      for (int i = 0; i < Strips * Count; i += 4) {
+        const float* four = &sums[i / Count][i % Count];
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                     ::"r"(target + i * 128), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+                     : "memory");
+      }
+      return false;
+    }
+    landed.wait(0);
+    for (int sender = 0; sender < Blocks - 1; ++sender) {
+#pragma unroll
+      for (int i = 0; i < Strips * Count; i += 4) {
+        float4 sent;
+        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(sent.x), "=f"(sent.y), "=f"(sent.z), "=f"(sent.w)
+                     : "r"(slots + sender * kWarpBytes + i * 128) : "memory");
+        float* four = &sums[i / Count][i % Count];
+        four[0] += sent.x, four[1] += sent.y, four[2] += sent.z, four[3] += sent.w;
+      }
+    }
+    return true;
+  }
+};

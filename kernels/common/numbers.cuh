@@ -1,0 +1,59 @@
+// Element types and their conversions. They need no CUDA header, which keeps NVRTC quick.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct fp16 { u16 bits; };
+struct bf16 { u16 bits; };
+using fp32 = float;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+DEVICE float to_float(fp32 value) { return value; }
+DEVICE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE float to_float(fp16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+template <class T> DEVICE T from_float(float value);
+template <> DEVICE fp32 from_float<fp32>(float value) { return value; }
+template <> DEVICE fp16 from_float<fp16>(float value) {
+  fp16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  return narrow;
+}
+template <> DEVICE bf16 from_float<bf16>(float value) {
+  // Rounds to nearest even in integers, because sm_75 has no instruction for it.
+  u32 bits = __float_as_uint(value);
+  return {u16(value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+// Two 16-bit values in one register, rounded by one instruction (sm_80 onward).
+template <class T> DEVICE u32 pack(float low, float high);
+template <> DEVICE u32 pack<fp16>(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <> DEVICE u32 pack<bf16>(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// A batch of matrices with any strides, in elements. A broadcast axis has stride 0.
+template <class T> struct Matrices {
+  T* data;
+  i64 outer_stride, inner_stride, row_stride, col_stride;
+
+  DEVICE T* at(i64 outer, i64 inner, i64 row, i64 col) const {
+    return data + outer * outer_stride + inner * inner_stride + row * row_stride + col * col_stride;
+  }
+};

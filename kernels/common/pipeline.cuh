@@ -1,0 +1,44 @@
+// A ring of shared-memory stages between one producer thread and the consumer warps.
+#pragma once
+#include "sync.cuh"
+
+// `Sharers` blocks, with consecutive ranks, multicast into each other's stages. A stage is free
+// only when the consumers of all of them have released it.
+template <int Stages, int Sharers> struct Pipeline {
+  static constexpr int kBarrierBytes = 16 * Stages;
+
+  u32 barriers, first_sharer;
+  u32 stage = 0, phase = 0;  // each role walks the ring with its own copy
+
+  DEVICE Barrier full(u32 index) const { return {barriers + 8 * index}; }
+  DEVICE Barrier empty(u32 index) const { return {barriers + 8 * (Stages + index)}; }
+
+  // Called by a whole warp.
+  DEVICE void init(int consumer_warps) const {
+    for (int index = lane_index(); index < Stages; index += 32) {
+      full(index).init(1);
+      empty(index).init(consumer_warps * Sharers);
+    }
+  }
+
+  DEVICE void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+
+  // Producer. On the first lap the wait passes at once: a new barrier counts as past phase 1.
+  DEVICE Barrier acquire(u32 bytes) const {
+    empty(stage).wait(phase ^ 1);
+    full(stage).arrive_expecting(bytes);
+    return full(stage);
+  }
+
+  // Consumers.
+  DEVICE void wait_until_full() const { full(stage).wait(phase); }
+
+  DEVICE void release_previous() const {
+    Barrier barrier = empty(stage == 0 ? Stages - 1 : stage - 1);
+    if (lane_index() >= Sharers) return;
+    if constexpr (Sharers == 1) barrier.arrive();
+    else barrier.arrive_in_block(first_sharer + lane_index());
+  }
+};

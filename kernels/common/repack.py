@@ -1,0 +1,80 @@
+"""Copies operands that a kernel cannot read well in place into aligned, K-contiguous scratch.
+
+A tile is read along whichever axis is contiguous and written along K, so the same kernel realigns and
+transposes. Both operands go in one launch.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from workbench.core import Launch, cdiv
+from workbench.ops.linear import LinearArgs
+
+from .operands import grid, matrices, without_broadcast
+from .tma import addressable
+from .triton_parts import follow_previous_grid, pointers
+
+
+@triton.jit
+def copy_tile(job, tile, ROWS: tl.constexpr, TERMS: tl.constexpr):
+    source, target, inner_batch, count, k, padded_k = job
+    across, down = tl.cdiv(k, TERMS), tl.cdiv(count, ROWS)
+    rows = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    terms = (tile % across).to(tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
+    matrix = tile // across // down
+    outer, inner = matrix // inner_batch, matrix % inner_batch
+    values = tl.load(pointers(source, outer, inner, rows, terms), mask=(rows < count) & (terms < k), other=0.0)
+    # Filling the padding too lets every store be 16 bytes wide.
+    tl.store(pointers(target, outer, inner, rows, terms), values, mask=(rows < count) & (terms < padded_k))
+
+
+@triton.jit(do_not_specialize=["first_tiles"])
+def repack_tiles(first, second, first_tiles, ROWS: tl.constexpr, TERMS: tl.constexpr, OVERLAP: tl.constexpr):
+    follow_previous_grid(OVERLAP)
+    tile = tl.program_id(0)
+    if tile < first_tiles:
+        copy_tile(first, tile, ROWS, TERMS)
+    elif second is not None:
+        copy_tile(second, tile - first_tiles, ROWS, TERMS)
+
+
+ROWS, TERMS = 32, 64
+
+
+def _job(source: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...], int]:
+    """The copy, the kernel's argument, and the number of tiles."""
+    *batch, count, k = source.shape
+    # Rows that start on a cache line load fastest; short ones are not worth that padding.
+    padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
+    target = source.new_empty((*batch, count, padded_k))
+    job = matrices(source), matrices(target), batch[1], count, k, padded_k
+    return target[..., :k], job, math.prod(batch) * cdiv(count, ROWS) * cdiv(k, TERMS)
+
+
+def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[torch.Tensor, bool]], list[Launch]]:
+    """x and the weight as TMA can address them, and the launch, if any, that must come first.
+
+    Each comes with whether K is its contiguous axis. If it is not, which only `transposed_too` allows,
+    the view is [..., K, rows].
+    """
+    operands, jobs, tiles = [], [], []
+    for tensor in (args.x, args.weight):
+        view, k_major = addressable(tensor), True
+        if view is None and transposed_too:
+            view, k_major = addressable(tensor.mT), False
+        if view is None:
+            copy, job, count = _job(without_broadcast(tensor))
+            view, k_major = addressable(copy), True
+            jobs.append(job)
+            tiles.append(count)
+        assert view is not None
+        operands.append((view, k_major))
+    if not jobs:
+        return operands, []
+    overlap = args.machine.arch >= 90
+    constants = {"ROWS": ROWS, "TERMS": TERMS, "OVERLAP": overlap}
+    return operands, [Launch(repack_tiles, grid(sum(tiles)), (*[*jobs, None][:2], tiles[0]), constants, overlap=overlap)]

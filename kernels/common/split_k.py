@@ -1,0 +1,61 @@
+"""Split-K through a workspace, for any kernel.
+
+The product writes fp32 partial sums, one matrix for each split. A second launch adds them in a fixed
+order and runs the epilogue once. There are no atomics and no counters, so results repeat bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from workbench.core import Launch, cdiv
+from workbench.ops.linear import LinearArgs
+
+from .operands import grid, matrices
+from .triton_parts import finish, follow_previous_grid, pointers
+
+SPLITS = range(1, 257)
+
+
+@triton.jit(do_not_specialize=["m", "inner_batch", "outer_batch", "splits"])
+def sum_partials(
+    partials, out, bias, residual, alpha, beta, m, n, inner_batch, outer_batch, splits,
+    SPLITS_AT_ONCE: tl.constexpr, COLS: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    line, block = tl.program_id(0) // tl.cdiv(n, COLS), tl.program_id(0) % tl.cdiv(n, COLS)
+    row, inner, outer = line % m, line // m % inner_batch, line // m // inner_batch
+    cols = block.to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]
+    first = pointers(partials, outer, inner, row, cols)
+    follow_previous_grid(OVERLAP)
+
+    sums = tl.zeros((SPLITS_AT_ONCE, COLS), tl.float32)
+    for start in range(0, splits, SPLITS_AT_ONCE):
+        split = start + tl.arange(0, SPLITS_AT_ONCE)[:, None]
+        offsets = split.to(tl.int64) * outer_batch * partials[1]
+        sums += tl.load(first + offsets, mask=(split < splits) & (cols < n), other=0.0)
+    total = tl.sum(sums, 0, keep_dims=True)
+    values = finish(total, bias, residual, alpha, beta, outer, inner, row, cols, m, n, ACTIVATION)
+    tl.store(pointers(out, outer, inner, row, cols), values, mask=cols < n)
+
+
+def split_k(args: LinearArgs, splits: int) -> tuple[LinearArgs, list[Launch]]:
+    """The arguments for the product, and what must follow it.
+
+    The product writes split s of matrix [outer, inner] to `out[s * outer_batch + outer, inner]`.
+    """
+    if splits == 1:
+        return args, []
+    outer, inner, m, n = args.out.shape
+    partials = args.out.new_empty((splits * outer, inner, m, n + -n % 4), dtype=torch.float32)[..., :n]
+    at_once = min(triton.next_power_of_2(splits), 64)
+    cols = max(32, min(4096 // at_once, 512, triton.next_power_of_2(n)))
+    overlap = args.machine.arch >= 90
+    operands = map(matrices, (partials, args.out, args.bias, args.residual))
+    total = Launch(
+        sum_partials,
+        grid(outer * inner * m * cdiv(n, cols)),
+        (*operands, args.alpha, args.beta, m, n, inner, outer, splits),
+        {"SPLITS_AT_ONCE": at_once, "COLS": cols, "ACTIVATION": args.activation, "OVERLAP": overlap},
+        overlap=overlap,
+    )
+    return args._replace(out=partials, bias=None, residual=None, alpha=1.0, activation=None), [total]

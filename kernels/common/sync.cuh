@@ -1,0 +1,59 @@
+// Hopper's ways to wait: mbarriers, the cluster barrier, and the order between grids.
+// Shared memory is named by its 32-bit address throughout, as PTX wants it.
+#pragma once
+#include "numbers.cuh"
+
+DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the value is the same across the warp, so whatever is
+// computed from it can stay in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// The same place in the shared memory of another block of the cluster.
+DEVICE u32 in_block(u32 address, u32 rank) {
+  u32 remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+struct Barrier {
+  u32 address;
+
+  DEVICE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  DEVICE void arrive_in_block(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  }
+  // Arrives, and holds the phase open until asynchronous copies have delivered this many bytes.
+  DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  DEVICE void wait(u32 phase) const {
+    asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
+                 ::"r"(address), "r"(phase) : "memory");
+  }
+};
+
+// Makes ordinary writes to shared memory visible to TMA and the tensor cores.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Relaxed, since data only ever crosses blocks under an mbarrier; a release would flush to L2.
+DEVICE void cluster_sync() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Programmatic dependent launch. A grid launched with `overlap` may start while the one before it
+// still runs, and must neither read nor write global memory until it has waited.
+DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// A warpgroup hands registers back to its block, or takes those that another has handed back.
+template <int Count> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }

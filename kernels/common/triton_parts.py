@@ -1,0 +1,54 @@
+"""Device code that the Triton kernels share. `matrices` is a pointer and four strides."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def follow_previous_grid(OVERLAP: tl.constexpr):
+    """A launch with `overlap` starts early, and must pass here before it touches memory."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def pointers(matrices, outer, inner, rows, cols):
+    # Widened before the products, which pass 2³¹ long before the indices do.
+    base = matrices[0] + tl.cast(outer, tl.int64) * matrices[1] + tl.cast(inner, tl.int64) * matrices[2]
+    return base + rows.to(tl.int64) * matrices[3] + cols.to(tl.int64) * matrices[4]
+
+
+@triton.jit
+def find_unit(unit, tiles_m, tiles_n, inner_batch, outer_batch, GROUP: tl.constexpr):
+    """The tile, matrix and split of a unit of work. GROUP rows of tiles go together, to share L2."""
+    matrix, place = unit // (tiles_m * tiles_n), unit % (tiles_m * tiles_n)
+    first_row, within = place // (GROUP * tiles_n) * GROUP, place % (GROUP * tiles_n)
+    height = tl.minimum(tiles_m - first_row, GROUP)
+    slab = matrix // inner_batch
+    return first_row + within % height, within // height, matrix % inner_batch, slab % outer_batch, slab // outer_batch
+
+
+@triton.jit
+def times_sigmoid(values, gate):
+    return values / (1 + tl.exp(-gate))
+
+
+@triton.jit
+def finish(sums, bias, residual, alpha, beta, outer, inner, rows, cols, m, n, ACTIVATION: tl.constexpr):
+    """activation(alpha · sums + bias + beta · residual), in fp32."""
+    values = sums * alpha
+    if bias is not None:
+        values += tl.load(bias[0] + cols.to(tl.int64) * bias[4], mask=cols < n).to(tl.float32)
+    if residual is not None:
+        inside = (rows < m) & (cols < n)
+        values += beta * tl.load(pointers(residual, outer, inner, rows, cols), mask=inside).to(tl.float32)
+    if ACTIVATION == "relu":
+        values = tl.where(values < 0, 0.0, values)  # tl.maximum would drop NaN
+    elif ACTIVATION == "gelu":
+        values = 0.5 * values * (1 + tl.erf(values * 0.70710678))
+    elif ACTIVATION == "gelu_tanh":
+        values = times_sigmoid(values, values * (1.59576912 + 0.07135482 * values * values))
+    elif ACTIVATION == "silu":
+        values = times_sigmoid(values, values)
+    return values

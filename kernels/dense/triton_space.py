@@ -1,0 +1,70 @@
+"""The knobs that both Triton kernels have, and the order in which to try them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import triton
+
+from workbench.core import Config, Machine, Problem, Space, cdiv
+from workbench.formats import DTYPES
+from workbench.ops.linear import LinearArgs
+
+from ..common.operands import require
+from ..common.split_k import SPLITS
+
+SIDES = (16, 32, 64, 128, 256)
+
+
+def check(config: Config) -> None:
+    require(config, block_m=SIDES, block_n=SIDES, block_k=SIDES)
+    require(config, num_warps=(1, 2, 4, 8, 16), num_stages=range(1, 17), split_k=SPLITS)
+
+
+def constants(problem: Problem, args: LinearArgs, config: Config) -> dict[str, Any]:
+    return {
+        "BLOCK_M": config.block_m,
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "PRECISION": "tf32" if problem.x == "tf32" else "ieee",  # Triton's own default is TF32
+        "ACTIVATION": args.activation,
+        "OVERLAP": args.machine.arch >= 90,
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+    }
+
+
+def _cost(problem: Problem, machine: Machine, config: Config) -> tuple[bool, float]:
+    """A rough count of one SM's clocks, enough to order by. What cannot fit goes last."""
+    width, area = DTYPES[problem.x].itemsize, config.block_m * config.block_n
+    stage = (config.block_m + config.block_n) * config.block_k * width
+    too_big = config.num_stages * stage + area * 2 * (machine.arch == 90) > machine.shared_bytes_per_block()
+    too_big |= area > (128 * 128 if problem.x == "fp32" else 128 * 256)
+    tiles = problem.batch * cdiv(problem.m, config.block_m) * cdiv(problem.n, config.block_n) * config.split_k
+    rate = machine.architecture.fp32_flops if problem.x == "fp32" else machine.architecture.tensor_flops * 2 / width
+    step = max(2 * area * config.block_k / rate + stage / 200, stage / 32, 1000 / config.num_stages)
+    steps = cdiv(problem.k, config.block_k * config.split_k) + 2
+    return too_big, cdiv(tiles, machine.sms) * steps * step + 4000 * (config.split_k > 1)
+
+
+def _sides(size: int) -> Iterable[int]:
+    """The four largest sides that are not mostly padding."""
+    return [side for side in SIDES if side <= max(16, triton.next_power_of_2(size))][-4:]
+
+
+def space(problem: Problem, machine: Machine) -> Space:
+    depth = {"fp32": 16, "tf32": 32}.get(problem.x, 64)
+    configs = []
+    for block_m in _sides(problem.m):
+        for block_n in _sides(problem.n):
+            area = block_m * block_n
+            tiles = problem.batch * cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
+            fill = min(machine.sms // tiles, problem.k // (4 * depth), max(SPLITS))
+            configs += Space(
+                block_m=block_m,
+                block_n=block_n,
+                block_k=[depth, 2 * depth] if area <= 64 * 64 else depth,
+                num_warps=8 if area >= 128 * 128 else 4,
+                num_stages=[3, 5] if area < 128 * 256 else [3, 4],
+                split_k=[1, max(fill, 1)],
+            )
+    return Space.of(sorted(configs, key=lambda config: _cost(problem, machine, config)))

@@ -1,0 +1,43 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from workbench.backends import binary
+from workbench.tuning import choice
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Compiled kernels are keyed by their source, so all tests, and later runs, can share them.
+COMPILED = Path(os.environ.get("WORKBENCH_TEST_CACHE") or Path(tempfile.gettempdir()) / f"workbench-tests-{os.getuid()}")
+
+
+def pytest_runtest_setup(item):
+    has_gpu = torch.cuda.is_available()
+    if item.get_closest_marker("gpu") and not has_gpu:
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and not (has_gpu and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs an sm_90 GPU")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test starts with an empty store."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    COMPILED.mkdir(exist_ok=True)
+    (folder / f"compiled-v{binary.CACHE_VERSION}").symlink_to(COMPILED)
+    monkeypatch.setenv("WORKBENCH_HOME", str(folder))
+    choice.forget()
+    return folder
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param

@@ -1,0 +1,97 @@
+"""Compiled kernels, and their cache on disk."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..core import Machine
+from ..core.home import home
+
+CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    name: str
+    threads: int
+    dynamic_shared_bytes: int
+    static_shared_bytes: int
+    registers: int
+    spill_bytes: int
+    parameter_sizes: tuple[int, ...]
+    # Triton decides each tensor map's box and swizzle, and may split the box that it was given.
+    boxes: tuple[tuple[tuple[int, ...], int], ...] = ()
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def dump(cubin: bytes, *options: str) -> str:
+    """Runs the cuobjdump that ships with Triton."""
+    from triton import knobs
+
+    tool = Path(knobs.nvidia.cuobjdump.path)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
+        return subprocess.check_output([tool, *options, file.name], text=True, env=environment)
+
+
+def usage(cubin: bytes, name: str, machine: Machine) -> tuple[int, int, int, tuple[int, ...]]:
+    """Static shared bytes, registers, bytes of stack (where spills go), and the size of each parameter."""
+    report = dump(cubin, "-res-usage", "-elf")
+    counts = report.partition(f"Function {name}:")[2]
+    registers, stack, shared = (int(re.findall(rf"{label}:(\d+)", counts)[0]) for label in ("REG", "STACK", "SHARED"))
+    # From sm_90 on, the reported size includes what the driver reserves.
+    shared = max(0, shared - machine.reserved_shared_bytes * (machine.arch >= 90))
+    section = report.partition(f"\n.nv.info.{name}\n")[2].partition("\n.")[0]
+    found = re.findall(r"Ordinal\s*: (\w+)\s+Offset\s*: \w+\s+Size\s*: (\w+)", section)
+    sizes = {int(ordinal, 16): int(size, 16) for ordinal, size in found}
+    return shared, registers, stack, tuple(sizes[ordinal] for ordinal in sorted(sizes))
+
+
+def _path(key: str) -> Path:
+    return home() / f"compiled-v{CACHE_VERSION}" / key
+
+
+def load(key: str) -> Binary | None:
+    """A missing or damaged entry is a miss."""
+    try:
+        checksum, _, body = _path(key).read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if checksum != hashlib.sha256(body).hexdigest().encode():
+        return None
+    header, _, cubin = body.partition(b"\n")
+    facts = json.loads(header)
+    facts["boxes"] = tuple((tuple(box), swizzle) for box, swizzle in facts["boxes"])
+    facts["parameter_sizes"] = tuple(facts["parameter_sizes"])
+    return Binary(cubin, **facts)
+
+
+def publish(key: str, binary: Binary) -> None:
+    """Writes aside and renames, so that a reader sees a whole entry or none."""
+    facts = asdict(binary)
+    cubin = facts.pop("cubin")
+    body = json.dumps(facts).encode() + b"\n" + cubin
+    path = _path(key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
+            file.write(hashlib.sha256(body).hexdigest().encode() + b"\n" + body)
+        os.replace(file.name, path)
+    except OSError as error:
+        warnings.warn(
+            f"Compiled kernels cannot be cached in {path.parent} ({error.strerror}); "
+            "set WORKBENCH_HOME to a writable folder.",
+            stacklevel=1,
+        )

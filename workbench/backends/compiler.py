@@ -1,0 +1,115 @@
+"""From launches to binaries, resources and fingerprints, whichever language they are in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from ..core import CudaFunction, Launch, Machine, OutOfResources, Resources, TensorMap, Tiling, cdiv
+from ..core.machine import REGISTERS_PER_SM
+from . import binary
+from .binary import Binary, digest
+
+
+class Compiler(Protocol):
+    def identity(self, launch: Launch, machine: Machine) -> str:
+        """Equal for two launches just when they compile to the same code."""
+
+    def version(self) -> str: ...
+
+    def build(self, launch: Launch, machine: Machine) -> Binary: ...
+
+    def driver_args(self, launch: Launch, binary: Binary) -> list[Any]: ...
+
+
+def runs_on_gpu(launch: Launch) -> bool:
+    return isinstance(launch.function, CudaFunction) or type(launch.function).__module__.startswith("triton")
+
+
+def compiler_of(launch: Launch) -> Compiler:
+    if isinstance(launch.function, CudaFunction):
+        from . import cuda_compiler
+
+        return cuda_compiler
+    from . import triton_compiler
+
+    return triton_compiler
+
+
+def cache_key(launch: Launch, machine: Machine) -> str:
+    compiler = compiler_of(launch)
+    return digest(compiler.identity(launch, machine), compiler.version())
+
+
+_binaries: dict[str, Binary] = {}
+
+
+def cached(key: str) -> Binary | None:
+    if key not in _binaries and (stored := binary.load(key)):
+        _binaries[key] = stored
+    return _binaries.get(key)
+
+
+def compiled(launch: Launch, machine: Machine) -> Binary:
+    key = cache_key(launch, machine)
+    if cached(key) is None:
+        _binaries[key] = compiler_of(launch).build(launch, machine)
+        binary.publish(key, _binaries[key])
+    return _binaries[key]
+
+
+def check_fits(made: Binary, machine: Machine) -> None:
+    needed, available = made.static_shared_bytes + made.dynamic_shared_bytes, machine.shared_bytes_per_block()
+    if needed > available:
+        raise OutOfResources(f"it needs {needed:,} bytes of shared memory, and a block can have {available:,}")
+
+
+def resources(launches: Sequence[Launch], machine: Machine) -> Resources | None:
+    """Compiles every launch, and describes the one that multiplies. None if there is no GPU code."""
+    binaries = [(launch, compiled(launch, machine)) for launch in launches if runs_on_gpu(launch)]
+    if not binaries:
+        return None
+    for _, made in binaries:
+        check_fits(made, machine)
+    launch, made = max(binaries, key=lambda pair: pair[0].tiling is not None)
+    shared = made.static_shared_bytes + made.dynamic_shared_bytes
+    chip = machine.architecture
+    blocks_per_sm = min(
+        chip.threads // made.threads,
+        REGISTERS_PER_SM // (cdiv(made.registers, 8) * 8 * made.threads),
+        chip.shared_kib * 1024 // max(1, shared + machine.reserved_shared_bytes),
+    )
+    tiling = launch.tiling or Tiling(math.prod(launch.grid), 0.0, 0)
+    return Resources(
+        registers=made.registers,
+        shared_bytes=shared,
+        spill_bytes=made.spill_bytes,
+        threads=made.threads,
+        blocks_per_sm=blocks_per_sm,
+        occupancy=round(blocks_per_sm * made.threads / chip.threads, 3),
+        tiles=tiling.tiles,
+        waves=round(tiling.tiles / (blocks_per_sm * machine.sms), 3),
+        padding=round(tiling.padding, 3),
+        loaded_bytes=tiling.loaded_bytes,
+        launches=len(launches),
+    )
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_outline(member) for member in value]
+    if isinstance(value, TensorMap):
+        return _outline(value.tensor), value.box, value.swizzle
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype), tuple(value.shape), value.stride()
+    return None if isinstance(value, Machine) else value
+
+
+def fingerprint(launches: Sequence[Launch], machine: Machine) -> str:
+    """Changes with anything that changes what runs: code, constants, grid or arguments."""
+    parts = []
+    for launch in launches:
+        code = compiler_of(launch).identity(launch, machine) if runs_on_gpu(launch) else launch.function.__qualname__
+        parts.append((code, launch.grid, launch.overlap, _outline(launch.args)))
+    return digest(parts)[:16]

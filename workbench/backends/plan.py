@@ -1,0 +1,85 @@
+"""A Plan: launches made ready once, then run on any tensors of the same layout.
+
+Kernels describe their launches on stand-ins: meta tensors with the real ones' shapes, strides and
+alignment. A view of a stand-in is an offset from that operand's pointer. Any other meta tensor is
+scratch, allocated afresh for each call, so that no state is shared between calls or streams.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..core import Launch, Machine, Scalar
+from .compiler import check_fits, compiled, compiler_of, runs_on_gpu
+
+ALIGNMENT = 16
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size()
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = torch.empty(offset + span, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+class Plan:
+    def __init__(
+        self, launches: Sequence[Launch], operands: Sequence[torch.Tensor], machine: Machine, device: torch.device
+    ) -> None:
+        self._device, self._index = device, device.index
+        self._slots = list(operands)
+        self._steps: list[tuple[bool, Callable[..., None]]] = []
+        for launch in launches:
+            on_gpu = runs_on_gpu(launch)
+            self._steps.append((on_gpu, self._launcher(launch, machine) if on_gpu else self._python_step(launch)))
+        self._scratch = [(slot.numel(), slot.dtype) for slot in self._slots[len(operands) :]]
+
+    def _locate(self, view: torch.Tensor) -> tuple[int, int]:
+        storage = view.untyped_storage()
+        for slot, known in enumerate(self._slots):
+            if known.untyped_storage() is storage:
+                return slot, view.data_ptr() - known.data_ptr()
+        self._slots.append(view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0))
+        return len(self._slots) - 1, view.data_ptr()
+
+    def _launcher(self, launch: Launch, machine: Machine) -> Callable[..., None]:
+        from .launcher import Launcher
+
+        binary = compiled(launch, machine)
+        check_fits(binary, machine)
+        return Launcher(launch, binary, compiler_of(launch).driver_args(launch, binary), self._locate, self._index)
+
+    def _binder(self, value: Any) -> Callable[[Sequence[torch.Tensor], Sequence[float]], Any]:
+        """A function that gives the real thing for this argument."""
+        if isinstance(value, torch.Tensor):
+            slot, offset = self._locate(value)
+            layout, skip = (value.shape, value.stride()), offset // value.element_size()
+            return lambda tensors, _: tensors[slot].as_strided(*layout, tensors[slot].storage_offset() + skip)
+        if isinstance(value, Scalar):
+            return lambda _, scalars: scalars[value.slot]
+        if isinstance(value, tuple):
+            members, rebuild = [self._binder(member) for member in value], getattr(value, "_make", tuple)
+            return lambda tensors, scalars: rebuild(member(tensors, scalars) for member in members)
+        return lambda _, __: value
+
+    def _python_step(self, launch: Launch) -> Callable[..., None]:
+        bind = self._binder(launch.args)
+        return lambda tensors, scalars: launch.function(*bind(tensors, scalars))
+
+    def run(self, tensors: list[torch.Tensor], pointers: list[int], scalars: Sequence[float] = ()) -> None:
+        """Runs on torch's current stream. `pointers` are the tensors' addresses, which callers have at hand."""
+        stream = 0
+        if self._index is not None:
+            if self._index != torch._C._cuda_getDevice():
+                with torch.cuda.device(self._index):
+                    return self.run(tensors, pointers, scalars)
+            stream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the public call's cost
+        if self._scratch:
+            scratch = [torch.empty(size, dtype=dtype, device=self._device) for size, dtype in self._scratch]
+            tensors, pointers = tensors + scratch, pointers + [buffer.data_ptr() for buffer in scratch]
+        for on_gpu, step in self._steps:
+            if on_gpu:
+                step(pointers, scalars, stream)
+            else:
+                step(tensors, scalars)

@@ -1,0 +1,138 @@
+"""Triton function to cubin, ahead of time. It needs no GPU, and no C compiler.
+
+Arguments are specialized as Triton's JIT does it: None and 1 become constants, and alignment is passed
+on as a hint. A launch's plan is made for its exact sizes and alignment, so the hints always hold.
+"""
+
+import ast
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from ..core import CompileError, Launch, Machine, TensorMap
+from ..formats import STORAGE_NAMES
+from .binary import Binary, digest, usage
+
+OPTIONS = ("num_warps", "num_stages", "maxnreg")
+SWIZZLE_BYTES = (0, 32, 64, 128)  # by the driver's code for them
+
+Place = tuple[int, ...]  # a parameter's index, then its indices within tuples
+
+
+@dataclass
+class Specialization:
+    signature: dict[str, Any] = field(default_factory=dict)
+    constants: dict[Place, Any] = field(default_factory=dict)
+    hints: dict[Place, list[list[Any]]] = field(default_factory=dict)
+    passed: list[Any] = field(default_factory=list)  # what is left to pass at run time, flattened
+
+    def add(self, place: Place, value: Any, specialize: bool) -> Any:
+        """Returns the value's type in Triton's words."""
+        if isinstance(value, tuple):
+            return tuple(self.add((*place, index), member, specialize) for index, member in enumerate(value))
+        if value is None or (specialize and isinstance(value, int) and value == 1):
+            self.constants[place] = value
+            return "constexpr"
+        self.passed.append(value)
+        if isinstance(value, TensorMap):
+            return f"tensordesc<{STORAGE_NAMES[value.tensor.dtype]}{list(value.box)}>"
+        if isinstance(value, float):
+            return "fp32"
+        is_tensor = isinstance(value, torch.Tensor)
+        alignment = math.gcd(value.data_ptr() if is_tensor else value, 16)
+        if specialize and alignment >= (16 if is_tensor else 4):
+            self.hints[place] = [["tt.divisibility", alignment]]
+        if is_tensor:
+            return f"*{STORAGE_NAMES[value.dtype]}"
+        return "i32" if abs(value) < 2**31 else "i64"
+
+
+def _specialize(launch: Launch) -> Specialization:
+    result, args = Specialization(), iter(launch.args)
+    parameters = launch.function.params
+    if (wanted := sum(not parameter.is_constexpr for parameter in parameters)) != len(launch.args):
+        raise CompileError(f"{launch.function.__name__} takes {wanted} arguments, and got {len(launch.args)}")
+    for index, parameter in enumerate(parameters):
+        if not parameter.is_constexpr:
+            result.signature[parameter.name] = result.add((index,), next(args), not parameter.do_not_specialize)
+        elif parameter.name in launch.constants or parameter.has_default:
+            result.signature[parameter.name] = "constexpr"
+            result.constants[(index,)] = launch.constants.get(parameter.name, parameter.default)
+        else:
+            raise CompileError(f"{launch.function.__name__} got no value for its constexpr {parameter.name}")
+    return result
+
+
+def _options(launch: Launch) -> dict[str, Any]:
+    return {name: launch.constants[name] for name in OPTIONS if name in launch.constants}
+
+
+def _named_by(function: Any) -> Iterator[Any]:
+    """The globals that a function names, directly or as a module's attribute."""
+    names, scope = function.fn.__code__.co_names, function.fn.__globals__
+    for value in (scope[name] for name in names if name in scope):
+        if not isinstance(value, ModuleType):
+            yield value
+        elif not value.__name__.startswith("triton"):
+            yield from (vars(value)[name] for name in names if name in vars(value))
+
+
+@cache
+def _code_digest(function: Any) -> str:
+    # Triton's own cache key differs between processes, and changes with comments and line numbers.
+    parts = [ast.unparse(ast.parse(function.src))]
+    for value in _named_by(function):
+        if isinstance(value, triton.JITFunction) and value is not function:
+            parts.append(_code_digest(value))
+        elif isinstance(value, tl.constexpr | int | float | str):
+            parts.append(repr(value))
+    return digest(parts)
+
+
+def identity(launch: Launch, machine: Machine) -> str:
+    made = _specialize(launch)
+    code = _code_digest(launch.function)
+    return digest(code, made.signature, made.constants, made.hints, _options(launch), machine.arch)
+
+
+def version() -> str:
+    return f"Triton {triton.__version__} {os.environ.get('TRITON_PTXAS_PATH', '')}"
+
+
+def build(launch: Launch, machine: Machine) -> Binary:
+    made = _specialize(launch)
+    source = ASTSource(launch.function, made.signature, made.constants, made.hints)
+    try:
+        compiled = triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=_options(launch))
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise CompileError(str(cause).strip() or repr(cause)) from error
+    facts, cubin = compiled.metadata, compiled.asm["cubin"]
+    if facts.global_scratch_size:
+        raise CompileError("descriptors made on the device are not supported; pass a TensorMap as an argument")
+    boxes = tuple((tuple(box["block_size"]), SWIZZLE_BYTES[box["swizzle"]]) for box in facts.tensordesc_meta or ())
+    return Binary(cubin, facts.name, 32 * facts.num_warps, facts.shared, *usage(cubin, facts.name, machine), boxes)
+
+
+def driver_args(launch: Launch, binary: Binary) -> list[Any]:
+    """The compiled kernel's parameters. The launcher checks their number against the cubin's."""
+    args: list[Any] = []
+    boxes = iter(binary.boxes)
+    for value in _specialize(launch).passed:
+        if isinstance(value, TensorMap):
+            args += [TensorMap(value.tensor, *next(boxes)), *value.tensor.shape, *value.tensor.stride()]
+        else:
+            args.append(value)
+    return [*args, None, None]  # Triton's two scratch buffers, unused

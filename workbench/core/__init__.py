@@ -1,0 +1,30 @@
+"""The vocabulary that every other layer shares."""
+
+from .errors import CompileError, OutOfResources, Refusal
+from .kernel import Candidate, Kernel, kernel
+from .launch import CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
+from .machine import Machine
+from .problem import Problem
+from .space import Config, Space
+from .trial import Resources, Trial
+
+__all__ = [
+    "Candidate",
+    "CompileError",
+    "Config",
+    "CudaFunction",
+    "Kernel",
+    "Launch",
+    "Machine",
+    "OutOfResources",
+    "Problem",
+    "Refusal",
+    "Resources",
+    "Scalar",
+    "Space",
+    "TensorMap",
+    "Tiling",
+    "Trial",
+    "cdiv",
+    "kernel",
+]

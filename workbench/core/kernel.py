@@ -1,0 +1,91 @@
+"""A Kernel: one implementation of an op, with the space of its configurations."""
+
+import importlib
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..formats import DTYPES
+from .errors import Refusal
+from .launch import Launch
+from .machine import Machine
+from .problem import Problem
+from .space import Config, Space
+
+Builder = Callable[[Problem, Any, Config], list[Launch]]
+
+CPU = 0
+ANYWHERE = range(1000)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    build: Builder
+    op: str
+    configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
+    formats: Collection[str] = tuple(DTYPES)
+    archs: Container[int] = ANYWHERE
+    needs: str = ""  # `archs` in words
+    priority: int = 0  # with nothing tuned, the highest that applies runs
+    peer: bool = False  # someone else's code: timed beside ours, never counted as ours
+    estimate: Callable[[Problem, Machine, Config], float] | None = None  # predicted microseconds
+
+    @property
+    def name(self) -> str:
+        return self.build.__name__
+
+    def space(self, problem: Problem, machine: Machine) -> Space:
+        return self.configs if isinstance(self.configs, Space) else self.configs(problem, machine)
+
+    def knobs(self, problem: Problem, machine: Machine) -> tuple[str, ...]:
+        return tuple(next(iter(self.space(problem, machine))))
+
+    def refusal(self, problem: Problem, machine: Machine) -> str:
+        """Why no configuration of this kernel takes the problem; empty if some may."""
+        if problem.op != self.op:
+            return f"{self.name} computes {self.op}, not {problem.op}"
+        if machine.arch not in self.archs:
+            return f"{self.name} needs {self.needs}, and this is {f'sm_{machine.arch}' if machine.arch else 'the CPU'}"
+        if problem.x not in self.formats:
+            return f"{self.name} takes {', '.join(self.formats)}, not {problem.x}"
+        return ""
+
+    def complete(self, problem: Problem, machine: Machine, given: Mapping[str, int]) -> Config:
+        """Takes the knobs that `given` leaves out from the likeliest configuration that agrees most with it."""
+        if reason := self.refusal(problem, machine):
+            raise Refusal(reason)
+        space = self.space(problem, machine)
+        closest = max(space, key=lambda config: sum(config.get(knob) == value for knob, value in given.items()))
+        if unknown := [knob for knob in given if knob not in closest]:
+            raise Refusal(f"{self.name} has no knob {unknown[0]!r}; its knobs are: {', '.join(closest) or 'none'}")
+        return Config({**closest, **given})
+
+    def launches(self, problem: Problem, args: Any, config: Config) -> list[Launch]:
+        """Raises Refusal, with the reason, for what this kernel does not take."""
+        if reason := self.refusal(problem, args.machine):
+            raise Refusal(reason)
+        return self.build(problem, args, config)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By name: pickle would look the builder up, and find this object in its place.
+        return _import_kernel, (self.build.__module__, self.name)
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name})"
+
+
+class Candidate(NamedTuple):
+    kernel: Kernel
+    config: Config
+
+
+def _import_kernel(module: str, name: str) -> Kernel:
+    found: Kernel = getattr(importlib.import_module(module), name)
+    return found
+
+
+def kernel(
+    op: str, space: Space | Callable[[Problem, Machine], Space] | None = None, **traits: Any
+) -> Callable[[Builder], Kernel]:
+    """Makes a Kernel of a function `(problem, args, config) -> launches`. `traits` are Kernel's other fields."""
+    return lambda build: Kernel(build, op, Space() if space is None else space, **traits)

@@ -1,0 +1,71 @@
+"""Launches as data: the same description is compiled, inspected, timed and replayed."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class CudaFunction:
+    """An `extern "C"` kernel. Includes are found beside its file, in `include`, or in `generated`."""
+
+    path: Path
+    name: str
+    include: tuple[Path, ...] = ()
+    generated: tuple[tuple[str, str], ...] = ()  # file name, text
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A TMA descriptor as a kernel argument. The tensor's last axis is contiguous."""
+
+    tensor: torch.Tensor
+    box: tuple[int, ...]
+    swizzle: int = 0  # in bytes; Triton chooses its own
+
+
+class Scalar(float):
+    """Stands for a number that each call supplies, so that its value needs no plan of its own."""
+
+    slot: int
+
+    @classmethod
+    def at(cls, slot: int) -> "Scalar":
+        scalar = cls(1.0)
+        scalar.slot = slot
+        return scalar
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a launch cuts up its product; read only to explain its speed."""
+
+    tiles: int  # pieces of work, counting each split of K
+    padding: float  # the share of multiplications that fall outside the matrices
+    loaded_bytes: int  # from L2, by all blocks together
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One run of a Triton function, a CudaFunction or a plain Python function.
+
+    Arguments are tensors, TensorMaps, numbers, None, or tuples of those; a tuple is a struct of equally
+    wide members in CUDA. `constants` are Triton's constexprs and options, or CUDA's macros.
+    """
+
+    function: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    threads: int = 0  # CUDA only, like shared_bytes
+    shared_bytes: int = 0
+    overlap: bool = False  # may start early, and waits for the previous grid itself (sm_90 onward)
+    tiling: Tiling | None = None

@@ -1,0 +1,108 @@
+"""A Machine: the card or CPU that a kernel is built for or was measured on."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+REGISTERS_PER_SM = 65536
+
+
+class Architecture(NamedTuple):
+    shared_kib: int  # per SM
+    threads: int  # per SM
+    tensor_flops: int  # per SM and clock, dense 16-bit
+    fp32_flops: int
+    typical_sms: int  # stands in for a real card when only compiling
+
+
+ARCHITECTURES = {
+    75: Architecture(64, 1024, 1024, 128, 40),
+    80: Architecture(164, 2048, 2048, 128, 108),
+    86: Architecture(100, 1536, 1024, 256, 72),
+    87: Architecture(164, 1536, 2048, 256, 16),
+    89: Architecture(100, 1536, 1024, 256, 142),
+    90: Architecture(228, 2048, 4096, 256, 132),
+    100: Architecture(228, 2048, 8192, 256, 148),
+    120: Architecture(100, 1536, 1024, 256, 170),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    arch: int  # compute capability as in sm_90; 0 for a CPU
+    sms: int  # or CPU cores
+    cache_bytes: int = 0  # the last level: L2 on a GPU
+    clock_mhz: int = 0  # the highest; 0 if unknown
+    bandwidth_gbs: float = 0.0  # of the memory bus; 0 if unknown
+    software: str = ""
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[max((arch for arch in ARCHITECTURES if arch <= self.arch), default=min(ARCHITECTURES))]
+
+    @property
+    def reserved_shared_bytes(self) -> int:
+        """What the driver keeps of each block's shared memory."""
+        return 1024 if self.arch >= 80 else 0
+
+    def shared_bytes_per_block(self, blocks_per_sm: int = 1) -> int:
+        return self.architecture.shared_kib * 1024 // blocks_per_sm - self.reserved_shared_bytes
+
+    def peak_tflops(self, element: str) -> float:
+        """At the highest clock, so that no kernel can pass it. 0 if unknown."""
+        chip = self.architecture
+        per_clock = {"fp32": chip.fp32_flops, "tf32": chip.tensor_flops / 2}.get(element, chip.tensor_flops)
+        return per_clock * self.sms * self.clock_mhz / 1e6
+
+
+def chip_machine(chip: str) -> Machine:
+    """A stand-in for a card of this architecture, to compile for."""
+    known = {f"sm_{arch}": arch for arch in ARCHITECTURES}
+    if chip not in known:
+        raise ValueError(f"chip is {chip!r}; it must be one of {', '.join(known)}")
+    return Machine(chip, known[chip], ARCHITECTURES[known[chip]].typical_sms)
+
+
+def machine_of(device: str) -> Machine:
+    """This computer's CPU, or one of its GPUs."""
+    if not device.startswith("cuda"):
+        return _cpu()
+    if not torch.cuda.is_available():
+        raise ValueError(
+            f"device is {device!r}, but this machine has no CUDA GPU; use device='cpu', or browse wb.recorded()"
+        )
+    index = torch.device(device).index
+    if index is not None and index >= torch.cuda.device_count():
+        raise ValueError(f"device is {device!r}, but this machine has {torch.cuda.device_count()} GPU(s)")
+    return _gpu(torch.cuda.current_device() if index is None else index)
+
+
+def _software() -> str:
+    return f"torch {torch.__version__}, triton {version('triton')}"
+
+
+@cache
+def _gpu(index: int) -> Machine:
+    card = torch.cuda.get_device_properties(index)
+    bandwidth = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6  # two transfers a clock, given in kHz
+    arch = 10 * card.major + card.minor
+    return Machine(
+        card.name, arch, card.multi_processor_count, card.L2_cache_size, card.clock_rate // 1000, bandwidth, _software()
+    )
+
+
+@cache
+def _cpu() -> Machine:
+    described = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.partition(":")[2].strip() for line in described if line.startswith("model name")]
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    largest_kib = max((int(size.read_text().strip().rstrip("K")) for size in caches), default=32768)
+    name = names[0] if names else platform.machine()
+    return Machine(name, 0, len(os.sched_getaffinity(0)), largest_kib * 1024, software=_software())

@@ -1,0 +1,74 @@
+"""Configurations, and the spaces that they are drawn from."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+
+def _knob_value(knob: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"knob {knob} is {value!r}; it must be a whole number")
+    return operator.index(value)
+
+
+class Config(Mapping[str, int]):
+    """A value for each knob, read as `config.block_m` or `config["block_m"]`. Immutable."""
+
+    def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError(f"config is {values!r}; it must be a dict of knob values")
+        self._values = {knob: _knob_value(knob, value) for knob, value in {**(values or {}), **more}.items()}
+
+    def __getitem__(self, knob: str) -> int:
+        return self._values[knob]
+
+    def __getattr__(self, knob: str) -> int:
+        if knob.startswith("_") or knob not in self._values:
+            raise AttributeError(f"this configuration has no knob {knob!r}")
+        return self._values[knob]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+class Space:
+    """Every combination of the given values: `Space(block_m=[64, 128], stages=[3, 4])`."""
+
+    def __init__(self, **knobs: Iterable[int] | int) -> None:
+        axes = [list(values) if isinstance(values, Iterable) else [values] for values in knobs.values()]
+        for knob, values in zip(knobs, axes, strict=True):
+            if not values:
+                raise ValueError(f"knob {knob} has no values; give it at least one")
+        combinations = (Config(dict(zip(knobs, values, strict=True))) for values in itertools.product(*axes))
+        self._configs = tuple(dict.fromkeys(combinations))
+
+    @classmethod
+    def of(cls, configs: Iterable[Mapping[str, int]]) -> "Space":
+        """Just these configurations, in this order."""
+        space = cls()
+        space._configs = tuple(dict.fromkeys(Config(config) for config in configs))
+        return space
+
+    @property
+    def knobs(self) -> dict[str, list[int]]:
+        names = dict.fromkeys(knob for config in self for knob in config)
+        return {knob: sorted({config[knob] for config in self if knob in config}) for knob in names}
+
+    def __iter__(self) -> Iterator[Config]:
+        return iter(self._configs)
+
+    def __len__(self) -> int:
+        return len(self._configs)
+
+    def __repr__(self) -> str:
+        return f"Space({len(self)} configurations of {self.knobs})"

@@ -1,0 +1,110 @@
+"""A Trial: what happened when one configuration of one kernel met one problem on one machine."""
+
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Any
+
+from .limits import likely_limit
+from .machine import Machine
+from .problem import Problem
+from .space import Config
+
+STATUSES = ("ok", "refused", "compile_error", "out_of_resources", "wrong", "crashed", "timed_out")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the launch that does the multiplying takes from the chip."""
+
+    registers: int  # per thread
+    shared_bytes: int  # per block
+    spill_bytes: int  # per thread
+    threads: int  # per block
+    blocks_per_sm: int
+    occupancy: float  # the share of an SM's thread slots in use
+    tiles: int
+    waves: float  # tiles over what the card holds at once
+    padding: float
+    loaded_bytes: int
+    launches: int  # of the whole call
+
+
+@dataclass(frozen=True, repr=False)
+class Trial:
+    kernel: str
+    fingerprint: str  # of the device code and launches: a changed kernel's old times are not current
+    problem: Problem
+    config: Config
+    machine: Machine
+    method: str  # "sweep": alone against the peer; "final" and "compare": in turns with the rest of its heat
+    status: str
+    ours: bool = True  # False for a peer
+    reason: str = ""  # unless ok
+    times_us: tuple[float, ...] = ()  # one for each round
+    peer: str = ""  # the fastest peer in the same rounds
+    peer_us: float | None = None
+    error: float | None = None  # against float64, relative, by norm
+    resources: Resources | None = None
+    compute_floor_us: float = 0.0
+    memory_floor_us: float = 0.0
+    flops: int = 0
+    cold: bool = True  # False if the operands were too small to cycle through the cache
+    heat: float = 0.0  # when it was measured, in seconds since 1970; shared by trials that took turns
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "ok"
+
+    @property
+    def time_us(self) -> float | None:
+        return median(self.times_us) if self.times_us else None
+
+    @property
+    def spread(self) -> float | None:
+        """The range of the middle half of the rounds, over the median."""
+        times, quarter = sorted(self.times_us), len(self.times_us) // 4
+        return (times[-1 - quarter] - times[quarter]) / median(times) if times else None
+
+    @property
+    def speedup(self) -> float | None:
+        """The peer's time over this one's."""
+        return self.peer_us / self.time_us if self.peer_us and self.time_us else None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.flops / self.time_us / 1e6 if self.time_us else None
+
+    @property
+    def floor_us(self) -> float:
+        return max(self.compute_floor_us, self.memory_floor_us)
+
+    @property
+    def roofline_share(self) -> float | None:
+        return self.floor_us / self.time_us if self.floor_us and self.time_us else None
+
+    @property
+    def limit(self) -> str:
+        """One sentence on what most likely limits it, or on why it failed."""
+        return likely_limit(self) if self.ok else self.reason
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self) | {"config": dict(self.config)}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Trial":
+        if record["status"] not in STATUSES or (record["status"] == "ok") != bool(record["times_us"]):
+            raise ValueError(f"status {record['status']!r} is unknown, or does not go with its times")
+        typed = {
+            "problem": Problem(**record["problem"]),
+            "config": Config(record["config"]),
+            "machine": Machine(**record["machine"]),
+            "times_us": tuple(map(float, record["times_us"])),
+            "resources": record["resources"] and Resources(**record["resources"]),
+        }
+        return cls(**record | typed)
+
+    def __repr__(self) -> str:
+        outcome = f"{self.time_us:.1f} µs" if self.time_us else self.status
+        if self.speedup:
+            outcome += f", {self.speedup:.2f}× {self.peer}"
+        return f"{self.kernel} {self.config}\n{self.problem.label} on {self.machine.name}: {outcome}\n{self.limit}"

@@ -1,0 +1,1 @@
+"""Turns configurations into trials, and keeps them."""

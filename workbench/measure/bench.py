@@ -1,0 +1,151 @@
+"""Checks and times configurations. This runs in a worker, where a fault costs only that process."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from ..backends import compiler
+from ..backends.plan import Plan, stand_in
+from ..core import Candidate, CompileError, Launch, Machine, Problem, Refusal, Resources
+from ..core.machine import machine_of
+from ..ops import OPS
+from .timer import Method, Turn, captured, take_turns
+
+GUARD = 512  # elements on each side of an output
+MAX_COPIES = 512
+SHORTEST_CALL_US = 4.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    reason: str = ""
+    times_us: tuple[float, ...] = ()
+    error: float | None = None
+    resources: Resources | None = None
+    cold: bool = True
+
+
+def floors_us(problem: Problem, machine: Machine) -> tuple[float, float]:
+    """The least time that the arithmetic, and the memory traffic, can take. Zeros if the machine is unknown."""
+    if not machine.clock_mhz:
+        return 0.0, 0.0
+    op = OPS[problem.op]
+    return op.flops(problem) / machine.peak_tflops(problem.x) / 1e6, op.traffic(problem) / machine.bandwidth_gbs / 1e3
+
+
+def _tensors(args: Any) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """The default stream cannot be captured."""
+    return torch.cuda.Stream()
+
+
+class Bench:
+    """One problem's operands, in enough copies to cycle through three times the cache, and its reference."""
+
+    def __init__(self, problem: Problem) -> None:
+        op = OPS[problem.op]
+        self.problem, self.machine = problem, machine_of(problem.device)
+        self.peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
+        if problem.on_gpu:
+            torch.cuda.set_device(torch.device(problem.device).index or 0)
+            torch.cuda.set_stream(_side_stream())
+            torch.cuda.empty_cache()
+        args = op.inputs(problem, self.machine, problem.device)
+        self.expected = op.expected(problem, args)
+        self.guarded = args.out.new_empty(args.out.numel() + 2 * GUARD)
+        self.args = args._replace(out=self.guarded[GUARD:-GUARD].view(args.out.shape))
+
+        wanted = max(2, math.ceil(3 * self.machine.cache_bytes / op.traffic(problem)))
+        self.cold = wanted <= MAX_COPIES
+        first = list(_tensors(self.args).values())
+        copies = [first, *([tensor.clone() for tensor in first] for _ in range(min(wanted, MAX_COPIES) - 1))]
+        self.copies = [(tensors, [tensor.data_ptr() for tensor in tensors]) for tensors in copies]
+
+    def _plan(self, candidate: Candidate) -> tuple[Plan, Resources | None]:
+        stand_ins = {name: stand_in(tensor) for name, tensor in _tensors(self.args).items()}
+        launches = candidate.kernel.launches(self.problem, self.args._replace(**stand_ins), candidate.config)
+        resources = compiler.resources(launches, self.machine)
+        return Plan(launches, list(stand_ins.values()), self.machine, self.args.out.device), resources
+
+    def _check(self, turn: Turn, peer: bool) -> Outcome:
+        self.guarded.fill_(math.nan)
+        turn()
+        error, fault = self.expected.judge(self.args.out, peer=peer)
+        if not fault and not torch.cat([self.guarded[:GUARD], self.guarded[-GUARD:]]).isnan().all():
+            fault = "it wrote outside its output"
+        return Outcome("wrong" if fault else "ok", fault, error=error if math.isfinite(error) else None)
+
+    def _turn(self, plan: Plan, laps: int) -> Turn:
+        def turn() -> None:
+            for tensors, pointers in self.copies * laps:
+                plan.run(tensors, pointers)
+
+        return captured(turn) if self.problem.on_gpu else turn
+
+    def _admit(self, candidate: Candidate) -> tuple[Outcome, Plan | None]:
+        try:
+            plan, resources = self._plan(candidate)
+        except (Refusal, CompileError) as error:
+            return Outcome(error.status, str(error)), None
+        outcome = self._check(lambda: plan.run(*self.copies[0]), candidate.kernel.peer)
+        return replace(outcome, resources=resources, cold=self.cold), plan if outcome.status == "ok" else None
+
+    def race(self, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:
+        """Checks each, times the right ones in turns, then checks what was timed."""
+        call_us = max(SHORTEST_CALL_US, *floors_us(self.problem, self.machine)) if self.problem.on_gpu else math.inf
+        laps = max(1, math.ceil(method.turn_us / call_us / len(self.copies)))
+        outcomes, turns = [], {}
+        for index, candidate in enumerate(candidates):
+            if (candidate, laps) in self.peers:
+                outcome, turns[index] = self.peers[candidate, laps]
+            else:
+                outcome, plan = self._admit(candidate)
+                if plan:
+                    turns[index] = self._turn(plan, laps)
+                    if candidate.kernel.peer:
+                        self.peers[candidate, laps] = outcome, turns[index]
+            outcomes.append(outcome)
+        if not turns:
+            return outcomes
+        for index, times in zip(turns, take_turns(list(turns.values()), method, self.problem.on_gpu), strict=True):
+            again = outcomes[index] if candidates[index].kernel.peer else self._check(turns[index], peer=False)
+            if again.status == "ok":
+                per_call = tuple(round(elapsed / laps / len(self.copies), 2) for elapsed in times)
+                outcomes[index] = replace(outcomes[index], times_us=per_call)
+            else:
+                outcomes[index] = replace(outcomes[index], status="wrong", reason=f"on a repeat, {again.reason}")
+        return outcomes
+
+
+_bench = lru_cache(maxsize=1)(Bench)
+
+
+def prepare(problem: Problem) -> None:
+    _bench.cache_clear()  # before the next one is built, so that two never hold memory at once
+    _bench(problem)
+
+
+def race(problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:
+    return _bench(problem).race(candidates, method)
+
+
+def launches_of(problem: Problem, candidate: Candidate, machine: Machine) -> list[Launch]:
+    """Needs no device."""
+    return candidate.kernel.launches(problem, OPS[problem.op].inputs(problem, machine, "meta"), candidate.config)
+
+
+def build(problem: Problem, candidate: Candidate, machine: Machine) -> Outcome:
+    """Compiles into the shared cache."""
+    try:
+        return Outcome("ok", resources=compiler.resources(launches_of(problem, candidate, machine), machine))
+    except (Refusal, CompileError) as error:
+        return Outcome(error.status, str(error))

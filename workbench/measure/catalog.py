@@ -1,0 +1,29 @@
+"""Finds every kernel in the kernel folders. Adding a file there is all that it takes."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from .. import kernels
+from ..core import Kernel, Machine, Problem
+
+
+@cache
+def catalog() -> dict[str, Kernel]:
+    """By name, the highest priority first."""
+    modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
+    found = sorted((value for value in values if isinstance(value, Kernel)), key=lambda kernel: -kernel.priority)
+    return {kernel.name: kernel for kernel in found}
+
+
+def find(kernel: str | Kernel) -> Kernel:
+    if isinstance(kernel, Kernel):
+        return kernel
+    if not isinstance(kernel, str) or kernel not in catalog():
+        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(catalog())}")
+    return catalog()[kernel]
+
+
+def applicable(problem: Problem, machine: Machine) -> list[Kernel]:
+    return [kernel for kernel in catalog().values() if not kernel.refusal(problem, machine)]

@@ -1,0 +1,32 @@
+"""The trials that ship with the package: one gzipped file of JSON lines for each method."""
+
+import gzip
+import json
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from ..core import Trial
+
+FORMAT_VERSION = 1
+FOLDER = Path(__file__).parent / "recorded"
+
+
+def read(path: Path) -> list[Trial]:
+    header, *lines = gzip.decompress(path.read_bytes()).splitlines()
+    if (version := json.loads(header)["format_version"]) != FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, and this release reads {FORMAT_VERSION}")
+    return [Trial.from_record(json.loads(line)) for line in lines]
+
+
+def write(path: Path, trials: Iterable[Trial]) -> None:
+    records = [{"format_version": FORMAT_VERSION}, *(trial.to_record() for trial in trials)]
+    text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+    aside = path.with_suffix(".part")
+    aside.write_bytes(gzip.compress(text.encode(), mtime=0))
+    aside.replace(path)
+
+
+@cache
+def shipped(method: str) -> list[Trial]:
+    return [trial for path in sorted(FOLDER.glob(f"*-{method}.jsonl.gz")) for trial in read(path)]

@@ -1,0 +1,167 @@
+"""A Runner turns candidates into trials. Search, benchmarks and widgets see only this."""
+
+import itertools
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from statistics import median
+from typing import Protocol
+
+from ..backends import compiler
+from ..backends.binary import digest
+from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Refusal, Trial
+from ..ops import OPS
+from . import bench
+from .bench import Outcome
+from .catalog import applicable
+from .compilers import Compilers
+from .timer import SWEEP, Method
+from .worker import Worker, WorkerLost
+
+PREPARE_SECONDS = 600.0
+TRIAL_SECONDS = 20.0
+SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
+
+
+class Runner(Protocol):
+    machine: Machine
+
+    def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        """Says what will be asked for later, so that it can compile meanwhile."""
+
+    def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+        """Times each alone against the peers, in the order in which they become ready."""
+
+    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
+        """Times them all and the peers in turns, as one heat. The peers' trials come last."""
+
+    def close(self) -> None: ...
+
+
+def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[str, list[Launch] | Outcome]:
+    """The fingerprint, and the launches or why there are none."""
+    try:
+        launches = bench.launches_of(problem, candidate, machine)
+        return compiler.fingerprint(launches, machine), launches
+    except (Refusal, CompileError) as error:
+        return digest(str(error))[:16], Outcome(error.status, str(error))
+
+
+class LocalRunner:
+    """Measures on this machine, in one worker that is replaced whenever a configuration harms it.
+
+    Setting `stop` makes whatever is running raise Cancelled.
+    """
+
+    def __init__(self, machine: Machine, stop: threading.Event, timeout: float | None = None) -> None:
+        self.machine, self._stop, self._timeout = machine, stop, timeout
+        self._compilers = Compilers(machine, stop)
+        self._worker = Worker(stop)
+        self._prepared: Problem | None = None
+        self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
+
+    def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
+        if (problem, candidate) not in self._described:
+            self._described[problem, candidate] = describe(problem, candidate, self.machine)
+        return self._described[problem, candidate]
+
+    def _compile(self, problem: Problem, candidate: Candidate) -> Future[Outcome]:
+        return self._compilers.submit(problem, candidate, self._describe(problem, candidate)[1])
+
+    def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        if candidates:
+            self._worker.start()
+        for candidate in candidates:
+            self._compile(problem, candidate)
+
+    def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+        self.expect(problem, candidates[:1])
+        waiting: dict[Future[Outcome], list[Candidate]] = {}
+        for candidate in candidates:
+            waiting.setdefault(self._compile(problem, candidate), []).append(candidate)
+        try:
+            # as_completed would shuffle those that are already done, and the likeliest should go first.
+            ready = [job for job in waiting if job.done()]
+            for job in itertools.chain(ready, as_completed(waiting.keys() - ready)):
+                for candidate in waiting[job]:
+                    yield self.race(problem, [candidate], SWEEP)[0]
+        finally:
+            for job in waiting:
+                job.cancel()
+
+    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
+        peers = [Candidate(kernel, Config()) for kernel in applicable(problem, self.machine) if kernel.peer]
+        self.expect(problem, candidates)
+        outcomes = {each: self._compile(problem, each).result() for each in (*candidates, *peers)}
+        self._measure(problem, outcomes, peers, method)
+        timed = [(median(outcomes[peer].times_us), peer.kernel.name) for peer in peers if outcomes[peer].times_us]
+        peer_us, peer_name = min(timed) if timed else (None, "")
+        compute_floor, memory_floor = bench.floors_us(problem, self.machine)
+        shared = {
+            "problem": problem,
+            "machine": self.machine,
+            "method": method.name,
+            "peer": peer_name,
+            "peer_us": peer_us,
+            "compute_floor_us": round(compute_floor, 3),
+            "memory_floor_us": round(memory_floor, 3),
+            "flops": OPS[problem.op].flops(problem),
+            "heat": time.time(),
+        }
+        return [
+            Trial(
+                kernel=candidate.kernel.name,
+                fingerprint=self._describe(problem, candidate)[0],
+                config=candidate.config,
+                ours=not candidate.kernel.peer,
+                **shared,
+                **vars(outcome),
+            )
+            for candidate, outcome in outcomes.items()
+        ]
+
+    def _measure(
+        self, problem: Problem, outcomes: dict[Candidate, Outcome], peers: list[Candidate], method: Method
+    ) -> None:
+        """Replaces the outcome of each that compiled."""
+        fit = [each for each, outcome in outcomes.items() if outcome.status == "ok"]
+        suspects = [each for each in fit if each not in peers]
+        if not suspects and next(iter(outcomes)) not in peers:
+            outcomes.update(dict.fromkeys(fit, Outcome("refused", "there was nothing to time it against")))
+            return
+        try:
+            outcomes.update(zip(fit, self._ask(problem, fit, method), strict=True))
+        except WorkerLost as lost:
+            if len(suspects) > 1:
+                # Try each alone, to learn whose fault it was, and go on with the rest.
+                for suspect in suspects:
+                    try:
+                        self._ask(problem, [suspect], SWEEP)
+                    except WorkerLost as alone:
+                        outcomes[suspect] = Outcome(alone.status, str(alone))
+                if any(outcomes[suspect].status != "ok" for suspect in suspects):
+                    return self._measure(problem, outcomes, peers, method)
+            outcomes.update(dict.fromkeys(fit, Outcome(lost.status, str(lost))))
+
+    def _ask(self, problem: Problem, candidates: list[Candidate], method: Method) -> list[Outcome]:
+        if self._prepared != problem or not self._worker.alive:
+            self._prepared = None
+            try:
+                self._worker.call(PREPARE_SECONDS, bench.prepare, problem)
+            except WorkerLost as lost:
+                raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
+            self._prepared = problem
+        calls = 2 * (method.rounds + 4) * len(candidates)
+        seconds = self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
+        outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
+        if any(outcome.status == "wrong" for outcome in outcomes):
+            self._prepared = None  # it may have damaged the inputs too
+        return outcomes
+
+    def close(self) -> None:
+        self._stop.set()
+        self._worker.close()
+        self._compilers.close()

@@ -1,0 +1,143 @@
+"""The user's trials, in SQLite.
+
+Each write is one transaction, so any number of processes may write, and a killed one loses nothing that
+it stored. A store that is damaged, read-only or from a newer release is never written to: new trials are
+then kept in memory, with a warning.
+"""
+
+import json
+import sqlite3
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+from ..core import Problem, Trial
+from ..core.home import home
+
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x57424E43  # "WBNC": tells our file from any other database
+WAIT_SECONDS = 60
+
+SCHEMA = (
+    "CREATE TABLE trials (id INTEGER PRIMARY KEY, card TEXT, problem TEXT, method TEXT, heat REAL, record TEXT)",
+    "CREATE INDEX by_problem ON trials (card, method, problem, heat)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+LATEST_HEATS = """
+    SELECT record FROM (SELECT problem, max(heat) AS heat FROM trials WHERE card = ?1 AND method = ?2 GROUP BY problem)
+    JOIN trials USING (problem, heat) WHERE card = ?1 AND method = ?2 ORDER BY id"""
+
+
+def latest_heats(trials: Iterable[Trial]) -> list[Trial]:
+    """Of each problem, the trials that were measured last."""
+    trials = list(trials)
+    latest = {trial.problem.key: trial.heat for trial in sorted(trials, key=lambda trial: trial.heat)}
+    return [trial for trial in trials if trial.heat == latest[trial.problem.key]]
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unsaved: list[Trial] = []
+        self._writable: bool | None = None  # not known until the first write
+        self._warned: set[str] = set()
+
+    def _warn(self, trouble: str) -> None:
+        if trouble not in self._warned:
+            self._warned.add(trouble)
+            warnings.warn(f"The trial store {self.path} {trouble}", stacklevel=1)
+
+    def _give_up(self, error: Exception) -> None:
+        self._writable = False
+        self._warn(
+            f"cannot be used ({error}). It is left as it is, and new trials last only as long as this process. "
+            "Move it aside, or set WORKBENCH_HOME to another folder."
+        )
+
+    @contextmanager
+    def _transaction(self, mode: str) -> Iterator[tuple[sqlite3.Connection, bool]]:
+        """A connection, and whether the store is still empty."""
+        uri = f"{self.path.as_uri()}?mode={'rwc' if mode == 'IMMEDIATE' else 'rw'}"
+        with closing(sqlite3.connect(uri, uri=True, timeout=WAIT_SECONDS, isolation_level=None)) as database:
+            database.execute(f"BEGIN {mode}")
+            (owner,), (version,), (objects,) = (
+                database.execute(query).fetchone()
+                for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+            )
+            if objects and owner != APPLICATION_ID:
+                raise sqlite3.DatabaseError("it is some other program's database")
+            if objects and version != FORMAT_VERSION:
+                raise sqlite3.DatabaseError(f"its format is {version}, and this release reads {FORMAT_VERSION}")
+            yield database, not objects
+            database.execute("COMMIT")
+
+    def _check_writable(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        # By the mode bits, which root would otherwise write straight through.
+        if any(path.exists() and not path.stat().st_mode & 0o222 for path in (self.path, self.path.parent)):
+            raise PermissionError("it is read-only")
+        if self.path.exists():
+            with self._transaction("DEFERRED") as (database, empty):
+                # SQLite takes a file shorter than its header for a new database.
+                if empty and self.path.stat().st_size:
+                    raise sqlite3.DatabaseError("it is not a trial store")
+                if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                    raise sqlite3.DatabaseError("it is damaged")
+
+    def add(self, trials: Sequence[Trial]) -> None:
+        """All or none."""
+        rows = [(t.machine.name, t.problem.key, t.method, t.heat, json.dumps(t.to_record())) for t in trials]
+        try:
+            if self._writable is None:
+                self._check_writable()
+                self._writable = True
+            if self._writable:
+                with self._transaction("IMMEDIATE") as (database, empty):
+                    for statement in SCHEMA if empty else ():
+                        database.execute(statement)
+                    database.executemany("INSERT INTO trials VALUES (NULL, ?, ?, ?, ?, ?)", rows)
+                return
+        except (sqlite3.Error, OSError) as error:
+            self._give_up(error)
+        self._unsaved += trials
+
+    def _select(self, query: str, *values: str) -> list[Trial]:
+        try:
+            if not self.path.exists():
+                return []
+            with self._transaction("DEFERRED") as (database, empty):
+                database.text_factory = bytes
+                records = [] if empty else database.execute(query, values).fetchall()
+        except (sqlite3.Error, OSError) as error:
+            self._give_up(error)
+            return []
+        trials = []
+        for (record,) in records:
+            try:
+                trials.append(Trial.from_record(json.loads(record)))
+            except (ValueError, TypeError, KeyError):
+                self._warn("holds trials that cannot be read. They are skipped, and left as they are.")
+        return trials
+
+    def _in_memory(self, card: str, method: str) -> list[Trial]:
+        return [trial for trial in self._unsaved if (trial.machine.name, trial.method) == (card, method)]
+
+    def trials(self, card: str, method: str, problem: Problem) -> list[Trial]:
+        """The oldest first."""
+        query = "SELECT record FROM trials WHERE card = ? AND method = ? AND problem = ? ORDER BY id"
+        unsaved = [trial for trial in self._in_memory(card, method) if trial.problem.key == problem.key]
+        return self._select(query, card, method, problem.key) + unsaved
+
+    def latest(self, card: str, method: str) -> list[Trial]:
+        """The latest heat of every problem."""
+        return latest_heats(self._select(LATEST_HEATS, card, method) + self._in_memory(card, method))
+
+
+_store_at = cache(Store)
+
+
+def user_store() -> Store:
+    return _store_at(home() / "trials.sqlite")

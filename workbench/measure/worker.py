@@ -1,0 +1,132 @@
+"""A replaceable process that runs functions. It is started afresh, never forked, since CUDA does not survive a fork."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+START_SECONDS = 300
+POLL_SECONDS = 0.05
+
+
+class WorkerLost(RuntimeError):
+    """The worker died, hung or raised, and has been ended. The next call starts another."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, stop: threading.Event, niceness: int = 0) -> None:
+        self._stop, self._niceness = stop, niceness
+        self._process: subprocess.Popen[bytes] | None = None
+        self._ready = False
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None
+
+    def start(self) -> None:
+        """Returns at once; the imports go on in the background."""
+        if self._process:
+            return
+        ours, theirs = socket.socketpair()
+        self._connection, self._ready = Connection(ours.detach()), False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+        with theirs:
+            # In a session of its own, Ctrl-C spares it, and one signal ends it with its compilers.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._niceness)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+
+    def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
+        if self._stop.is_set():
+            raise Cancelled
+        self.start()
+        try:
+            if not self._ready:
+                self._ready = self._receive(START_SECONDS)
+            self._connection.send((function, args))
+            failure, value = self._receive(seconds)
+            if failure:
+                raise WorkerLost(failure, value)
+            return value
+        except (EOFError, OSError):
+            reason = self._cause_of_death()
+            self.close()
+            raise WorkerLost("crashed", reason) from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _receive(self, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds
+        while not self._connection.poll(POLL_SECONDS):
+            if self._stop.is_set():
+                raise Cancelled
+            if time.monotonic() > deadline:
+                raise WorkerLost("timed_out", f"it gave no answer in {seconds:.0f} s")
+        return self._connection.recv()
+
+    def _cause_of_death(self) -> str:
+        assert self._process
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode or 0
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+        last_words = self._log.read().decode(errors="replace").strip()
+        cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        return f"the worker {cause}" + f": {last_words}" * bool(last_words)
+
+    def close(self) -> None:
+        if process := self._process:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+            self._connection.close()
+            self._log.close()
+            self._process = None
+
+
+def _die_with_parent() -> None:
+    os.read(0, 1)  # nothing is ever written: this returns when the parent is gone, however it ended
+    os.killpg(0, signal.SIGKILL)
+
+
+def _serve(connection: Connection) -> None:
+    import torch
+
+    connection.send(True)
+    while True:
+        try:
+            function, args = connection.recv()
+            connection.send(("", function(*args)))
+        except Exception as error:
+            status = "out_of_resources" if isinstance(error, torch.OutOfMemoryError) else "crashed"
+            connection.send((status, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"))
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.nice(int(sys.argv[2]))
+    _serve(Connection(int(sys.argv[1])))

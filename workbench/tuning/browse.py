@@ -1,0 +1,38 @@
+"""What can be studied with no GPU: recorded trials, and what a configuration compiles to."""
+
+from collections.abc import Mapping
+
+from ..backends import compiler
+from ..core import Candidate, Kernel, Problem, Resources
+from ..core.machine import chip_machine
+from ..measure.bench import launches_of
+from ..measure.recordings import shipped
+from .choice import choose
+from .results import Results
+from .search import check_problem
+
+
+def recorded(problem: Problem | None = None) -> Results:
+    """The trials that ship with the package: one problem's sweep, or else every problem's comparison."""
+    if problem is None:
+        return Results(shipped("compare"), recorded=True)
+    key = check_problem(problem).key
+    trials = [trial for method in ("sweep", "final") for trial in shipped(method) if trial.problem.key == key]
+    if not trials:
+        raise ValueError(f"problem {problem.label} has no recorded sweep; wb.recorded() lists those that have")
+    return Results(trials, recorded=True)
+
+
+def resources(
+    problem: Problem, kernel: str | Kernel | None = None, config: Mapping[str, int] | None = None, *, chip: str = "sm_90"
+) -> Resources:
+    """Compiles for a chip, which need not be present, and reports registers, shared memory and spills."""
+    machine = chip_machine(chip)
+
+    def build(candidate: Candidate) -> Resources | None:
+        return compiler.resources(launches_of(problem, candidate, machine), machine)
+
+    chosen, used = choose(check_problem(problem), machine, build, kernel, config)
+    if used is None:
+        raise ValueError(f"kernel {chosen.kernel!r} is a peer, with no code to compile; name one of ours")
+    return used

@@ -1,0 +1,133 @@
+"""Chooses a kernel and configuration for a problem, from what is already known. It never measures."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from typing import TypeVar
+
+from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
+from ..formats import DTYPES
+from ..measure.catalog import applicable, catalog, find
+from ..measure.recordings import shipped
+from ..measure.store import user_store
+
+Made = TypeVar("Made")
+
+FARTHEST = 2.0  # doublings of the sizes, all told
+OTHER_TRAIT = 0.1  # the distance of a different layout, epilogue or output
+TOLERATED_LOSS = 1.02  # a neighbour's winner must be predicted this close to the default
+DEFAULTS_TRIED = 24
+
+on_change: list[Callable[[], None]] = []
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What ran, and on what grounds."""
+
+    kernel: str
+    config: Config
+    source: str
+    ours: bool
+
+
+@cache
+def _finals(machine: Machine) -> list[tuple[str, list[Trial]]]:
+    """Each tuned problem's finalists, the fastest first. The user's own replace the recorded ones."""
+    alike = [t for t in shipped("final") if (t.machine.arch, t.machine.sms) == (machine.arch, machine.sms)]
+    heats: dict[str, tuple[str, list[Trial]]] = {}
+    for source, trials in (("tuned here", user_store().latest(machine.name, "final")), ("recorded", alike)):
+        for trial in sorted((t for t in trials if t.ok and t.ours), key=lambda trial: trial.time_us or 0):
+            label, heat = heats.setdefault(trial.problem.key, (source, []))
+            if label == source:
+                heat.append(trial)
+    return list(heats.values())
+
+
+def forget() -> None:
+    """Makes the next call look at the store again."""
+    _finals.cache_clear()
+    for listener in on_change:
+        listener()
+
+
+def _size_distance(a: Problem, b: Problem) -> float:
+    return sum(abs(math.log2(p / q)) for p, q in zip((*a.mnk, a.batch), (*b.mnk, b.batch), strict=True))
+
+
+def _distance(a: Problem, b: Problem) -> float:
+    both_16_bit = DTYPES[a.x].itemsize == DTYPES[b.x].itemsize == 2
+    if a.op != b.op or not (a.x == b.x or both_16_bit):
+        return math.inf
+    traits = ("x", "out", "layout", "bias", "residual", "activation", "accumulate")
+    return _size_distance(a, b) + OTHER_TRAIT * sum(getattr(a, trait) != getattr(b, trait) for trait in traits)
+
+
+def _carries_over(candidate: Candidate, problem: Problem, machine: Machine) -> bool:
+    """A tile that fills the card at one size can leave half of it idle at the next."""
+    kernel, config = candidate
+    if kernel.estimate is None:
+        return True
+    default = next(iter(kernel.space(problem, machine)))
+    return kernel.estimate(problem, machine, config) <= TOLERATED_LOSS * kernel.estimate(problem, machine, default)
+
+
+def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterator[tuple[Candidate, str]]:
+    by_distance = sorted(
+        ((_distance(problem, heat[0].problem), source, heat) for source, heat in _finals(machine)),
+        key=lambda entry: entry[0],
+    )
+    for distance, source, heat in by_distance:
+        if distance > FARTHEST:
+            return
+        tuned = heat[0].problem
+        same_size = _size_distance(problem, tuned) == 0
+        grounds = source if source != "recorded" else f"recorded on {heat[0].machine.name}"
+        for trial in heat if same_size else heat[:1]:
+            if (kernel := catalog().get(trial.kernel)) not in kernels or kernel is None:
+                continue
+            try:
+                # The kernel may have gained or lost a knob since.
+                knobs = kernel.knobs(problem, machine)
+                known = {knob: value for knob, value in trial.config.items() if knob in knobs}
+                config = Config(known) if len(known) == len(knobs) else kernel.complete(problem, machine, known)
+                if same_size or _carries_over(Candidate(kernel, config), problem, machine):
+                    yield Candidate(kernel, config), grounds + f", for {tuned.label}" * (distance > 0)
+            except Refusal:
+                continue
+
+
+def _options(
+    problem: Problem, machine: Machine, kernel: str | Kernel | None, config: Mapping[str, int] | None
+) -> Iterator[tuple[Candidate, str]]:
+    kernels = applicable(problem, machine) if kernel is None else [find(kernel)]
+    if config is not None:
+        if kernel is None:
+            raise ValueError(f"config is {config!r}, but kernel is None; name one of {', '.join(catalog())}")
+        yield Candidate(kernels[0], kernels[0].complete(problem, machine, Config(config))), "forced"
+        return
+    if reason := kernels[0].refusal(problem, machine):
+        raise Refusal(reason)
+    yield from _tuned(problem, machine, kernels)
+    for each in kernels:
+        for default in islice(each.space(problem, machine), DEFAULTS_TRIED):
+            yield Candidate(each, default), "default" if kernel or not each.peer else "no kernel of ours applies"
+
+
+def choose(
+    problem: Problem,
+    machine: Machine,
+    make: Callable[[Candidate], Made],
+    kernel: str | Kernel | None = None,
+    config: Mapping[str, int] | None = None,
+) -> tuple[Choice, Made]:
+    """The first that `make` does not refuse, of: the stored best, the nearest tuned shape's, the defaults."""
+    refusals = []
+    for candidate, source in _options(problem, machine, kernel, config):
+        try:
+            return Choice(candidate.kernel.name, candidate.config, source, not candidate.kernel.peer), make(candidate)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
