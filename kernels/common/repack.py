@@ -20,8 +20,8 @@ from .triton_parts import follow_previous_grid, pointers
 
 
 @triton.jit
-def copy_tile(job, tile, ROWS: tl.constexpr, TERMS: tl.constexpr):
-    source, target, inner_batch, count, k, padded_k = job
+def copy_tile(source, target, sizes, tile, ROWS: tl.constexpr, TERMS: tl.constexpr):
+    inner_batch, count, k, padded_k = sizes
     across, down = tl.cdiv(k, TERMS), tl.cdiv(count, ROWS)
     rows = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     terms = (tile % across).to(tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
@@ -33,25 +33,28 @@ def copy_tile(job, tile, ROWS: tl.constexpr, TERMS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["first_tiles"])
-def repack_tiles(first, second, first_tiles, ROWS: tl.constexpr, TERMS: tl.constexpr, OVERLAP: tl.constexpr):
+def repack_tiles(
+    source, target, sizes, second_source, second_target, second_sizes, first_tiles,
+    ROWS: tl.constexpr, TERMS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     follow_previous_grid(OVERLAP)
     tile = tl.program_id(0)
     if tile < first_tiles:
-        copy_tile(first, tile, ROWS, TERMS)
-    elif second is not None:
-        copy_tile(second, tile - first_tiles, ROWS, TERMS)
+        copy_tile(source, target, sizes, tile, ROWS, TERMS)
+    elif second_source is not None:
+        copy_tile(second_source, second_target, second_sizes, tile - first_tiles, ROWS, TERMS)
 
 
 ROWS, TERMS = 32, 64
 
 
 def _job(source: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...], int]:
-    """The copy, the kernel's argument, and the number of tiles."""
+    """The copy, the kernel's three arguments, and the number of tiles."""
     *batch, count, k = source.shape
     # Rows that start on a cache line load fastest; short ones are not worth that padding.
     padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
     target = source.new_empty((*batch, count, padded_k))
-    job = matrices(source), matrices(target), batch[1], count, k, padded_k
+    job = matrices(source), matrices(target), (batch[1], count, k, padded_k)
     return target[..., :k], job, math.prod(batch) * cdiv(count, ROWS) * cdiv(k, TERMS)
 
 
@@ -77,4 +80,5 @@ def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[
         return operands, []
     overlap = args.machine.arch >= 90
     constants = {"ROWS": ROWS, "TERMS": TERMS, "OVERLAP": overlap}
-    return operands, [Launch(repack_tiles, grid(sum(tiles)), (*[*jobs, None][:2], tiles[0]), constants, overlap=overlap)]
+    values = (*jobs[0], *(jobs[1] if len(jobs) > 1 else [None] * 3), tiles[0])
+    return operands, [Launch(repack_tiles, grid(sum(tiles)), values, constants, overlap=overlap)]

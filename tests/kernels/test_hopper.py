@@ -15,7 +15,7 @@ CONFIGS = [
     knobs(128, 128),
     knobs(128, 256, stages=4, cluster_m=2),
     knobs(192, 176, cluster_n=2),
-    knobs(256, 208, cluster_m=2, cluster_n=2, stages=2),
+    knobs(256, 192, cluster_m=2, cluster_n=2, stages=2),
     knobs(64, 96, block_k=128, cluster_m=4),
     knobs(8, 64, swap=1, cluster_k=8),
     knobs(40, 128, swap=1, cluster_k=3, cluster_m=2),
