@@ -15,7 +15,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Compiled kernels are keyed by their source, so all tests, and later runs, can share them.
-COMPILED = Path(os.environ.get("WORKBENCH_TEST_CACHE") or Path(tempfile.gettempdir()) / f"workbench-tests-{os.getuid()}")
+COMPILED = Path(
+    os.environ.get("WORKBENCH_TEST_CACHE") or Path(tempfile.gettempdir()) / f"workbench-tests-{os.getuid()}"
+)
 
 
 def pytest_runtest_setup(item):

@@ -49,9 +49,15 @@ def _chunk(rows: int, cols: int, out_width: int) -> tuple[int, int]:
     return line // out_width, 4 * CONSUMERS[rows] * 16 * line
 
 
-def most_stages(rows: int, cols: int, depth: int, out_width: int, per_sm: int) -> int:
+def inbox_bytes(rows: int, cols: int, cluster_k: int) -> int:
+    """The partial sums that one block receives from the rest of its cluster. They reuse the stages."""
+    warps = 4 * CONSUMERS[rows]
+    return cdiv(warps, cluster_k) * (cluster_k - 1) * rows * cols * 4 // warps
+
+
+def most_stages(rows: int, cols: int, stage: int, out_width: int, per_sm: int) -> int:
     room = SM_SHARED_BYTES // per_sm - RESERVED_BYTES - _chunk(rows, cols, out_width)[1] - 8
-    return room // (stage_bytes(rows, cols, depth) + 16)
+    return room // (stage + 16)
 
 
 @cache

@@ -20,7 +20,10 @@ from .triton_parts import follow_previous_grid, pointers
 
 
 @triton.jit
-def copy_tile(source, target, sizes, tile, ROWS: tl.constexpr, TERMS: tl.constexpr):
+def copy_tile(
+    source: tl.tuple, target: tl.tuple, sizes: tl.tuple, tile: tl.tensor,
+    ROWS: tl.constexpr, TERMS: tl.constexpr,
+) -> None:  # fmt: skip
     inner_batch, count, k, padded_k = sizes
     across, down = tl.cdiv(k, TERMS), tl.cdiv(count, ROWS)
     rows = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -34,9 +37,10 @@ def copy_tile(source, target, sizes, tile, ROWS: tl.constexpr, TERMS: tl.constex
 
 @triton.jit(do_not_specialize=["first_tiles"])
 def repack_tiles(
-    source, target, sizes, second_source, second_target, second_sizes, first_tiles,
+    source: tl.tuple, target: tl.tuple, sizes: tl.tuple, second_source: tl.tuple, second_target: tl.tuple,
+    second_sizes: tl.tuple, first_tiles: tl.tensor,
     ROWS: tl.constexpr, TERMS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     follow_previous_grid(OVERLAP)
     tile = tl.program_id(0)
     if tile < first_tiles:

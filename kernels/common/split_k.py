@@ -19,9 +19,10 @@ SPLITS = range(1, 257)
 
 @triton.jit(do_not_specialize=["m", "inner_batch", "outer_batch", "splits"])
 def sum_partials(
-    partials, out, bias, residual, alpha, beta, m, n, inner_batch, outer_batch, splits,
+    partials: tl.tuple, out: tl.tuple, bias: tl.tuple, residual: tl.tuple, alpha: tl.tensor, beta: tl.tensor,
+    m: tl.tensor, n: tl.tensor, inner_batch: tl.tensor, outer_batch: tl.tensor, splits: tl.tensor,
     SPLITS_AT_ONCE: tl.constexpr, COLS: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     line, block = tl.program_id(0) // tl.cdiv(n, COLS), tl.program_id(0) % tl.cdiv(n, COLS)
     row, inner, outer = line % m, line // m % inner_batch, line // m // inner_batch
     cols = block.to(tl.int64) * COLS + tl.arange(0, COLS)[None, :]

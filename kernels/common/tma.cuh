@@ -13,9 +13,6 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_self() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  DEVICE void prefetch(Corner at) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), CORNER(at));
-  }
   DEVICE void load(Corner at, u32 target, Barrier landed) const {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%5], [%0, {%1, %2, %3, %4}], [%6];"

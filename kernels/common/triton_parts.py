@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def follow_previous_grid(OVERLAP: tl.constexpr):
+def follow_previous_grid(OVERLAP: tl.constexpr) -> None:
     """A launch with `overlap` starts early, and must pass here before it touches memory."""
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
@@ -13,14 +13,17 @@ def follow_previous_grid(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def pointers(matrices, outer, inner, rows, cols):
+def pointers(matrices: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     # Widened before the products, which pass 2³¹ long before the indices do.
     base = matrices[0] + tl.cast(outer, tl.int64) * matrices[1] + tl.cast(inner, tl.int64) * matrices[2]
     return base + rows.to(tl.int64) * matrices[3] + cols.to(tl.int64) * matrices[4]
 
 
 @triton.jit
-def find_unit(unit, tiles_m, tiles_n, inner_batch, outer_batch, GROUP: tl.constexpr):
+def find_unit(
+    unit: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, inner_batch: tl.tensor, outer_batch: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """The tile, matrix and split of a unit of work. GROUP rows of tiles go together, to share L2."""
     matrix, place = unit // (tiles_m * tiles_n), unit % (tiles_m * tiles_n)
     first_row, within = place // (GROUP * tiles_n) * GROUP, place % (GROUP * tiles_n)
@@ -30,12 +33,16 @@ def find_unit(unit, tiles_m, tiles_n, inner_batch, outer_batch, GROUP: tl.conste
 
 
 @triton.jit
-def times_sigmoid(values, gate):
+def times_sigmoid(values: tl.tensor, gate: tl.tensor) -> tl.tensor:
     return values / (1 + tl.exp(-gate))
 
 
 @triton.jit
-def finish(sums, bias, residual, alpha, beta, outer, inner, rows, cols, m, n, ACTIVATION: tl.constexpr):
+def finish(
+    sums: tl.tensor, bias: tl.tuple, residual: tl.tuple, alpha: tl.tensor, beta: tl.tensor, outer: tl.tensor,
+    inner: tl.tensor, rows: tl.tensor, cols: tl.tensor, m: tl.tensor, n: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """activation(alpha · sums + bias + beta · residual), in fp32."""
     values = sums * alpha
     if bias is not None:

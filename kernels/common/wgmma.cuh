@@ -31,21 +31,13 @@ template <class T, int Extent, int Depth, bool KMajor, int Sharers> struct Opera
   int sharer;
   u16 sharer_ranks;
 
-  DEVICE Corner corner(int panel, int k) const {
-    return {(KMajor ? k : row) + panel * kLine, (KMajor ? row : k) + sharer * kShare, inner, outer};
-  }
-
-  DEVICE void prefetch(int k) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) map.prefetch(corner(panel, k));
-  }
-
   DEVICE void load(int k, u32 tile, Barrier landed) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
+      Corner corner{(KMajor ? k : row) + panel * kLine, (KMajor ? row : k) + sharer * kShare, inner, outer};
       u32 target = tile + panel * kPanelBytes + sharer * kShare * 128;
-      if constexpr (Sharers == 1) map.load(corner(panel, k), target, landed);
-      else map.multicast(corner(panel, k), target, landed, sharer_ranks);
+      if constexpr (Sharers == 1) map.load(corner, target, landed);
+      else map.multicast(corner, target, landed, sharer_ranks);
     }
   }
 

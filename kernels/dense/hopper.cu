@@ -29,8 +29,11 @@ constexpr int kChunksAt = STAGES * kStageBytes;
 constexpr int kBarriersAt = kChunksAt + kConsumerWarps * Writer::kWarpBytes;
 static_assert(kBarriersAt + Ring::kBarrierBytes + 8 == SHARED_BYTES, "the host laid shared memory out otherwise");
 
-// The steps are 0 along a batch axis on which that operand is broadcast, else 1.
-struct Shape { int rows, cols, a_outer_step, a_inner_step, b_outer_step, b_inner_step; };
+struct Shape {
+  int rows, cols;
+  int loaded_bytes;  // into each stage: less than it holds if an operand has fewer rows than its tile
+  int a_outer_step, a_inner_step, b_outer_step, b_inner_step;  // 0 along a broadcast batch axis, else 1
+};
 
 // One block's share of a unit.
 struct Tile {
@@ -59,22 +62,17 @@ DEVICE void produce(const TensorMap& map_a, const TensorMap& map_b, const Shape&
     TileA a{map_a, tile.row, unit.inner * shape.a_inner_step, unit.outer * shape.a_outer_step, col_rank, same_rows};
     TileB b{map_b, tile.col, unit.inner * shape.b_inner_step, unit.outer * shape.b_outer_step, row_rank, same_cols};
     if (index == first) {
-      // L2 is coherent, so filling it is safe while the previous grid may still be writing.
-#pragma unroll 1
-      for (int k = tile.k_begin; k < min(tile.k_end, tile.k_begin + PREFETCH_TILES * TILE_K); k += TILE_K)
-        a.prefetch(k), b.prefetch(k);
       wait_for_previous_grid();
-      if (TRIGGER == 0) let_next_grid_start();
+      let_next_grid_start();  // its blocks can set up beside ours, and then wait for us in turn
     }
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-      Barrier landed = ring.acquire(kStageBytes);
+      Barrier landed = ring.acquire(shape.loaded_bytes);
       u32 stage = stages + ring.stage * kStageBytes;
       a.load(k, stage, landed);
       b.load(k, stage + TileA::kBytes, landed);
     }
   }
-  let_next_grid_start();
 }
 
 DEVICE void multiply(Sums& sums, const Tile& tile, Ring& ring, u32 stages, int first_row) {

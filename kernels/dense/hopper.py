@@ -11,8 +11,6 @@ cluster_k                   splits K across a cluster, which adds up through sha
 split_k                     splits K through a workspace, for more splits than a cluster can hold
 """
 
-import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +19,14 @@ import torch
 from workbench.core import Config, CudaFunction, Launch, OutOfResources, Problem, Refusal, TensorMap, cdiv, kernel
 from workbench.ops.linear import LinearArgs
 
-from ..common.hopper_block import CONSUMERS, Block, plan_block, stage_bytes
+from ..common.hopper_block import CONSUMERS, Block, inbox_bytes, plan_block, stage_bytes
 from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, require, tiling, type_name
 from ..common.repack import tma_operands
 from ..common.split_k import SPLITS, split_k
 from ..common.tma import addressable, check_extents, storable
 from ..common.wgmma import instruction_header
-from .hopper_space import estimate, space
+from .hopper_model import estimate
+from .hopper_space import space
 
 MAX_CLUSTER = 8
 GROUP_ROWS = 2048  # of tiles walked together: a wave of the largest tiles is then about square
@@ -53,8 +52,14 @@ def _access(addend: torch.Tensor | None) -> str:
     return "pairs" if col == 1 and not any(count % 2 for count in even) else "any"
 
 
-def _operand_map(view: torch.Tensor, k_major: bool, extent: int, depth: int, sharers: int) -> TensorMap:
-    return TensorMap(view, (1, 1, (extent if k_major else depth) // sharers, 64), swizzle=128)
+def _operand_map(view: torch.Tensor, k_major: bool, extent: int, depth: int, sharers: int) -> tuple[TensorMap, int]:
+    """The map, and the bytes that it brings into a stage."""
+    if not k_major:
+        return TensorMap(view, (1, 1, depth // sharers, 64), swizzle=128), cdiv(extent, 64) * 128 * depth
+    if sharers == 1:
+        # TMA is slow to fill missing rows with zeros. Stale rows will do: they reach only outputs never stored.
+        extent = min(extent, view.shape[-2])
+    return TensorMap(view, (1, 1, extent // sharers, 64), swizzle=128), extent * 2 * depth
 
 
 def _output(out: torch.Tensor, block: Block) -> tuple[TensorMap | None, dict[str, Any]]:
@@ -90,8 +95,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
 
     stage = stage_bytes(tile_rows, tile_cols, config.block_k, b_k_major)
     block = plan_block(tile_rows, tile_cols, config.stages, stage, out.element_size())
-    inbox = cdiv(4 * block.consumers, config.cluster_k) * (config.cluster_k - 1) * tile_rows * tile_cols // block.consumers
-    if inbox > config.stages * stage:
+    if (inbox := inbox_bytes(tile_rows, tile_cols, config.cluster_k)) > config.stages * stage:
         raise OutOfResources(f"the cluster's partial sums need {inbox:,} bytes, more than its stages hold")
 
     unit_rows, unit_cols = cdiv(rows, tile_rows * cluster_rows), cdiv(cols, tile_cols * cluster_cols)
@@ -100,8 +104,10 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     grid(2 * units * cluster_size)  # the kernel counts units in 32 bits, one stride past the last
     # A cluster that splits K reuses its stages for the sum, so it cannot run on into a next unit.
     clusters = units if config.cluster_k > 1 else min(units, args.machine.sms * block.per_sm // cluster_size)
-    group = min(unit_rows, cdiv(config.get("x_group", GROUP_ROWS), tile_rows * cluster_rows))
+    group = min(unit_rows, cdiv(GROUP_ROWS, tile_rows * cluster_rows))
 
+    map_a, a_bytes = _operand_map(a, a_k_major, tile_rows, config.block_k, cluster_cols)
+    map_b, b_bytes = _operand_map(b, b_k_major, tile_cols, config.block_k, cluster_rows)
     map_out, output_macros = _output(out, block)
     macros = {
         "ELEMENT": problem.x,
@@ -127,8 +133,6 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "RESIDUAL": type_name(residual),
         "RESIDUAL_ACCESS": _access(residual),
         "ACTIVATION": args.activation or "none",
-        "TRIGGER": config.get("x_trigger", 0),
-        "PREFETCH_TILES": config.get("x_prefetch", config.stages),
         **output_macros,
     }
     generated = (instruction_header(problem.x, tile_cols),)
@@ -136,11 +140,11 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         CudaFunction(Path(__file__).with_suffix(".cu"), "hopper_gemm", (HEADERS,), generated),
         (clusters * cluster_size,),
         (
-            _operand_map(a, a_k_major, tile_rows, config.block_k, cluster_cols),
-            _operand_map(b, b_k_major, tile_cols, config.block_k, cluster_rows),
+            map_a,
+            map_b,
             map_out,
             *map(matrices, (out, bias, residual)),
-            (rows, cols, *batch_steps(a, b)),
+            (rows, cols, a_bytes + b_bytes, *batch_steps(a, b)),
             (units, unit_rows, unit_cols, inner, outer, config.split_k, cdiv(k, config.block_k), group),
             args.alpha,
             args.beta,
@@ -148,9 +152,13 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         macros,
         threads=block.threads,
         shared_bytes=block.shared_bytes,
-        overlap=bool(config.get("x_overlap", 1)),
+        overlap=True,
         tiling=tiling(
-            args, config.block_m, config.block_n, config.split_k * config.cluster_k, (config.cluster_m, config.cluster_n)
+            args,
+            config.block_m,
+            config.block_n,
+            config.split_k * config.cluster_k,
+            (config.cluster_m, config.cluster_n),
         ),
     )
     return [*repack, product, *total]

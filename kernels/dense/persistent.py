@@ -20,7 +20,10 @@ from .triton_space import check, constants, space
 
 
 @triton.jit
-def load_tile(source, outer, inner, row, term, ROWS: tl.constexpr, TERMS: tl.constexpr, K_MAJOR: tl.constexpr):
+def load_tile(
+    source: tl.tensor_descriptor, outer: tl.tensor, inner: tl.tensor, row: tl.tensor, term: tl.tensor,
+    ROWS: tl.constexpr, TERMS: tl.constexpr, K_MAJOR: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if K_MAJOR:
         return source.load([outer, inner, row, term]).reshape(ROWS, TERMS)
     else:
@@ -29,11 +32,12 @@ def load_tile(source, outer, inner, row, term, ROWS: tl.constexpr, TERMS: tl.con
 
 @triton.jit(do_not_specialize=["m", "units", "k_steps", "inner_batch", "outer_batch", "steps"])
 def persistent_gemm(
-    x, weight, out_map, out, bias, residual, alpha, beta, m, n, units, k_steps, inner_batch, outer_batch, steps,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    X_K_MAJOR: tl.constexpr, WEIGHT_K_MAJOR: tl.constexpr,
-    PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out_map: tl.tensor_descriptor, out: tl.tuple, bias: tl.tuple,
+    residual: tl.tuple, alpha: tl.tensor, beta: tl.tensor, m: tl.tensor, n: tl.tensor, units: tl.tensor,
+    k_steps: tl.tensor, inner_batch: tl.tensor, outer_batch: tl.tensor, steps: tl.tuple,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, X_K_MAJOR: tl.constexpr,
+    WEIGHT_K_MAJOR: tl.constexpr, PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     tiles_m, tiles_n = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     follow_previous_grid(OVERLAP)
     for unit in tl.range(tl.program_id(0), units, tl.num_programs(0), flatten=True):

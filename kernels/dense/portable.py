@@ -18,10 +18,11 @@ from .triton_space import check, constants, space
 
 @triton.jit(do_not_specialize=["inner_batch", "outer_batch", "splits"])
 def portable_gemm(
-    x, weight, out, bias, residual, alpha, beta, m, n, k, inner_batch, outer_batch, splits,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
+    x: tl.tuple, weight: tl.tuple, out: tl.tuple, bias: tl.tuple, residual: tl.tuple, alpha: tl.tensor, beta: tl.tensor,
+    m: tl.tensor, n: tl.tensor, k: tl.tensor, inner_batch: tl.tensor, outer_batch: tl.tensor, splits: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     # In 64 bits, because rounding up can pass 2³¹ where the size does not.
     tiles_m = tl.cdiv(tl.cast(m, tl.int64), BLOCK_M).to(tl.int32)
     tiles_n = tl.cdiv(tl.cast(n, tl.int64), BLOCK_N).to(tl.int32)
@@ -37,7 +38,7 @@ def portable_gemm(
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k_tile in range(split, k_tiles, splits):
         start = tl.cast(k_tile, tl.int64) * BLOCK_K
-        inside = start + terms < k
+        inside = terms < tl.minimum(k - start, BLOCK_K).to(tl.int32)
         a = tl.load(x_tile + start * x[4], mask=(rows < m) & inside[None, :], other=0.0)
         b = tl.load(weight_tile + start * weight[4], mask=(cols < n) & inside[:, None], other=0.0)
         sums = tl.dot(a, b, sums, input_precision=PRECISION)

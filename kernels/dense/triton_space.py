@@ -38,7 +38,7 @@ def _cost(problem: Problem, machine: Machine, config: Config) -> tuple[bool, flo
     width, area = DTYPES[problem.x].itemsize, config.block_m * config.block_n
     stage = (config.block_m + config.block_n) * config.block_k * width
     too_big = config.num_stages * stage + area * 2 * (machine.arch == 90) > machine.shared_bytes_per_block()
-    too_big |= area > (128 * 128 if problem.x == "fp32" else 128 * 256)
+    too_big |= area > (128 * 256 if machine.arch == 90 and problem.x != "fp32" else 128 * 128)
     tiles = problem.batch * cdiv(problem.m, config.block_m) * cdiv(problem.n, config.block_n) * config.split_k
     rate = machine.architecture.fp32_flops if problem.x == "fp32" else machine.architecture.tensor_flops * 2 / width
     step = max(2 * area * config.block_k / rate + stage / 200, stage / 32, 1000 / config.num_stages)
@@ -52,8 +52,8 @@ def _sides(size: int) -> Iterable[int]:
 
 
 def space(problem: Problem, machine: Machine) -> Space:
-    depth = {"fp32": 16, "tf32": 32}.get(problem.x, 64)
-    configs = []
+    depth = {"fp32": 16, "tf32": 32}.get(problem.x, 64 if machine.architecture.shared_kib > 128 else 32)
+    configs: list[Config] = []
     for block_m in _sides(problem.m):
         for block_n in _sides(problem.n):
             area = block_m * block_n

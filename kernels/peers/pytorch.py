@@ -24,8 +24,8 @@ def _fp32_precision(element: str) -> Iterator[None]:
 def _by_cublas(args: LinearArgs, element: str) -> None:
     """The fewest calls that torch offers: cuBLAS fuses one addend, and relu or tanh gelu after a bias."""
     x, weight, out, activation = args.x, args.weight.mT, args.out, args.activation
-    addends = [(args.bias, 1.0), (args.residual, args.beta)]
-    addends = [(addend, factor) for addend, factor in addends if addend is not None]
+    given = [(args.bias, 1.0), (args.residual, args.beta)]
+    addends = [(addend, factor) for addend, factor in given if addend is not None]
     simple = x.dim() <= 3 and out.is_contiguous()
     with _fp32_precision(element):
         if not simple or (out.dtype != x.dtype and out.dtype != torch.float32):

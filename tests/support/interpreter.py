@@ -67,7 +67,9 @@ def interpret(launch, *values):
             (triton.JITFunction, "__call__", call_device_function),
         ]:
             stack.enter_context(patch.object(owner, name, mended))
-        interpreter.InterpretedFunction(launch.function.fn)[launch.grid](*args, **{**launch.constants, "OVERLAP": False})
+        interpreter.InterpretedFunction(launch.function.fn)[launch.grid](
+            *args, **{**launch.constants, "OVERLAP": False}
+        )
 
 
 @cache

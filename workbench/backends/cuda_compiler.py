@@ -42,7 +42,9 @@ def _code_digest(function: CudaFunction) -> str:
 
 
 def _options(launch: Launch, machine: Machine) -> list[str]:
-    macros = [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in launch.constants.items()]
+    macros = [
+        f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in launch.constants.items()
+    ]
     return ["-std=c++17", f"-arch=sm_{machine.arch}{'a' * (machine.arch == 90)}", *macros]
 
 

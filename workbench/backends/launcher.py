@@ -5,7 +5,6 @@ attributes, and so no overlapped launch. Parameters are packed once; a call patc
 """
 
 import ctypes
-import os
 import struct
 import tempfile
 import threading
@@ -57,7 +56,7 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
         [driver.cuuint32_t(1)] * tensor.dim(),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        driver.CUtensorMapL2promotion(int(os.environ.get("X_PROMO", 3))),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     tensor_map_object = _checked(encoded, "to encode a tensor map")

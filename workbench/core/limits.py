@@ -17,7 +17,9 @@ WORTH_NAMING = 0.1
 
 def likely_limit(trial: "Trial") -> str:
     share, time_us, used = trial.roofline_share, trial.time_us, trial.resources
-    if share is None or time_us is None:
+    if time_us is None:
+        return "Compiled only: nothing was run or timed."
+    if share is None:
         return "Unknown: there is no roofline for this machine."
     if share > 1:
         return "Faster than the roofline allows: the operands stayed in a cache, so do not trust this time."

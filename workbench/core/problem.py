@@ -92,7 +92,9 @@ class Problem:
         usual = Problem(1, 1, 1, self.x, device=self.device)
         named = {"m", "n", "k", "x"}
         return ", ".join(
-            f"{name}={value!r}" for name, value in asdict(self).items() if name in named or value != getattr(usual, name)
+            f"{name}={value!r}"
+            for name, value in asdict(self).items()
+            if name in named or value != getattr(usual, name)
         )
 
     @property

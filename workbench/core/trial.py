@@ -94,7 +94,7 @@ class Trial:
     def from_record(cls, record: dict[str, Any]) -> "Trial":
         if record["status"] not in STATUSES or (record["status"] == "ok") != bool(record["times_us"]):
             raise ValueError(f"status {record['status']!r} is unknown, or does not go with its times")
-        typed = {
+        typed: dict[str, Any] = {
             "problem": Problem(**record["problem"]),
             "config": Config(record["config"]),
             "machine": Machine(**record["machine"]),

@@ -39,8 +39,8 @@ class Call:
         self.shape, self.dtype, self.device = shape, dtype, tensors[0].device
         self.options = options
         self.plan: Plan | None = None  # for all but empty products, and those with many batch axes
-        a, b, bias, residual, out = (None if tensor is None else stand_in(tensor) for tensor in tensors)
-        assert a is not None and b is not None
+        a, b = map(stand_in, tensors[:2])
+        bias, residual, out = (None if tensor is None else stand_in(tensor) for tensor in tensors[2:])
         if out is None:
             out = torch.empty(shape, dtype=dtype, device="meta")
         layout.check_distinct_elements(out)

@@ -53,10 +53,11 @@ def _k_major(operand: torch.Tensor) -> bool:
 def describe(
     folded: list[torch.Tensor], bias: torch.Tensor | None, activation: str | None, tf32: bool, machine: Machine
 ) -> tuple[Problem, LinearArgs]:
-    x, weight, out, residual = (*folded, None)[:4]
-    assert x is not None and weight is not None and out is not None
+    x, weight, out = folded[:3]
+    residual = folded[3] if len(folded) > 3 else None
     problem = Problem(
-        *out.shape[-2:],
+        m=out.shape[-2],
+        n=out.shape[-1],
         k=x.shape[-1],
         x="tf32" if tf32 and x.dtype == torch.float32 else STORAGE_NAMES[x.dtype],
         batch=out.shape[:-2].numel(),

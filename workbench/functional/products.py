@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ..core import Config, Kernel
-from .checks import Shape, check_linear, check_matmul, Tensors, check_scalars
+from .checks import Shape, Tensors, check_linear, check_matmul, check_scalars
 from .eager import Options, multiply
 from .layout import check_distinct_elements
 from .library import product
@@ -27,12 +27,16 @@ def _is_plain(tensors: Tensors) -> bool:
         return False
     recording = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad) or tensor.is_neg()):
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TYPES or (recording and tensor.requires_grad) or tensor.is_neg()
+        ):
             return False
     return tensors[0] is not None and not tensors[0].is_meta
 
 
-def _dispatched(tensors: Tensors, options: Options, scalars: tuple[float, float], checked: tuple[Shape, torch.dtype]) -> torch.Tensor:
+def _dispatched(
+    tensors: Tensors, options: Options, scalars: tuple[float, float], checked: tuple[Shape, torch.dtype]
+) -> torch.Tensor:
     a, b, bias, residual, out = tensors
     transposed, activation, tf32, kernel, config = options
     shape, dtype = checked
@@ -57,7 +61,9 @@ def _dispatched(tensors: Tensors, options: Options, scalars: tuple[float, float]
     return result if out is None else out.copy_(result)
 
 
-def _run(tensors: Tensors, options: Options, scalars: tuple[float, float], check: Any, checked: tuple[Any, ...]) -> torch.Tensor:
+def _run(
+    tensors: Tensors, options: Options, scalars: tuple[float, float], check: Any, checked: tuple[Any, ...]
+) -> torch.Tensor:
     if not _is_plain(tensors):
         return _dispatched(tensors, options, scalars, check(tensors, *checked))
     if tensors[3] is not None and scalars[1] == 0:

@@ -26,4 +26,6 @@ def find(kernel: str | Kernel) -> Kernel:
 
 
 def applicable(problem: Problem, machine: Machine) -> list[Kernel]:
-    return [kernel for kernel in catalog().values() if not kernel.refusal(problem, machine)]
+    """The highest priority first."""
+    found = (kernel for kernel in catalog().values() if not kernel.refusal(problem, machine))
+    return sorted(found, key=lambda kernel: -kernel.priority)

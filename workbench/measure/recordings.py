@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from ..core import Trial
+from ..core import Problem, Trial
 
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "recorded"
@@ -30,3 +30,10 @@ def write(path: Path, trials: Iterable[Trial]) -> None:
 @cache
 def shipped(method: str) -> list[Trial]:
     return [trial for path in sorted(FOLDER.glob(f"*-{method}.jsonl.gz")) for trial in read(path)]
+
+
+def recorded_sweep(problem: Problem) -> list[Trial]:
+    trials = [trial for method in ("sweep", "final") for trial in shipped(method) if trial.problem.key == problem.key]
+    if not trials:
+        raise ValueError(f"problem {problem.label} has no recorded sweep; wb.recorded() lists those that have")
+    return trials

@@ -1,14 +1,12 @@
 """A Runner turns candidates into trials. Search, benchmarks and widgets see only this."""
 
 import itertools
-import os
-import queue
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed
 from statistics import median
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..backends import compiler
 from ..backends.binary import digest
@@ -37,6 +35,9 @@ class Runner(Protocol):
 
     def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
         """Times them all and the peers in turns, as one heat. The peers' trials come last."""
+
+    def inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+        """Compiles each, and runs none."""
 
     def close(self) -> None: ...
 
@@ -99,29 +100,30 @@ class LocalRunner:
         self._measure(problem, outcomes, peers, method)
         timed = [(median(outcomes[peer].times_us), peer.kernel.name) for peer in peers if outcomes[peer].times_us]
         peer_us, peer_name = min(timed) if timed else (None, "")
+        shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "heat": time.time()}
+        return [self._trial(problem, candidate, outcome, **shared) for candidate, outcome in outcomes.items()]
+
+    def inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+        for candidate, job in [(candidate, self._compile(problem, candidate)) for candidate in candidates]:
+            # A job may have been another candidate's, with the same binary and other resources.
+            outcome = bench.build(problem, candidate, self.machine) if job.result().status == "ok" else job.result()
+            yield self._trial(problem, candidate, outcome, method="compile")
+
+    def _trial(self, problem: Problem, candidate: Candidate, outcome: Outcome, **more: Any) -> Trial:
         compute_floor, memory_floor = bench.floors_us(problem, self.machine)
-        shared = {
-            "problem": problem,
-            "machine": self.machine,
-            "method": method.name,
-            "peer": peer_name,
-            "peer_us": peer_us,
-            "compute_floor_us": round(compute_floor, 3),
-            "memory_floor_us": round(memory_floor, 3),
-            "flops": OPS[problem.op].flops(problem),
-            "heat": time.time(),
-        }
-        return [
-            Trial(
-                kernel=candidate.kernel.name,
-                fingerprint=self._describe(problem, candidate)[0],
-                config=candidate.config,
-                ours=not candidate.kernel.peer,
-                **shared,
-                **vars(outcome),
-            )
-            for candidate, outcome in outcomes.items()
-        ]
+        return Trial(
+            kernel=candidate.kernel.name,
+            fingerprint=self._describe(problem, candidate)[0],
+            problem=problem,
+            config=candidate.config,
+            machine=self.machine,
+            ours=not candidate.kernel.peer,
+            compute_floor_us=round(compute_floor, 3),
+            memory_floor_us=round(memory_floor, 3),
+            flops=OPS[problem.op].flops(problem),
+            **vars(outcome),
+            **more,
+        )
 
     def _measure(
         self, problem: Problem, outcomes: dict[Candidate, Outcome], peers: list[Candidate], method: Method
@@ -155,7 +157,9 @@ class LocalRunner:
                 raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
             self._prepared = problem
         calls = 2 * (method.rounds + 4) * len(candidates)
-        seconds = self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
+        seconds = (
+            self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
+        )
         outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
         if any(outcome.status == "wrong" for outcome in outcomes):
             self._prepared = None  # it may have damaged the inputs too

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -44,7 +45,7 @@ def _time_on_gpu(turns: Sequence[Turn]) -> list[float]:
         turn()
         mark.record()
     marks[-1].synchronize()
-    return [1e3 * start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    return [1e3 * start.elapsed_time(end) for start, end in pairwise(marks)]
 
 
 def _time_on_cpu(turns: Sequence[Turn]) -> list[float]:

@@ -6,7 +6,7 @@ from ..backends import compiler
 from ..core import Candidate, Kernel, Problem, Resources
 from ..core.machine import chip_machine
 from ..measure.bench import launches_of
-from ..measure.recordings import shipped
+from ..measure.recordings import recorded_sweep, shipped
 from .choice import choose
 from .results import Results
 from .search import check_problem
@@ -16,15 +16,15 @@ def recorded(problem: Problem | None = None) -> Results:
     """The trials that ship with the package: one problem's sweep, or else every problem's comparison."""
     if problem is None:
         return Results(shipped("compare"), recorded=True)
-    key = check_problem(problem).key
-    trials = [trial for method in ("sweep", "final") for trial in shipped(method) if trial.problem.key == key]
-    if not trials:
-        raise ValueError(f"problem {problem.label} has no recorded sweep; wb.recorded() lists those that have")
-    return Results(trials, recorded=True)
+    return Results(recorded_sweep(check_problem(problem)), recorded=True)
 
 
 def resources(
-    problem: Problem, kernel: str | Kernel | None = None, config: Mapping[str, int] | None = None, *, chip: str = "sm_90"
+    problem: Problem,
+    kernel: str | Kernel | None = None,
+    config: Mapping[str, int] | None = None,
+    *,
+    chip: str = "sm_90",
 ) -> Resources:
     """Compiles for a chip, which need not be present, and reports registers, shared memory and spills."""
     machine = chip_machine(chip)

@@ -25,11 +25,11 @@ def current_choice(problem: Problem, machine: Machine, kernel: str | Kernel | No
 
 class Session:
     def __init__(
-        self, on_trial: Callable[[Trial], None] | None = None, *, fresh: bool = False, timeout: float | None = None
+        self, on_progress: Callable[[], None] | None = None, *, fresh: bool = False, timeout: float | None = None
     ) -> None:
         self.trials: list[Trial] = []
         self.total = 0  # configurations that it has set out to screen
-        self._on_trial, self._fresh, self._timeout = on_trial, fresh, timeout
+        self._on_progress, self._fresh, self._timeout = on_progress, fresh, timeout
         self._stop = threading.Event()
         self._runners: dict[Machine, Runner] = {}
 
@@ -56,10 +56,12 @@ class Session:
 
     def _report(self, trials: Sequence[Trial]) -> None:
         self.trials += trials
-        for trial in trials if self._on_trial else ():
-            self._on_trial(trial)  # type: ignore[misc]
+        if self._on_progress:
+            self._on_progress()
 
-    def _current(self, problem: Problem, stored: Sequence[Trial], wanted: Sequence[Candidate]) -> dict[Candidate, Trial]:
+    def _current(
+        self, problem: Problem, stored: Sequence[Trial], wanted: Sequence[Candidate]
+    ) -> dict[Candidate, Trial]:
         """The stored trials that still speak for these candidates: the same code, on the same software."""
         machine = machine_of(problem.device)
         latest = {(trial.kernel, trial.config): trial for trial in stored if trial.machine == machine}
@@ -106,6 +108,18 @@ class Session:
         user_store().add(heat)
         choice.forget()
         return heat
+
+    def replay(self, trials: Sequence[Trial]) -> None:
+        """Reports recorded trials as if they ran now."""
+        self.total += len(Results(trials))
+        self._report(trials)
+
+    def inspect(self, problem: Problem, candidates: Sequence[Candidate], machine: Machine) -> None:
+        """Only compiles, for a chip that need not be present. These trials have no times, and are not stored."""
+        self.total += len(candidates)
+        runner = self._runners.setdefault(machine, LocalRunner(machine, self._stop))
+        for trial in runner.inspect(problem, candidates):
+            self._report([trial])
 
     def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None) -> None:
         """Always measures: a ratio means something only within one run."""

@@ -1,0 +1,151 @@
+"""Predicts the Hopper kernel's time. That ranks its configurations, and picks the default.
+
+A call takes the longer of its main loop and its memory traffic, plus fixed costs. A step of the main loop
+(128 bytes of K) takes as long as the slowest of the units that it passes through. The coefficients come
+from `fit`, on an H100.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from workbench.core import Config, Machine, Problem, Trial, cdiv
+from workbench.formats import DTYPES
+
+from ..common.hopper_block import CONSUMERS, plan_block, stage_bytes
+
+H100_GBS = 3352
+
+
+class Knobs(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    swap: int
+    cluster_m: int
+    cluster_n: int
+    cluster_k: int
+    split_k: int
+
+
+class Coefficients(NamedTuple):
+    # Clocks for each step of the main loop.
+    shared_read: float = 0.987  # a line that wgmma reads from shared memory
+    shared_write: float = 0.283  # a line that TMA writes there
+    l2_line: float = 1.79
+    missing_line: float = 0.871  # a line outside the matrix
+    issue: float = 45.3
+    barrier: float = 9.47  # once a stage
+    latency: float = 1440.0  # of a load, hidden by the stages in flight
+    multicast: float = 49.9
+    power: float = 0.178  # a line from L2 costs energy, and so clock speed
+    # Clocks for each tile.
+    tile: float = 746.0
+    output: float = 0.063  # an element
+    swapped_output: float = 0.00955
+    unaligned_output: float = 0.216
+    # The rest.
+    mhz: float = 1680.0
+    gbs: float = 3140.0
+    reread: float = 0.188  # what reading an operand again costs, against reading it first
+    short_burst: float = 0.0655  # memory is slower in bursts of one line than of two
+    crowding: float = 0.0744  # small blocks may land on one SM while another stays empty
+    launch_us: float = 1.5
+    alone_us: float = 0.322  # more, if the next grid cannot set up beside this one
+    cluster_sum_us: float = 0.603
+    cluster_sum_us_per_kib: float = 0.0322
+    workspace_us: float = 2.23
+    workspace_us_per_mib: float = 0.434
+    sharpness: float = 3.88  # how nearly the larger of two times hides the smaller
+
+
+FITTED = Coefficients()
+
+
+def clusters_at_once(size: int, sms: int) -> int:
+    """A cluster must fit in one GPC. For clusters above two, an H100 acts like seven GPCs of 16 SMs and one of 8."""
+    return max(1, sms // size if size <= 2 else (7 * (16 // size) + 8 // size) * sms // 132)
+
+
+def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
+    m, n, k = problem.mnk
+    block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k = knobs
+    rows, cols = (block_n, block_m) if swap else (block_m, block_n)
+    width, out_width = DTYPES[problem.x].itemsize, 4 if split_k > 1 else DTYPES[problem.out].itemsize
+    block = plan_block(rows, cols, stages, stage_bytes(rows, cols, block_k), out_width)
+    tiles_m, tiles_n = cdiv(m, block_m * cluster_m) * cluster_m, cdiv(n, block_n * cluster_n) * cluster_n
+    tiles = problem.batch * tiles_m * tiles_n * cluster_k * split_k
+    cluster = cluster_m * cluster_n * cluster_k
+    waves = cdiv(tiles // cluster, clusters_at_once(cluster, machine.sms))
+    together = min(block.per_sm, waves)  # blocks on one SM hide each other's waits
+    steps_per_stage = block_k * width // 128
+    steps = cdiv(cdiv(k, block_k), cluster_k * split_k) * steps_per_stage
+
+    lines = min(block_m, m) / cluster_n + min(block_n, n) / cluster_m
+    missing = (tiles_m * block_m - m) * (tiles_m * cluster_n > 1) / cluster_n
+    missing = max(missing, (tiles_n * block_n - n) * (tiles_n * cluster_m > 1) / cluster_m)
+    units = (
+        rows * cols / 32,
+        c.shared_read * rows / 64 * (64 + cols) + c.shared_write * (min(block_m, m) + min(block_n, n)),
+        c.l2_line * lines + c.missing_line * missing / waves,
+        (c.issue + c.barrier / steps_per_stage + cols * 2 * rows / 64 / CONSUMERS[rows]) / together,
+        c.latency / ((stages - 1) * steps_per_stage * together),
+    )
+    step = sum(clocks**8 for clocks in units) ** 0.125 + c.power * lines + c.multicast * (cluster_m * cluster_n > 1)
+    per_output = c.output * out_width / 2 + c.swapped_output * swap + c.unaligned_output * (n % 8 > 0 and split_k == 1)
+    busy = waves * (steps * step + (c.tile + rows * cols * per_output) / together) / c.mhz
+    busy *= 1 + c.crowding * (block.per_sm > 1)
+
+    # An operand that several clusters read is, in part, fetched by both halves of L2.
+    x_again, weight_again = m * (1 - cluster_n / tiles_n), n * (1 - cluster_m / tiles_m)
+    operands = problem.batch * ((m + n) * k * width + m * n * DTYPES[problem.out].itemsize)
+    gbs = c.gbs * (machine.bandwidth_gbs or H100_GBS) / H100_GBS
+    reread = problem.batch * (x_again + weight_again) * k * width
+    memory = (operands * (1 + c.short_burst / steps_per_stage) + c.reread * reread) / gbs / 1e3
+    fixed = c.launch_us + c.alone_us * (block.per_sm == 1)
+    if cluster_k > 1:
+        fixed += waves / together * (c.cluster_sum_us + c.cluster_sum_us_per_kib * rows * cols / 256)
+    if split_k > 1:
+        fixed += c.workspace_us + c.workspace_us_per_mib * problem.batch * m * n * split_k / 2**18
+    return float((busy**c.sharpness + memory**c.sharpness) ** (1 / c.sharpness) + fixed)
+
+
+def _knobs(config: Config) -> Knobs:
+    return Knobs(*(config[knob] for knob in Knobs._fields))
+
+
+def estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    return microseconds(problem, machine, _knobs(config))
+
+
+def fit(trials: Sequence[Trial]) -> Coefficients:
+    """Least squares on the logarithm of the time, weighted toward each problem's fastest. Needs SciPy."""
+    from scipy.optimize import least_squares
+
+    sweeps: dict[Problem, list[Trial]] = {}
+    for trial in trials:
+        if trial.speedup and trial.kernel == "cuda_hopper":
+            sweeps.setdefault(trial.problem, []).append(trial)
+    samples = []
+    for sweep in sweeps.values():
+        # Going by the ratio to the peer takes out the drift of the clock.
+        peer_us = median(trial.peer_us or 0 for trial in sweep)
+        times = [peer_us / (trial.speedup or 1) for trial in sweep]
+        samples.append([(t, _knobs(t.config), us, (min(times) / us) ** 2) for t, us in zip(sweep, times, strict=True)])
+
+    def residuals(logs: Sequence[float]) -> list[float]:
+        c = Coefficients(*map(math.exp, logs))
+        found = [0.02 * (log - math.log(start)) for log, start in zip(logs, FITTED, strict=True)]
+        for sample in samples:
+            misses = [(math.log(microseconds(t.problem, t.machine, knobs, c) / us), w) for t, knobs, us, w in sample]
+            # Only the order within a problem matters, so most of a common offset is forgiven.
+            offset = 0.8 * sum(miss * weight for miss, weight in misses) / sum(weight for _, weight in misses)
+            found += [(miss - offset) * weight for miss, weight in misses]
+        return found
+
+    solution = least_squares(
+        residuals, [math.log(value) for value in FITTED], loss="soft_l1", f_scale=0.05, max_nfev=40
+    )
+    return Coefficients(*(float(f"{math.exp(log):.3g}") for log in solution.x))

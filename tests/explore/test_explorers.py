@@ -1,0 +1,97 @@
+"""The widgets' behaviour, driven from Python."""
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+import workbench as wb
+from tests.support.trials import made_up
+
+pytest.importorskip("anywidget", reason="needs the lab extra")
+
+from workbench.explore import details
+
+CPU_PROBLEM = wb.Problem(256, 4096, 4096, device="cpu")
+
+
+def run(explorer):
+    explorer.job.run_button.click()
+    explorer.job.wait()
+
+
+def test_without_a_gpu_recorded_trials_show_at_once_and_say_so():
+    explorer = wb.explore.tiles(CPU_PROBLEM)
+    assert "recorded on NVIDIA H100 80GB HBM3, not measured here" in explorer.figure.layout.title.text
+    best = wb.recorded(CPU_PROBLEM).best
+    explorer.pick(best.config.block_n, best.config.block_m)
+    assert best.limit.partition(":")[0] in explorer.details.value
+    assert f"{best.time_us:.1f} µs" in explorer.details.value
+
+
+def test_any_two_knobs_and_any_colour_can_be_mapped():
+    explorer = wb.explore.tiles(CPU_PROBLEM, "cuda_hopper")
+    explorer.across.value, explorer.down.value = "stages", "cluster_k"
+    for metric in explorer.metric.options:
+        explorer.metric.value = metric
+        assert any(value is not None for line in explorer.figure.data[0].z for value in line)
+    assert explorer.figure.layout.yaxis.title.text == "cluster_k"
+    explorer.kernel.value = "cuda_tiled"
+    assert set(explorer.across.options) == {"block_m", "block_n", "block_k"}
+    assert not explorer.job.error.value
+
+
+def test_a_failed_cell_shows_its_reason_as_text():
+    explorer = wb.explore.tiles(CPU_PROBLEM)
+    failed = made_up(config={"block_m": 1, "block_n": 2}, status="crashed", reason="<b>boom", times_us=())
+    explorer.trials = [failed]
+    explorer.redraw()
+    assert explorer.figure.data[1].text[0][0] == "✕"
+    assert "&lt;b&gt;boom" in explorer.figure.data[1].hovertext[0][0]
+    assert "crashed: &lt;b&gt;boom" in explorer.details.value
+
+
+@pytest.mark.hopper
+def test_the_line_of_code_reproduces_the_choice():
+    best = wb.recorded(CPU_PROBLEM).best
+    x, weight = (torch.randn(rows, 4096, device="cuda").bfloat16() for rows in (256, 4096))
+    eval(details.code_for(best), {"wb": wb, "x": x, "weight": weight})
+    assert (wb.last_choice().kernel, wb.last_choice().config) == (best.kernel, best.config)
+
+
+def test_an_error_shows_in_the_widget_and_run_works_again():
+    explorer = wb.explore.throughput(wb.Problem(2, 1024, 4096, "fp32", device="cpu"))
+    explorer.m.value = 0
+    run(explorer)
+    assert "m is 0; it must be 1 or more" in explorer.job.error.value
+    explorer.m.value = 2
+    run(explorer)
+    assert not explorer.job.error.value
+    assert [trial.problem.m for trial in explorer.results] == [1, 2]
+    assert "measured here" in explorer.figure.layout.title.text
+
+
+def test_one_job_runs_at_a_time_and_cancel_leaves_no_process():
+    before = set(psutil.Process().children())
+    first, second = (wb.explore.tiles(wb.Problem(500, 700, 900, device="cpu")) for _ in range(2))
+    first.job.run_button.click()
+    first.job.run_button.click()
+    second.job.run_button.click()
+    assert "another explorer is running" in second.job.error.value
+    first.job.cancel_button.click()
+    first.job.wait()
+    assert first.job.status.value.startswith("Cancelled")
+    assert not first.job.error.value
+    assert not first.job.run_button.disabled
+    assert set(psutil.Process().children()) <= before
+
+
+def test_export_never_overwrites(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    explorer = wb.explore.tiles(CPU_PROBLEM)
+    first, second = explorer.export(), explorer.export()
+    assert first != second
+    table = pd.read_csv(second)
+    assert len(table) == len(explorer.results)
+    assert {"kernel", "status", "time_us", "registers", "waves", "limit"} <= set(table)
+    assert table.recorded.all()

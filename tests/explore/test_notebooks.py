@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from tests.support.lab import NOTEBOOKS
+
+PATHS = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+
+# A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
+PRESS_RUN = """
+explorers = [shown for shown in Out.values() if hasattr(shown, "job")]
+assert explorers
+for explorer in explorers:
+    explorer.job.run_button.click()
+    explorer.job.wait()
+    assert not explorer.job.error.value, explorer.job.error.value
+    assert explorer.job.status.value.startswith("Done")
+    assert explorer.results.best.speedup
+    assert explorer.results.recorded != wb.Problem(1, 1, 1).on_gpu
+"""
+
+
+@PATHS
+def test_it_runs_without_errors_or_warnings(path, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(path, 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(PRESS_RUN))
+    nbclient.NotebookClient(notebook, store_widget_state=False, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+
+
+@PATHS
+def test_it_is_saved_small_and_with_a_picture(path):
+    assert path.stat().st_size < 1e6
+    cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", []))

@@ -1,0 +1,71 @@
+"""Every GPU kernel compiles for its chips, into the instructions that it is meant to use. Needs no GPU."""
+
+import pytest
+
+import workbench as wb
+from workbench.backends import binary, compiler
+from workbench.core import Candidate, Config
+from workbench.core.machine import ARCHITECTURES, chip_machine
+from workbench.measure.bench import launches_of
+from workbench.measure.catalog import catalog
+
+from .test_hopper import CONFIGS
+
+HOPPER = chip_machine("sm_90")
+OURS = [kernel for kernel in catalog().values() if not kernel.peer]
+RAGGED = {"m": 130, "n": 77, "k": 4099, "bias": True, "residual": True, "activation": "gelu_tanh"}
+
+
+def compile_all(problem, kernel, machine, config=None):
+    launches = launches_of(problem, Candidate(kernel, kernel.complete(problem, machine, config or {})), machine)
+    binaries = [compiler.compiled(launch, machine) for launch in launches]
+    for launch, made in zip(launches, binaries, strict=True):
+        compiler.check_fits(made, machine)
+        assert len(compiler.compiler_of(launch).driver_args(launch, made)) == len(made.parameter_sizes)
+    return binaries
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arch"), [(kernel, arch) for kernel in OURS for arch in ARCHITECTURES if arch in kernel.archs], ids=str
+)
+def test_the_default_fits_each_chip_without_spilling(kernel, arch):
+    assert wb.resources(wb.Problem(2048, 2048, 2048), kernel, chip=f"sm_{arch}").spill_bytes == 0
+
+
+@pytest.mark.parametrize(("kernel", "element"), [(k, element) for k in OURS for element in k.formats], ids=str)
+def test_every_format_compiles_with_the_whole_epilogue_and_odd_sizes(kernel, element):
+    assert compile_all(wb.Problem(**RAGGED, x=element, layout="tn"), kernel, HOPPER)
+
+
+@pytest.mark.parametrize("kernel", ["cuda_hopper", "triton_persistent"])
+def test_the_hopper_kernels_use_tma_and_wgmma(kernel):
+    (made,) = compile_all(wb.Problem(4096, 4096, 4096), catalog()[kernel], HOPPER)
+    sass = binary.dump(made.cubin, "-sass")
+    assert all(instruction in sass for instruction in ("HGMMA", "UTMALDG", "UTMASTG"))
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda config: "-".join(map(str, config.values())))
+def test_a_hopper_block_has_the_registers_that_it_hands_over(config):
+    """With fewer at launch, the consumers would wait for them for ever."""
+    problem = wb.Problem(2200, 4136, 2048)
+    launch = launches_of(problem, Candidate(catalog()["cuda_hopper"], Config(config)), HOPPER)[0]
+    made, macros = compiler.compiled(launch, HOPPER), launch.constants
+    wanted = macros["PRODUCER_REGISTERS"] + macros["CONSUMERS"] * macros["CONSUMER_REGISTERS"]
+    assert made.registers * made.threads >= 128 * wanted
+    assert made.spill_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"block_m": 100, "swap": 0}, "block_m is 100; it must be one of 64, 128, 192, 256"),
+        ({"block_m": 128, "block_n": 256, "stages": 9}, "bytes of shared memory"),
+        ({"block_m": 256, "block_n": 256}, "do not fit in the registers"),
+        ({"cluster_m": 4, "cluster_n": 4, "block_m": 128, "block_n": 128}, "cluster has 16 blocks"),
+        ({"split_k": 0}, "split_k is 0"),
+        ({"blok_m": 64}, "no knob 'blok_m'; its knobs are: block_m"),
+    ],
+)
+def test_a_bad_configuration_is_refused_with_its_reason(config, message):
+    with pytest.raises(ValueError, match=message):
+        wb.resources(wb.Problem(4096, 4096, 4096), "cuda_hopper", config)

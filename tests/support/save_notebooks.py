@@ -1,0 +1,40 @@
+"""Runs the notebooks, and saves each with a screenshot in place of every widget.
+
+A saved widget shows only as text, and its state would add megabytes.
+Run as: ./wb python -m tests.support.save_notebooks
+"""
+
+import os
+import tempfile
+from base64 import b64encode
+from pathlib import Path
+
+import nbformat
+
+from .lab import NOTEBOOKS, opened
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def save(path, folder):
+    with opened(path.name, folder, height=2600) as page:
+        page.wait_for_timeout(2000)
+        notebook = nbformat.from_dict(page.evaluate("jupyterapp.shell.currentWidget.content.model.toJSON()"))
+        for index, cell in enumerate(notebook.cells):
+            cell.metadata = {}
+            for output in cell.get("outputs", []):
+                assert output.output_type != "error", output
+                if WIDGET in output.get("data", {}):
+                    picture = page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea-output").screenshot()
+                    output.data = {"image/png": b64encode(picture).decode(), "text/plain": "Run this cell to use it."}
+                    if path.name.startswith("00") and "tiles" in cell.source:
+                        (NOTEBOOKS.parent / "docs" / "tile-explorer.png").write_bytes(picture)
+    notebook.metadata = nbformat.read(path, 4).metadata
+    nbformat.write(notebook, path)
+
+
+if __name__ == "__main__":
+    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["WORKBENCH_HOME"] = folder
+            save(path, Path(folder))

@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import pytest
+
+import workbench as wb
+from tests.support.trials import H100, made_up
+from workbench.core.machine import chip_machine
+from workbench.measure.bench import launches_of
+from workbench.measure.recordings import FOLDER
+from workbench.measure.runner import describe
+from workbench.measure.store import user_store
+from workbench.tuning import benchmark, choice
+from workbench.tuning.session import current_choice
+
+TILE = {"block_m": 32, "block_n": 48, "block_k": 8}
+
+
+def chosen(problem, machine=H100):
+    return choice.choose(problem, machine, lambda candidate: launches_of(problem, candidate, machine))[0]
+
+
+def remember(problem, **fields):
+    user_store().add([made_up(**{"problem": problem, "method": "final", "config": TILE} | fields)])
+    choice.forget()
+
+
+def test_it_takes_the_stored_best_then_the_nearest_then_a_default():
+    remember(wb.Problem(100, 100, 100))
+    remember(wb.Problem(200, 100, 100), config=TILE | {"block_k": 16})
+    assert chosen(wb.Problem(100, 100, 100)) == choice.Choice("cuda_tiled", TILE, "tuned here", True)
+    assert chosen(wb.Problem(170, 100, 100, "fp16", layout="nn")).source == "tuned here, for 200×100×100 bf16"
+    assert chosen(wb.Problem(100, 100, 100, "fp32")).source == "default"
+    assert chosen(wb.Problem(100, 100, 900)).source == "default"
+    assert chosen(wb.Problem(100, 100, 100), replace(H100, name="another card")).source == "default"
+
+
+def test_the_latest_final_wins_and_the_users_beats_the_recorded():
+    problem = wb.Problem(16, 4096, 4096)
+    assert chosen(problem).source == f"recorded on {H100.name}"
+    remember(problem, heat=1.0, times_us=(1.0,))
+    remember(problem, heat=2.0, times_us=(9.0,), config=TILE | {"block_k": 16})
+    assert chosen(problem).config.block_k == 16
+
+
+def test_a_stored_choice_that_is_no_longer_valid_is_passed_over():
+    problem = wb.Problem(100, 100, 100)
+    remember(problem, config=TILE | {"block_m": 7})
+    remember(problem, kernel="removed_since")
+    assert chosen(problem).source == "default"
+
+
+def test_a_changed_kernels_winner_is_still_a_starting_choice():
+    remember(wb.Problem(100, 100, 100), fingerprint="old", config={"block_m": 32, "removed_since": 1})
+    assert chosen(wb.Problem(100, 100, 100)).config == {"block_m": 32, "block_n": 64, "block_k": 16}
+
+
+def test_a_neighbours_tile_is_not_used_where_it_would_idle_half_the_card():
+    tuned = chosen(wb.Problem(1024, 4096, 4096))
+    assert chosen(wb.Problem(1000, 4096, 4096)).config == tuned.config
+    assert chosen(wb.Problem(1100, 4096, 4096)).config != tuned.config
+
+
+@pytest.mark.parametrize(
+    ("chip", "element", "kernel"),
+    [
+        ("sm_90", "bf16", "cuda_hopper"),
+        ("sm_90", "tf32", "triton_persistent"),
+        ("sm_90", "fp32", "triton_portable"),
+        ("sm_80", "bf16", "triton_portable"),
+        ("sm_120", "fp16", "triton_portable"),
+        ("sm_75", "bf16", "cuda_tiled"),
+    ],
+)
+def test_each_chip_gets_one_of_our_kernels(chip, element, kernel):
+    assert chosen(wb.Problem(300, 300, 300, element), chip_machine(chip)).kernel == kernel
+
+
+def test_the_recorded_winners_were_measured_on_todays_kernels():
+    assert wb.recorded()
+    for trial in wb.recorded():
+        fingerprint, _ = describe(trial.problem, current_choice(trial.problem, trial.machine), trial.machine)
+        assert fingerprint == trial.fingerprint, "a kernel has changed: run `workbench record` on an H100"
+
+
+def test_the_recordings_are_small_labelled_and_leave_the_untuned_shapes_out():
+    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 5e6
+    assert "recorded on NVIDIA H100" in repr(wb.recorded())
+    assert wb.recorded().frame().recorded.all()
+    recorded = {trial.problem for trial in wb.recorded()}
+    for table in benchmark.TABLES.values():
+        assert all((problem in recorded) == table.tuned for problem in table.problems)

@@ -1,0 +1,146 @@
+"""The tile explorer: sweep one shape, and see which configurations are fast and why."""
+
+import threading
+from typing import Any
+
+import ipywidgets as widgets
+
+from ..core import Problem
+from ..core.machine import ARCHITECTURES, chip_machine, machine_of
+from ..core.problem import LAYOUTS
+from ..formats import DTYPES
+from ..measure.catalog import catalog
+from ..measure.recordings import recorded_sweep, shipped
+from ..tuning.search import candidates_of, check_problem
+from . import details, heatmap
+from .job import Work
+from .parts import LIVE, RECORDED, Explorer, menu, number, provenance, row
+
+ALL = "all"
+SHAPE = ("m", "n", "k", "batch", "x", "layout")
+
+
+class TileExplorer(Explorer):
+    def __init__(self, problem: Problem, kernel: str) -> None:
+        super().__init__(heatmap.empty_figure())
+        self._given, self._cells = problem, heatmap.Cells()
+        self._picked: tuple[str, str] | None = None
+        self._drawing = threading.RLock()  # the job's thread and the controls both redraw
+        self._recordings = list(dict.fromkeys(trial.problem for trial in shipped("sweep")))
+
+        sources = [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._recordings)]
+        self.source = menu("Source", sources + [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
+        self.m, self.n, self.k = number("M", problem.m), number("N", problem.n), number("K", problem.k)
+        self.batch = number("Batch", problem.batch)
+        self.format = menu("Format", DTYPES, value=problem.x)
+        self.storage = menu("Layout", LAYOUTS, value=problem.layout)
+        self.kernel = menu("Kernel", [ALL, *(name for name, each in catalog().items() if not each.peer)], value=kernel)
+        self.recording = menu("Shape", [(each.label, each) for each in self._recordings])
+        self.across, self.down = menu("Across", ["block_n"]), menu("Down", ["block_m"])
+        self.metric = menu("Colour", heatmap.METRICS)
+        self.details = widgets.HTML()
+        self._shape_controls = row(self.m, self.n, self.k, self.batch, self.format, self.storage)
+
+        self.on_change(self._switch_source, self.source)
+        self.on_change(self._switch_view, self.across, self.down, self.kernel)
+        self.on_change(self.redraw, self.metric)
+        self.on_change(self._replay, self.recording)
+        for trace in self.figure.data:
+            trace.on_click(self.job.guarded(self._on_click))
+        self.children = [
+            row(self.source, self.kernel, self.recording),
+            self._shape_controls,
+            self.job,
+            row(self.across, self.down, self.metric, self.export_button, self.export_link),
+            self.figure,
+            self.details,
+        ]
+        self.recording.layout.display = "none"
+        same = [each for each in self._recordings if each.key == problem.key]
+        if same:
+            self.recording.value = same[0]
+        if not problem.on_gpu:
+            self.source.value = RECORDED if same else "sm_90"
+
+    def _problem(self, device: str) -> Problem:
+        controls = (self.m, self.n, self.k, self.batch, self.format, self.storage)
+        shape = {name: control.value for name, control in zip(SHAPE, controls, strict=True)}
+        epilogue = {name: getattr(self._given, name) for name in ("bias", "residual", "activation", "accumulate")}
+        out = self._given.out if shape["x"] == self._given.x else ""
+        return Problem(**shape, **epilogue, out=out, device=device)
+
+    def _switch_source(self) -> None:
+        recorded = self.source.value == RECORDED
+        self.recording.layout.display = None if recorded else "none"
+        self._shape_controls.layout.display = "none" if recorded else None
+        self._replay()
+
+    def _replay(self) -> None:
+        """A recording costs nothing to show, so it does not wait for Run."""
+        if self.source.value == RECORDED and not self.job.running:
+            self._begin(RECORDED)
+            self._take(recorded_sweep(self.recording.value))
+
+    def _begin(self, source: str) -> None:
+        self.trials, self.shown_source, self._picked = [], source, None
+        if (source in (LIVE, RECORDED)) != (self.metric.value in list(heatmap.METRICS)[:4]):
+            self.metric.value = "speed over peer" if source in (LIVE, RECORDED) else "registers"
+
+    def prepare(self) -> Work:
+        source, kernel = self.source.value, None if self.kernel.value == ALL else self.kernel.value
+        if source == RECORDED:
+            self._begin(source)
+            return lambda session: session.replay(recorded_sweep(self.recording.value))
+        problem = self._problem(self._given.device if source == LIVE else "cuda")
+        machine = machine_of(problem.device) if source == LIVE else chip_machine(source)
+        candidates = candidates_of(problem, machine, kernel, None)
+        self._begin(source)
+        if source == LIVE:
+            return lambda session: session.search(problem, candidates)
+        return lambda session: session.inspect(problem, [each for each in candidates if not each.kernel.peer], machine)
+
+    def _switch_view(self) -> None:
+        self._picked = None
+        self.redraw()
+
+    def _on_click(self, trace: Any, points: Any, state: Any) -> None:
+        if points.xs:
+            self.pick(points.xs[0], points.ys[0])
+
+    def pick(self, across: int | str, down: int | str) -> None:
+        """Shows the details of the cell with these knob values."""
+        if (place := (str(across), str(down))) in self._cells:
+            self._picked = place
+            self.details.value = details.describe(
+                f"{self.across.value}={across}, {self.down.value}={down}", self._cells[place]
+            )
+
+    def _offer_knobs(self, knobs: list[str]) -> None:
+        for control in (self.across, self.down):
+            if knobs and set(knobs) != set(control.options):
+                chosen = control.value
+                control.options = knobs
+                control.value = chosen if chosen in knobs else knobs[0]
+
+    def redraw(self) -> None:
+        with self._drawing:
+            ranked = [trial for trial in self.results if self.kernel.value in (ALL, trial.kernel)]
+            self._offer_knobs(list(dict.fromkeys(knob for trial in ranked for knob in trial.config)))
+            across, down = self.across.value, self.down.value
+            self._cells = heatmap.cells_of(ranked, across, down)
+            title = f"{ranked[0].problem.label}, {provenance(ranked, self.shown_source)}" if ranked else "Press Run"
+            heatmap.fill(self.figure, self._cells, across, down, self.metric.value, title)
+            self.keep_for_reload()
+            if self._picked in self._cells:
+                self.pick(*self._picked)
+            elif ranked:
+                self.details.value = details.describe("Best" if ranked[0].time_us else "First", ranked[:1])
+            else:
+                self.details.value = ""
+
+
+def tiles(problem: Problem | None = None, kernel: str | None = None) -> TileExplorer:
+    """Sweeps a shape and maps the result. With no GPU, it browses recorded trials, or compiles for a chip."""
+    if kernel is not None and kernel not in catalog():
+        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(catalog())}")
+    return TileExplorer(Problem(256, 4096, 4096) if problem is None else check_problem(problem), kernel or ALL)

@@ -1,0 +1,102 @@
+"""The speed tables of the docs, and the trials that ship with the package."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from ..core import Problem, Trial
+from ..core.machine import machine_of
+from ..measure import recordings
+from .results import Results
+from .search import candidates_of, likeliest_first, tune_in
+from .session import Session
+
+on_gpu = partial(Problem, device="cuda")
+
+LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and K of qkv, o, gate_up and down
+QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+SUITE_M = (1, 16, 64, 256, 1024, 4096)
+
+
+class Table(NamedTuple):
+    title: str
+    problems: list[Problem]
+    kernel: str | None = None
+    tuned: bool = True  # False: never recorded, and never shown to the cost model
+
+
+TABLES = {
+    "suite": Table("bf16, Llama-3-8B's layers", [on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in SUITE_M]),
+    "square": Table("The CUDA kernel alone", [on_gpu(size, size, size) for size in (4096, 8192)], "cuda_hopper"),
+    "untuned": Table(
+        "Untuned: Qwen2-7B's layers", [on_gpu(m, n, k) for n, k in QWEN2_7B for m in (3, 40, 600)], tuned=False
+    ),
+    "unaligned": Table("Unaligned sizes", [on_gpu(4096, 50257, 768), on_gpu(1000, 1001, 1003)]),
+    "batched": Table(
+        "Split-K and batches",
+        [
+            on_gpu(128, 128, 65536),
+            on_gpu(64, 256, 16384),
+            on_gpu(512, 512, 128, "fp16", batch=32, layout="nn"),
+            on_gpu(128, 128, 64, "fp16", batch=256, layout="nn"),
+            on_gpu(2048, 2048, 2048, "fp16", batch=8, layout="nn"),
+        ],
+    ),
+}
+CURVES = [on_gpu(2**power, n, k) for n, k in LLAMA_3_8B for power in range(13)]
+SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(1000, 1001, 1003)]
+
+
+def measure(tables: Sequence[Table]) -> list[list[Trial]]:
+    """Each table's trials, all from one worker."""
+    found: list[list[Trial]] = []
+
+    def work(session: Session) -> None:
+        for table in tables:
+            before = len(session.trials)
+            session.compare(table.problems, table.kernel)
+            found.append(session.trials[before:])
+
+    if Session().run(work).interrupted:
+        raise KeyboardInterrupt
+    return found
+
+
+def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], None]) -> list[float]:
+    """The median time that each call keeps the host busy, in turns. Too few are queued to ever wait for the card."""
+    rounds: list[list[float]] = [[] for _ in calls]
+    for _ in range(21):
+        for call, times in zip(calls, rounds, strict=True):
+            settle()
+            start = time.perf_counter()
+            for _ in range(100):
+                call()
+            times.append((time.perf_counter() - start) * 1e6 / 100)
+    return [median(times) for times in rounds]
+
+
+def record(folder: Path) -> Results:
+    """Measures everything afresh, and replaces this card's files in the folder."""
+    machine = machine_of("cuda")
+    folder.mkdir(parents=True, exist_ok=True)
+    problems = list(dict.fromkeys(CURVES + [p for table in TABLES.values() if table.tuned for p in table.problems]))
+
+    def work(session: Session) -> None:
+        whole = {problem: candidates_of(problem, machine, None, None) for problem in SWEPT_WHOLE}
+        for problem, candidates in whole.items():
+            session.expect(problem, candidates)
+        tune_in(session, [problem for problem in problems if problem not in whole])
+        for problem, candidates in whole.items():
+            session.search(problem, list(dict.fromkeys(likeliest_first(problem)[:1] + candidates)))
+        session.compare(problems, None)
+
+    session = Session(fresh=True)
+    if session.run(work).interrupted:
+        raise KeyboardInterrupt
+    card = machine.name.removeprefix("NVIDIA ").lower().replace(" ", "-")
+    for method in ("sweep", "final", "compare"):
+        recordings.write(folder / f"{card}-{method}.jsonl.gz", (t for t in session.trials if t.method == method))
+    return Results(trial for trial in session.trials if trial.method == "compare")
