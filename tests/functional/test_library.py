@@ -80,9 +80,7 @@ def test_it_compiles_into_one_graph(device, dynamic):
         return wb.matmul(hidden, weight, alpha=0.5, beta=1.0, c=x, out=torch.empty_like(x))
 
     torch.compiler.reset()
-    compiled = torch.compile(
-        block, fullgraph=True, dynamic=dynamic, backend="inductor" if device == "cuda" else "aot_eager"
-    )
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic)
     for rows in (8, 24):
         assert_same_gradients(
             compiled,

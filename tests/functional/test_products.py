@@ -67,6 +67,7 @@ def test_no_terms_give_the_activated_bias_and_no_rows_give_nothing(device):
     bias = integers((5,), device)
     out = wb.linear(integers((3, 0), device), integers((5, 0), device), bias, activation="relu")
     assert torch.equal(out, bias.relu().expand(3, 5))
+    assert wb.linear(integers((0, 0), device), integers((0, 0), device), out=integers((0, 0), device)).numel() == 0
     assert wb.linear(integers((0, 8), device), integers((5, 8), device), bias).shape == (0, 5)
 
 

@@ -8,6 +8,7 @@ from workbench.core import Candidate, Config
 from workbench.core.machine import ARCHITECTURES, chip_machine
 from workbench.measure.bench import launches_of
 from workbench.measure.catalog import catalog
+from workbench.tuning.session import current_choice
 
 from .test_hopper import CONFIGS
 
@@ -16,8 +17,8 @@ OURS = [kernel for kernel in catalog().values() if not kernel.peer]
 RAGGED = {"m": 130, "n": 77, "k": 4099, "bias": True, "residual": True, "activation": "gelu_tanh"}
 
 
-def compile_all(problem, kernel, machine, config=None):
-    launches = launches_of(problem, Candidate(kernel, kernel.complete(problem, machine, config or {})), machine)
+def compile_all(problem, kernel, machine):
+    launches = launches_of(problem, current_choice(problem, machine, kernel), machine)
     binaries = [compiler.compiled(launch, machine) for launch in launches]
     for launch, made in zip(launches, binaries, strict=True):
         compiler.check_fits(made, machine)
@@ -69,3 +70,8 @@ def test_a_hopper_block_has_the_registers_that_it_hands_over(config):
 def test_a_bad_configuration_is_refused_with_its_reason(config, message):
     with pytest.raises(ValueError, match=message):
         wb.resources(wb.Problem(4096, 4096, 4096), "cuda_hopper", config)
+
+
+def test_missing_knobs_are_filled_in_so_that_the_given_ones_can_run():
+    config = current_choice(wb.Problem(1024, 1024, 1024), HOPPER, "cuda_hopper", Config(cluster_k=8)).config
+    assert (config.cluster_m, config.cluster_n, config.cluster_k) == (1, 1, 8)

@@ -11,12 +11,12 @@ import triton
 import workbench as wb
 from tests.support.cases import LAYOUTS, Case, assert_right
 from tests.support.interpreter import SMALL_HOPPER, interpreted
-from workbench.core import Candidate
 from workbench.core.machine import machine_of
 from workbench.core.problem import ACTIVATIONS
 from workbench.measure.bench import launches_of
 from workbench.measure.catalog import catalog
 from workbench.ops import linear
+from workbench.tuning.session import current_choice
 
 SAMPLE = wb.Problem(64, 64, 64, "fp16")
 
@@ -24,7 +24,7 @@ SAMPLE = wb.Problem(64, 64, 64, "fp16")
 def is_triton(kernel):
     if kernel.refusal(SAMPLE, SMALL_HOPPER):
         return False
-    launches = launches_of(SAMPLE, Candidate(kernel, kernel.complete(SAMPLE, SMALL_HOPPER, {})), SMALL_HOPPER)
+    launches = launches_of(SAMPLE, current_choice(SAMPLE, SMALL_HOPPER, kernel), SMALL_HOPPER)
     return all(isinstance(launch.function, triton.JITFunction) for launch in launches)
 
 

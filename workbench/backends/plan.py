@@ -6,6 +6,7 @@ scratch, allocated afresh for each call, so that no state is shared between call
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ class Plan:
         for launch in launches:
             on_gpu = runs_on_gpu(launch)
             self._steps.append((on_gpu, self._launcher(launch, machine) if on_gpu else self._python_step(launch)))
-        self._scratch = [(slot.numel(), slot.dtype) for slot in self._slots[len(operands) :]]
+        # One allocation holds all scratch: each costs as much host time as a launch.
+        ends = list(accumulate(slot.nbytes + -slot.nbytes % 512 for slot in self._slots[len(operands) :]))
+        self._scratch_starts, self._scratch_bytes = [0, *ends][:-1], max(ends, default=0)
 
     def _locate(self, view: torch.Tensor) -> tuple[int, int]:
         storage = view.untyped_storage()
@@ -75,11 +78,13 @@ class Plan:
                 with torch.cuda.device(self._index):
                     return self.run(tensors, pointers, scalars)
             stream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the public call's cost
-        if self._scratch:
-            scratch = [torch.empty(size, dtype=dtype, device=self._device) for size, dtype in self._scratch]
-            tensors, pointers = tensors + scratch, pointers + [buffer.data_ptr() for buffer in scratch]
+        if self._scratch_bytes:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
+            base = scratch.data_ptr()
+            pointers = pointers + [base + start for start in self._scratch_starts]
         for on_gpu, step in self._steps:
             if on_gpu:
                 step(pointers, scalars, stream)
             else:
-                step(tensors, scalars)
+                pieces = zip(self._scratch_starts, self._slots[len(tensors) :], strict=True)
+                step(tensors + [scratch[start:].view(slot.dtype) for start, slot in pieces], scalars)

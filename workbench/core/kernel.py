@@ -1,7 +1,7 @@
 """A Kernel: one implementation of an op, with the space of its configurations."""
 
 import importlib
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,15 +50,15 @@ class Kernel:
             return f"{self.name} takes {', '.join(self.formats)}, not {problem.x}"
         return ""
 
-    def complete(self, problem: Problem, machine: Machine, given: Mapping[str, int]) -> Config:
-        """Takes the knobs that `given` leaves out from the likeliest configuration that agrees most with it."""
+    def completions(self, problem: Problem, machine: Machine, given: Mapping[str, int]) -> Iterator[Config]:
+        """`given`, with its missing knobs from each configuration of the space: those that agree most, first."""
         if reason := self.refusal(problem, machine):
             raise Refusal(reason)
-        space = self.space(problem, machine)
-        closest = max(space, key=lambda config: sum(config.get(knob) == value for knob, value in given.items()))
-        if unknown := [knob for knob in given if knob not in closest]:
-            raise Refusal(f"{self.name} has no knob {unknown[0]!r}; its knobs are: {', '.join(closest) or 'none'}")
-        return Config({**closest, **given})
+        knobs = self.knobs(problem, machine)
+        if unknown := [knob for knob in given if knob not in knobs]:
+            raise Refusal(f"{self.name} has no knob {unknown[0]!r}; its knobs are: {', '.join(knobs) or 'none'}")
+        donors = sorted(self.space(problem, machine), key=lambda config: -len(config.items() & given.items()))
+        return iter(dict.fromkeys(Config({**donor, **given}) for donor in donors))
 
     def launches(self, problem: Problem, args: Any, config: Config) -> list[Launch]:
         """Raises Refusal, with the reason, for what this kernel does not take."""

@@ -74,7 +74,7 @@ def describe(
 def span_bytes(tensor: torch.Tensor) -> int:
     """From its first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def check_distinct_elements(out: torch.Tensor) -> None:

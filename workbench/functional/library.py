@@ -20,7 +20,7 @@ def product(
     activation: str | None,
     out_dtype: torch.dtype,
     tf32: bool,
-    kernel: str | None = None,
+    forced: str | None = None,  # the kernel; Inductor keeps that word for itself
     knobs: str | None = None,
     values: list[int] | None = None,
 ) -> torch.Tensor:
@@ -28,7 +28,7 @@ def product(
     config = None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
     out = a.new_empty(product_shape(a.shape, b.shape), dtype=out_dtype)
     tensors = a, b, bias, residual if beta else None, out
-    return multiply(tensors, (False, activation, tf32, kernel, config), (alpha, beta))
+    return multiply(tensors, (False, activation, tf32, forced, config), (alpha, beta))
 
 
 @product.register_fake

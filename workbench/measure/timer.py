@@ -1,5 +1,6 @@
 """Times contenders in turns, so that clocks and power treat them alike."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,10 +30,12 @@ def captured(turn: Turn) -> Turn:
     `torch.cuda.graph` would also collect garbage and empty the allocator, which costs more than a trial.
     """
     graph = torch.cuda.CUDAGraph()
+    gc.disable()  # collecting an old graph would break the capture
     graph.capture_begin()
     try:
         turn()
     finally:
+        gc.enable()
         graph.capture_end()
     return graph.replay
 

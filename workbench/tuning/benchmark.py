@@ -11,7 +11,7 @@ from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..measure import recordings
 from .results import Results
-from .search import candidates_of, likeliest_first, tune_in
+from .search import likeliest_first, tune_in
 from .session import Session
 
 on_gpu = partial(Problem, device="cuda")
@@ -46,7 +46,7 @@ TABLES = {
         ],
     ),
 }
-CURVES = [on_gpu(2**power, n, k) for n, k in LLAMA_3_8B for power in range(13)]
+CURVES = [on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in sorted((*SUITE_M, 4, 128, 512, 2048))]
 SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(1000, 1001, 1003)]
 
 
@@ -79,21 +79,18 @@ def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], No
 
 
 def record(folder: Path) -> Results:
-    """Measures everything afresh, and replaces this card's files in the folder."""
+    """Replaces this card's files in the folder. Like any sweep, it resumes from the store."""
     machine = machine_of("cuda")
     folder.mkdir(parents=True, exist_ok=True)
     problems = list(dict.fromkeys(CURVES + [p for table in TABLES.values() if table.tuned for p in table.problems]))
 
     def work(session: Session) -> None:
-        whole = {problem: candidates_of(problem, machine, None, None) for problem in SWEPT_WHOLE}
-        for problem, candidates in whole.items():
-            session.expect(problem, candidates)
-        tune_in(session, [problem for problem in problems if problem not in whole])
-        for problem, candidates in whole.items():
-            session.search(problem, list(dict.fromkeys(likeliest_first(problem)[:1] + candidates)))
+        tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE])
+        for problem in SWEPT_WHOLE:
+            session.search(problem, likeliest_first(problem))
         session.compare(problems, None)
 
-    session = Session(fresh=True)
+    session = Session()
     if session.run(work).interrupted:
         raise KeyboardInterrupt
     card = machine.name.removeprefix("NVIDIA ").lower().replace(" ", "-")

@@ -71,7 +71,10 @@ def _carries_over(candidate: Candidate, problem: Problem, machine: Machine) -> b
     if kernel.estimate is None:
         return True
     default = next(iter(kernel.space(problem, machine)))
-    return kernel.estimate(problem, machine, config) <= TOLERATED_LOSS * kernel.estimate(problem, machine, default)
+    try:
+        return kernel.estimate(problem, machine, config) <= TOLERATED_LOSS * kernel.estimate(problem, machine, default)
+    except Refusal:
+        return False
 
 
 def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterator[tuple[Candidate, str]]:
@@ -86,17 +89,12 @@ def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterato
         same_size = _size_distance(problem, tuned) == 0
         grounds = source if source != "recorded" else f"recorded on {heat[0].machine.name}"
         for trial in heat if same_size else heat[:1]:
-            if (kernel := catalog().get(trial.kernel)) not in kernels or kernel is None:
-                continue
-            try:
+            if kernel := next((each for each in kernels if each.name == trial.kernel), None):
                 # The kernel may have gained or lost a knob since.
-                knobs = kernel.knobs(problem, machine)
-                known = {knob: value for knob, value in trial.config.items() if knob in knobs}
-                config = Config(known) if len(known) == len(knobs) else kernel.complete(problem, machine, known)
-                if same_size or _carries_over(Candidate(kernel, config), problem, machine):
-                    yield Candidate(kernel, config), grounds + f", for {tuned.label}" * (distance > 0)
-            except Refusal:
-                continue
+                known = {knob: value for knob, value in trial.config.items() if knob in kernel.knobs(problem, machine)}
+                candidate = Candidate(kernel, next(kernel.completions(problem, machine, known)))
+                if same_size or _carries_over(candidate, problem, machine):
+                    yield candidate, grounds + f", for {tuned.label}" * (distance > 0)
 
 
 def _options(
@@ -106,7 +104,8 @@ def _options(
     if config is not None:
         if kernel is None:
             raise ValueError(f"config is {config!r}, but kernel is None; name one of {', '.join(catalog())}")
-        yield Candidate(kernels[0], kernels[0].complete(problem, machine, Config(config))), "forced"
+        for completed in kernels[0].completions(problem, machine, Config(config)):
+            yield Candidate(kernels[0], completed), "forced"
         return
     if reason := kernels[0].refusal(problem, machine):
         raise Refusal(reason)

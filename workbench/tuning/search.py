@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Space
+from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Space
 from ..core.machine import machine_of
 from ..measure.catalog import applicable, find
 from ..measure.worker import Cancelled
 from .results import Results
 from .session import Session, current_choice
 
-TUNED_WITHOUT_BUDGET = 40  # configurations of each problem
+TUNED_WITHOUT_BUDGET = 32  # configurations of each problem
 UNDERDOG_STEP = 10  # the other kernels each get one try for this many of the favourite's
 
 
@@ -49,8 +49,15 @@ def candidates_of(
     if not (fitting := [each for each in kernels if set(space.knobs) <= set(knobs[each])]):
         offered = "; ".join(f"{each.name} has {', '.join(names) or 'none'}" for each, names in knobs.items())
         raise ValueError(f"space has the knobs {', '.join(space.knobs)}, but no kernel has them all: {offered}")
-    completed = (Candidate(each, each.complete(problem, machine, config)) for each in fitting for config in space)
-    return list(dict.fromkeys(completed))
+    return list(dict.fromkeys(_completed(problem, machine, each, config) for each in fitting for config in space))
+
+
+def _completed(problem: Problem, machine: Machine, kernel: Kernel, config: Config) -> Candidate:
+    """What forcing this configuration would run; if nothing, the closest, whose trial will say why."""
+    try:
+        return current_choice(problem, machine, kernel, config)
+    except Refusal:
+        return Candidate(kernel, next(kernel.completions(problem, machine, config)))
 
 
 def sweep(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..core import Candidate, Kernel, Machine, Problem, Trial
+from ..core import Candidate, Config, Kernel, Machine, Problem, Trial
 from ..core.machine import machine_of
 from ..measure.bench import launches_of
 from ..measure.runner import LocalRunner, Runner, describe
@@ -18,9 +18,16 @@ from .results import Results, rank
 FINALISTS = 6
 
 
-def current_choice(problem: Problem, machine: Machine, kernel: str | Kernel | None = None) -> Candidate:
+def current_choice(
+    problem: Problem, machine: Machine, kernel: str | Kernel | None = None, config: Config | None = None
+) -> Candidate:
     """What a call would run now."""
-    return choice.choose(problem, machine, lambda each: (each, launches_of(problem, each, machine)), kernel)[1][0]
+
+    def accept(candidate: Candidate) -> Candidate:
+        launches_of(problem, candidate, machine)
+        return candidate
+
+    return choice.choose(problem, machine, accept, kernel, config)[1]
 
 
 class Session:
