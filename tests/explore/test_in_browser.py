@@ -30,13 +30,13 @@ def test_the_start_page(tmp_path, monkeypatch):
         expect(details).to_contain_text("block_n=")
         expect(details).to_contain_text("wb.linear(x, weight, kernel=")
 
-        page.get_by_label("Down").select_option(label="stages")
+        page.get_by_label("Down", exact=True).select_option(label="stages")
         expect(page.locator(".ytitle")).to_have_text("stages")
         page.get_by_role("button", name="Export CSV").click()
         expect(page.get_by_text("Saved trials-1.csv")).to_be_visible()
         assert (tmp_path / "trials-1.csv").read_text(encoding="utf-8").startswith("problem,kernel,status")
 
-        page.get_by_label("Source").select_option(label="compile for sm_86")
+        page.get_by_label("Source", exact=True).select_option(label="compile for sm_86")
         page.get_by_label("Kernel", exact=True).select_option(label="triton_portable")
         size = page.get_by_label("M", exact=True)
         size.fill("0")
@@ -48,7 +48,9 @@ def test_the_start_page(tmp_path, monkeypatch):
         size.press("Tab")
         run.click()
         expect(title).to_contain_text("777×4096×4096 bf16, compiled for sm_86")
-        page.get_by_label("Colour").select_option(label="shared memory, KiB")  # the page answers while it works
+        page.get_by_label("Colour", exact=True).select_option(
+            label="shared memory, KiB"
+        )  # the page answers while it works
         expect(page.locator(".cbtitle")).to_contain_text("shared memory")
         if cancel.is_enabled():
             cancel.click()

@@ -1,5 +1,6 @@
 """Streams, graphs, threads, memory and sheer size."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,7 @@ def normal(*shape):
 def seeded_and_tidy():
     torch.manual_seed(0)
     yield
+    gc.collect()  # an old graph that is collected during a later capture breaks it
     torch.cuda.empty_cache()
 
 

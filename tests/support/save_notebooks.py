@@ -19,7 +19,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 def save(path, folder):
     with opened(path.name, folder, height=2600) as page:
         page.wait_for_timeout(2000)
-        notebook = nbformat.from_dict(page.evaluate("jupyterapp.shell.currentWidget.content.model.toJSON()"))
+        notebook = nbformat.reads(page.evaluate("jupyterapp.shell.currentWidget.content.model.toString()"), 4)
         for index, cell in enumerate(notebook.cells):
             cell.metadata = {}
             for output in cell.get("outputs", []):

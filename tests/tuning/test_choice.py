@@ -1,6 +1,9 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
+import torch
 
 import workbench as wb
 from tests.support.trials import H100, made_up
@@ -47,6 +50,21 @@ def test_a_stored_choice_that_is_no_longer_valid_is_passed_over():
     remember(problem, config=TILE | {"block_m": 7})
     remember(problem, kernel="removed_since")
     assert chosen(problem).source == "default"
+
+
+def test_a_refusal_on_the_way_does_not_keep_the_callers_tensors_alive():
+    remember(wb.Problem(100, 100, 100), config=TILE | {"block_m": 7})
+
+    def caller():
+        tensor = torch.ones(1)
+        chosen(wb.Problem(100, 100, 100))
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()
 
 
 def test_a_changed_kernels_winner_is_still_a_starting_choice():

@@ -30,11 +30,11 @@ class Plan:
     ) -> None:
         self._device, self._index = device, device.index
         self._slots = list(operands)
-        self._steps: list[tuple[bool, Callable[..., None]]] = []
-        for launch in launches:
-            on_gpu = runs_on_gpu(launch)
-            self._steps.append((on_gpu, self._launcher(launch, machine) if on_gpu else self._python_step(launch)))
-        # One allocation holds all scratch: each costs as much host time as a launch.
+        self._steps = [
+            self._launcher(launch, machine) if runs_on_gpu(launch) else self._python_step(launch) for launch in launches
+        ]
+        self._in_python = {step for step, launch in zip(self._steps, launches, strict=True) if not runs_on_gpu(launch)}
+        # One allocation holds all scratch, to save host time.
         ends = list(accumulate(slot.nbytes + -slot.nbytes % 512 for slot in self._slots[len(operands) :]))
         self._scratch_starts, self._scratch_bytes = [0, *ends][:-1], max(ends, default=0)
 
@@ -70,21 +70,29 @@ class Plan:
         bind = self._binder(launch.args)
         return lambda tensors, scalars: launch.function(*bind(tensors, scalars))
 
+    def _run_with_tensors(self, tensors: list[torch.Tensor], scalars: Sequence[float]) -> None:
+        tensors = tensors + [torch.empty_like(slot, device=self._device) for slot in self._slots[len(tensors) :]]
+        for step in self._steps:
+            if step in self._in_python:
+                step(tensors, scalars)
+            else:
+                step([tensor.data_ptr() for tensor in tensors], scalars, torch.cuda.current_stream().cuda_stream)
+
     def run(self, tensors: list[torch.Tensor], pointers: list[int], scalars: Sequence[float] = ()) -> None:
         """Runs on torch's current stream. `pointers` are the tensors' addresses, which callers have at hand."""
-        stream = 0
-        if self._index is not None:
-            if self._index != torch._C._cuda_getDevice():
-                with torch.cuda.device(self._index):
-                    return self.run(tensors, pointers, scalars)
-            stream = torch._C._cuda_getCurrentRawStream(self._index)  # a tenth of the public call's cost
+        if self._index is not None and self._index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._index):
+                return self.run(tensors, pointers, scalars)
+        if self._in_python:
+            return self._run_with_tensors(tensors, scalars)
+        # These private calls are what the public ones wrap, at a fraction of their host time.
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
         if self._scratch_bytes:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
-            base = scratch.data_ptr()
+            base = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
             pointers = pointers + [base + start for start in self._scratch_starts]
-        for on_gpu, step in self._steps:
-            if on_gpu:
-                step(pointers, scalars, stream)
-            else:
-                pieces = zip(self._scratch_starts, self._slots[len(tensors) :], strict=True)
-                step(tensors + [scratch[start:].view(slot.dtype) for start, slot in pieces], scalars)
+        try:
+            for launcher in self._steps:
+                launcher(pointers, scalars, stream)
+        finally:
+            if self._scratch_bytes:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(base)  # only later work on this stream can reuse it

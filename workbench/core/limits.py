@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 # Shares of the roofline at which little is left. Under load, power holds a card well below its highest clock.
 NEAR_MEMORY_ROOF = 0.8
-NEAR_COMPUTE_ROOF = 0.68
+NEAR_COMPUTE_ROOF = 0.6
 LAUNCH_US = 2.5  # starting and draining one launch
 L2_BYTES_PER_SM_CLOCK = 32  # about what L2 sustains when every SM reads
 WORTH_NAMING = 0.1
@@ -61,7 +61,7 @@ def _losses(trial: "Trial", used: "Resources", time_us: float, by_memory: bool) 
             f"Padding: {used.padding:.0%} of the multiplications fall outside the matrices. Try a tile that fits.",
         ),
         (
-            (min(l2_us, time_us) - trial.floor_us / NEAR_MEMORY_ROOF) / time_us,
+            (min(l2_us, time_us) - trial.floor_us / (NEAR_MEMORY_ROOF if by_memory else NEAR_COMPUTE_ROOF)) / time_us,
             f"L2 traffic: its tiles load {used.loaded_bytes / 1e6:,.0f} MB in all. Larger tiles would load less.",
         ),
         (

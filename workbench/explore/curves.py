@@ -31,7 +31,7 @@ def empty_figure() -> go.Figure:
         figure.update_xaxes(title_text=across, type="log", dtick=1, **place)
         figure.update_yaxes(title_text=down, type="log" if panel in (0, 2) else "linear", showgrid=True, **place)
     figure.update_yaxes(dtick=1, row=2, col=1)
-    figure.update_yaxes(dtick="D2", row=1, col=1)
+    figure.update_yaxes(dtick="D2", minorloglabels="complete", row=1, col=1)
     return figure.update_layout(
         template="simple_white",
         height=540,

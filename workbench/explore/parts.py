@@ -47,7 +47,7 @@ class Explorer(widgets.VBox):
         super().__init__()
         self.trials: list[Trial] = []
         self.shown_source = LIVE
-        self.figure = go.FigureWidget(figure)
+        self.figure = go.FigureWidget(figure.update_layout(width=940))
         self.job = Job(self.prepare, self._take)
         self.export_button = widgets.Button(description="Export CSV", icon="download", disabled=True)
         self.export_link = widgets.HTML()

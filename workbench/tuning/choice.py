@@ -128,5 +128,6 @@ def choose(
         try:
             return Choice(candidate.kernel.name, candidate.config, source, not candidate.kernel.peer), make(candidate)
         except Refusal as refusal:
-            refusals.append(refusal)
+            # A kept traceback would keep the caller's frame, and its tensors, until the next collection.
+            refusals.append(refusal.with_traceback(None))
     raise refusals[0]
