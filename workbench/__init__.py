@@ -4,20 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import explore
+    from . import explore, fp8
     from .core import Problem, Space, Trial
-    from .functional import last_choice, linear, matmul
+    from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize
     from .tuning import compare, recorded, resources, sweep, tune
 
 __all__ = [
     "Problem",
+    "QTensor",
     "Space",
     "Trial",
     "compare",
     "explore",
+    "fp8",
+    "gated_linear",
     "last_choice",
     "linear",
     "matmul",
+    "quantize",
     "recorded",
     "resources",
     "sweep",
@@ -26,15 +30,15 @@ __all__ = [
 
 _HOMES = {
     "core": ("Problem", "Space", "Trial"),
-    "functional": ("last_choice", "linear", "matmul"),
+    "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize"),
     "tuning": ("compare", "recorded", "resources", "sweep", "tune"),
 }
 
 
 def __getattr__(name: str) -> Any:
     """Loads a name when it is first used, so that the import itself costs nothing."""
-    if name == "explore":
-        return importlib.import_module(".explore", __name__)
+    if name in ("explore", "fp8"):
+        return importlib.import_module(f".{name}", __name__)
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)

@@ -141,4 +141,4 @@ def test_the_peer_computes_the_same_op(terms, batch):
     args = linear.inputs(problem, machine_of("cuda"), "cuda")
     (launch,) = catalog()["cublas"].launches(problem, args, {})
     launch.function(*launch.args)
-    assert not linear.expected(problem, args).judge(args.out, peer=True)[1]
+    assert not linear.expected(problem, args).judge(args, peer=True)[1]

@@ -29,8 +29,8 @@ def test_small_faults_are_caught(element, fault):
     problem = wb.Problem(32, 32, 8192, element)
     args = linear.inputs(problem, None, "cpu")
     expected = linear.expected(problem, args)
-    assert not expected.judge(linear.compute(args, torch.float32).to(args.out.dtype))[1]
-    assert expected.judge(fault(args).to(args.out.dtype))[1]
+    assert not expected.judge(args._replace(out=linear.compute(problem, args, torch.float32).to(args.out.dtype)))[1]
+    assert expected.judge(args._replace(out=fault(args).to(args.out.dtype)))[1]
 
 
 def test_contenders_take_turns_in_a_rotating_order():

@@ -33,7 +33,7 @@ def laid_out(values, layout, fill=math.nan):
 def assert_right(out, x, weight, bias=None, residual=None, *, alpha=1.0, beta=1.0, activation=None, element=None):
     """`weight` is [..., N, K]. The tolerance is the op's own."""
     args = linear.LinearArgs(x, weight, out, bias, residual, alpha, beta, activation, None)
-    _, fault = linear.expected(wb.Problem(1, 1, x.shape[-1], element or x.dtype), args).judge(out)
+    _, fault = linear.expected(wb.Problem(1, 1, x.shape[-1], element or x.dtype), args).judge(args)
     assert not fault
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..core import CudaFunction, Launch, Machine, OutOfResources, Resources, TensorMap, Tiling, cdiv
+from ..core import CudaFunction, Launch, Machine, OutOfResources, Problem, Resources, TensorMap, Tiling, cdiv
 from ..core.machine import REGISTERS_PER_SM
 from . import binary
 from .binary import Binary, digest
@@ -103,7 +103,7 @@ def _outline(value: Any) -> Any:
         return _outline(value.tensor), value.box, value.swizzle
     if isinstance(value, torch.Tensor):
         return str(value.dtype), tuple(value.shape), value.stride()
-    return None if isinstance(value, Machine) else value
+    return None if isinstance(value, Machine | Problem) else value
 
 
 def fingerprint(launches: Sequence[Launch], machine: Machine) -> str:

@@ -24,6 +24,12 @@ from ..formats import STORAGE_NAMES
 from .binary import Binary, digest, usage
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
+TYPES = STORAGE_NAMES | {
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int8: "i8",
+    torch.int32: "i32",
+}
 SWIZZLE_BYTES = (0, 32, 64, 128)  # by the driver's code for them
 
 Place = tuple[int, ...]  # a parameter's index, then its indices within tuples
@@ -45,7 +51,7 @@ class Specialization:
             return "constexpr"
         self.passed.append(value)
         if isinstance(value, TensorMap):
-            return f"tensordesc<{STORAGE_NAMES[value.tensor.dtype]}{list(value.box)}>"
+            return f"tensordesc<{TYPES[value.tensor.dtype]}{list(value.box)}>"
         if isinstance(value, float):
             return "fp32"
         is_tensor = isinstance(value, torch.Tensor)
@@ -53,7 +59,7 @@ class Specialization:
         if specialize and alignment >= (16 if is_tensor else 4):
             self.hints[place] = [["tt.divisibility", alignment]]
         if is_tensor:
-            return f"*{STORAGE_NAMES[value.dtype]}"
+            return f"*{TYPES[value.dtype]}"
         return "i32" if abs(value) < 2**31 else "i64"
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..formats import DTYPES
+from ..formats import DTYPES, parse
 from .errors import Refusal
 from .launch import Launch
 from .machine import Machine
-from .problem import Problem
+from .problem import PRODUCTS, Problem
 from .space import Config, Space
 
 Builder = Callable[[Problem, Any, Config], list[Launch]]
@@ -21,13 +21,16 @@ ANYWHERE = range(1000)
 @dataclass(frozen=True, eq=False)
 class Kernel:
     build: Builder
-    op: str
+    ops: tuple[str, ...]
     configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
-    formats: Collection[str] = tuple(DTYPES)
+    formats: Collection[str] = tuple(DTYPES)  # the elements that it takes; integers only if symmetric
     archs: Container[int] = ANYWHERE
     needs: str = ""  # `archs` in words
     priority: int = 0  # with nothing tuned, the highest that applies runs
     peer: bool = False  # someone else's code: timed beside ours, never counted as ours
+    declines: Callable[[Problem, Machine], str] | None = None  # any further reason to refuse a whole problem
+    # For a peer at its best: prepares operands as it likes them, untimed, and returns just the call to time.
+    bare: Callable[[Problem, Any], Callable[[], object]] | None = None
     estimate: Callable[[Problem, Machine, Config], float] | None = None  # predicted microseconds
 
     @property
@@ -42,13 +45,17 @@ class Kernel:
 
     def refusal(self, problem: Problem, machine: Machine) -> str:
         """Why no configuration of this kernel takes the problem; empty if some may."""
-        if problem.op != self.op:
-            return f"{self.name} computes {self.op}, not {problem.op}"
+        if problem.op not in self.ops:
+            return f"{self.name} computes {' and '.join(self.ops)}, not {problem.op}"
         if machine.arch not in self.archs:
             return f"{self.name} needs {self.needs}, and this is {f'sm_{machine.arch}' if machine.arch else 'the CPU'}"
-        if problem.x not in self.formats:
-            return f"{self.name} takes {', '.join(self.formats)}, not {problem.x}"
-        return ""
+        x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
+        for form in (x, weight) if problem.op in PRODUCTS else (x if x.quantized else out,):
+            if form.element not in self.formats or (form.quantized and not form.is_plain_byte):
+                return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"
+        if (x.quantized, x.is_integer) != (weight.quantized, weight.is_integer):
+            return f"{self.name} does not multiply {x.name} by {weight.name}"
+        return self.declines(problem, machine) if self.declines else ""
 
     def completions(self, problem: Problem, machine: Machine, given: Mapping[str, int]) -> Iterator[Config]:
         """`given`, with its missing knobs from each configuration of the space: those that agree most, first."""
@@ -85,7 +92,9 @@ def _import_kernel(module: str, name: str) -> Kernel:
 
 
 def kernel(
-    op: str, space: Space | Callable[[Problem, Machine], Space] | None = None, **traits: Any
+    op: str | tuple[str, ...], space: Space | Callable[[Problem, Machine], Space] | None = None, **traits: Any
 ) -> Callable[[Builder], Kernel]:
     """Makes a Kernel of a function `(problem, args, config) -> launches`. `traits` are Kernel's other fields."""
-    return lambda build: Kernel(build, op, Space() if space is None else space, **traits)
+    return lambda build: Kernel(
+        build, (op,) if isinstance(op, str) else op, Space() if space is None else space, **traits
+    )

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..formats import parse
+
 REGISTERS_PER_SM = 65536
 
 
@@ -55,10 +57,10 @@ class Machine:
     def shared_bytes_per_block(self, blocks_per_sm: int = 1) -> int:
         return self.architecture.shared_kib * 1024 // blocks_per_sm - self.reserved_shared_bytes
 
-    def peak_tflops(self, element: str) -> float:
-        """At the highest clock, so that no kernel can pass it. 0 if unknown."""
-        chip = self.architecture
-        per_clock = {"fp32": chip.fp32_flops, "tf32": chip.tensor_flops / 2}.get(element, chip.tensor_flops)
+    def peak_tflops(self, name: str) -> float:
+        """Of this format, at the highest clock, so that no kernel can pass it. 0 if unknown."""
+        chip, form = self.architecture, parse(name)
+        per_clock = chip.fp32_flops if form.element == "fp32" else chip.tensor_flops * 16 / max(form.bits, 8)
         return per_clock * self.sms * self.clock_mhz / 1e6
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ..formats import DTYPES, STORAGE_NAMES, format_name
+from ..formats import STORAGE_NAMES, format_name, parse
 
-OPS = ("linear",)
+PRODUCTS = ("linear", "gated_linear")
+OPS = (*PRODUCTS, "quantize", "dequantize")
 LAYOUTS = ("nt", "nn", "tn", "tt")
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 ACCUMULATIONS = ("accurate", "fast")
@@ -44,11 +45,12 @@ class Problem:
 
     `weight` and `out` default to x's format, and `device` to the GPU if there is one. `layout` says how
     the operands of `a @ b` are stored: "n" is row-major and "t" transposed, so a linear layer is "nt".
+    The ops "quantize" and "dequantize" turn x [m, k] from its format into `out`'s, and have no n.
     """
 
     m: int
-    n: int
-    k: int
+    n: int = 0
+    k: int = 0
     x: str = "bf16"
     weight: str = ""
     _: KW_ONLY
@@ -65,8 +67,6 @@ class Problem:
     def __post_init__(self) -> None:
         x = format_name(self.x, "x")
         weight = format_name(self.weight or x, "weight")
-        if weight != x:
-            raise ValueError(f"weight is {weight!r} and x is {x!r}; they must have the same format")
         check_one_of("op", self.op, OPS)
         check_one_of("layout", self.layout, LAYOUTS)
         check_one_of("activation", self.activation, ACTIVATIONS)
@@ -74,9 +74,43 @@ class Problem:
         for flag in ("bias", "residual"):
             if not isinstance(getattr(self, flag), bool):
                 raise TypeError(f"{flag} is a {type(getattr(self, flag)).__name__}; it must be True or False")
-        sizes = {name: _size(name, getattr(self, name)) for name in ("m", "n", "k", "batch")}
-        out = STORAGE_NAMES[DTYPES[format_name(self.out or x, "out")]]
-        self.__dict__.update(sizes, x=x, weight=weight, out=out, device=_device(self.device))
+        sized = ("m", "n", "k", "batch") if self.op in PRODUCTS else ("m", "k", "batch")
+        sizes = {name: _size(name, getattr(self, name)) for name in sized}
+        form = parse(x)
+        out = format_name(self.out or ("bf16" if form.quantized else STORAGE_NAMES[form.dtype]), "out")
+        self.__dict__.update(sizes, x=x, weight=weight, out=out.replace("tf32", "fp32"), device=_device(self.device))
+        self._check_formats()
+        if not form.element.startswith("e"):
+            self.__dict__["accumulate"] = "accurate"  # only FP8 has a choice
+
+    def _check_formats(self) -> None:
+        x, weight, out = parse(self.x), parse(self.weight), parse(self.out)
+        if self.op not in PRODUCTS:
+            if (x.quantized, out.quantized) != (self.op == "dequantize", self.op == "quantize") or self.n:
+                raise ValueError(
+                    f"x is {self.x!r}, out is {self.out!r} and n is {self.n}; to {self.op}, give no n, and a quantized "
+                    f"format as {'out' if self.op == 'quantize' else 'x'} alone"
+                )
+        elif not x.quantized and not weight.quantized and x != weight:
+            raise ValueError(f"weight is {self.weight!r} and x is {self.x!r}; unquantized, they must be the same")
+        elif out.quantized and not (self.gated and self.out in ("e4m3/tensor", "e5m2/tensor")):
+            raise ValueError(f"out is {self.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
+        if self.residual and self.op != "linear":
+            raise ValueError(f"residual is True, but {self.op} has none")
+
+    @property
+    def gated(self) -> bool:
+        return self.op == "gated_linear"
+
+    @property
+    def scaled_along_k(self) -> bool:
+        """Whether a scale changes within a sum, so that it cannot wait for the epilogue."""
+        return bool(parse(self.x).block_cols or parse(self.weight).block_cols)
+
+    @property
+    def promoted(self) -> bool:
+        """Whether the tensor cores' sums move into fp32 every 128 terms."""
+        return self.scaled_along_k or (parse(self.x).element in ("e4m3", "e5m2") and self.accumulate == "accurate")
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -101,14 +135,17 @@ class Problem:
     def label(self) -> str:
         """A short name for tables and plots."""
         extras = [
-            f"to {self.out}" * (DTYPES[self.out] != DTYPES[self.x]),
+            f"× {self.weight}" * (self.weight != self.x),
+            f"to {self.out}" * (self.out != Problem(1, 1, 1, self.x, device="cpu").out),
+            "gated" * self.gated,
+            "fast" * (self.accumulate == "fast"),
             self.layout * (self.layout != "nt"),
             "bias" * self.bias,
             "residual" * self.residual,
             self.activation,
         ]
         batch = f"{self.batch} of " * (self.batch > 1)
-        return " ".join([f"{batch}{self.m}×{self.n}×{self.k}", self.x, *filter(None, extras)])
+        return " ".join([batch + "×".join(str(size) for size in self.mnk if size), self.x, *filter(None, extras)])
 
     def __repr__(self) -> str:
         return f"Problem({self.key}, device={self.device!r})"

@@ -1,6 +1,8 @@
-"""wb.matmul and wb.linear."""
+"""The public calls on tensors."""
 
-from .eager import last_choice
-from .products import linear, matmul
+from .calls import last_choice
+from .products import gated_linear, linear, matmul
+from .qtensor import QTensor
+from .quantizer import quantize
 
-__all__ = ["last_choice", "linear", "matmul"]
+__all__ = ["QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize"]

@@ -9,31 +9,56 @@ import torch
 from ..core.problem import ACCUMULATIONS, ACTIVATIONS, check_one_of
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+CODES = (*FP8, torch.int8)
+
+# A call's tensors, as the user gave them, in this order. Those after `out` may be left off.
+FIELDS = (
+    "x",
+    "weight",
+    "bias",
+    "residual",
+    "out",
+    "x_scales",
+    "weight_scales",
+    "up",
+    "up_scales",
+    "up_bias",
+    "out_scale",
+)
+Tensors = tuple[Any, ...]
 Shape = tuple[int, ...]
-Tensors = tuple[Any, ...]  # a, b, bias, residual and out, as the user gave them
 
 
-def _check_tensors(tensors: dict[str, Any]) -> None:
-    """The first two are the operands; the rest may be None."""
-    names = list(tensors)
-    first = tensors[names[0]]
-    for place, (name, tensor) in enumerate(tensors.items()):
-        if tensor is None and place >= 2:
+def check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = FLOATS, axes: int = 1) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
+    if tensor.dtype not in dtypes:
+        valid = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {valid}")
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{name} is on {tensor.device}; it must be on the CPU or a CUDA device")
+    if tensor.dim() < axes:
+        raise ValueError(f"{name} has no axes; it must have at least one")
+
+
+def _check_tensors(operands: dict[str, Any], optional: dict[str, Any], quantized: bool = False) -> None:
+    for name, tensor in operands.items():
+        check_tensor(name, tensor, CODES if quantized else FLOATS)
+    first_name, first = next(iter(operands.items()))
+    for name, tensor in {**operands, **optional}.items():
+        if tensor is None:
             continue
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
-        if tensor.dtype not in FLOATS:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float16, bfloat16 or float32")
+        if name in optional:
+            check_tensor(name, tensor, axes=0)
+        elif tensor.dtype != first.dtype and not quantized:
+            raise TypeError(
+                f"{name} has dtype {tensor.dtype} and {first_name} has {first.dtype}; they must be the same"
+            )
         if tensor.device != first.device:
-            raise ValueError(f"{name} is on {tensor.device} and {names[0]} on {first.device}; use one device")
-        if place < 2 and tensor.dim() == 0:
-            raise ValueError(f"{name} has no axes; it must have at least one")
-    if first.device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"{names[0]} is on {first.device}; it must be on the CPU or a CUDA device")
-    if (second := tensors[names[1]]).dtype != first.dtype:
-        raise TypeError(f"{names[1]} has dtype {second.dtype} and {names[0]} has {first.dtype}; they must be the same")
+            raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}; use one device")
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Shape | None:
@@ -57,7 +82,7 @@ def product_shape(a: Sequence[int], b: Sequence[int]) -> Shape:
 
 
 def _check_output(
-    shape: Shape, x: torch.Tensor, addend: tuple[str, torch.Tensor | None], out: torch.Tensor | None, out_dtype: Any
+    shape: Shape, usual: torch.dtype, addend: tuple[str, torch.Tensor | None], out: torch.Tensor | None, out_dtype: Any
 ) -> tuple[Shape, torch.dtype]:
     name, tensor = addend
     if tensor is not None and broadcast(tensor.shape, shape) != shape:
@@ -65,7 +90,7 @@ def _check_output(
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype is {out_dtype!r}; it must be torch.float16, torch.bfloat16 or torch.float32")
     if out is None:
-        return shape, x.dtype if out_dtype is None else out_dtype
+        return shape, usual if out_dtype is None else out_dtype
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}; it must have shape {shape}")
     if out_dtype is not None and out_dtype != out.dtype:
@@ -75,8 +100,8 @@ def _check_output(
 
 def check_matmul(tensors: Tensors, out_dtype: Any) -> tuple[Shape, torch.dtype]:
     a, b, _, c, out = tensors
-    _check_tensors({"a": a, "b": b, "c": c, "out": out})
-    return _check_output(product_shape(a.shape, b.shape), a, ("c", c), out, out_dtype)
+    _check_tensors({"a": a, "b": b}, {"c": c, "out": out})
+    return _check_output(product_shape(a.shape, b.shape), a.dtype, ("c", c), out, out_dtype)
 
 
 def check_scalars(alpha: Any, beta: Any, c: Any) -> None:
@@ -87,15 +112,47 @@ def check_scalars(alpha: Any, beta: Any, c: Any) -> None:
         raise ValueError(f"beta is {beta}, but c is None; give c, or leave beta at 0")
 
 
-def check_linear(tensors: Tensors, out_dtype: Any, activation: Any, accumulate: Any) -> tuple[Shape, torch.dtype]:
-    x, weight, bias, residual, out = tensors
-    _check_tensors({"x": x, "weight": weight, "bias": bias, "residual": residual, "out": out})
+def _layer_shape(x: torch.Tensor, name: str, weight: torch.Tensor, bias_name: str, bias: torch.Tensor | None) -> Shape:
+    if weight.dim() < 2 or weight.shape[-1] != x.shape[-1] or broadcast(x.shape[:-2], weight.shape[:-2]) is None:
+        raise ValueError(
+            f"{name} has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} it must be [N, {x.shape[-1]}], "
+            "or a batch of those that broadcasts with x"
+        )
+    if bias is not None and tuple(bias.shape) != (weight.shape[-2],):
+        raise ValueError(f"{bias_name} has shape {tuple(bias.shape)}; it must have shape ({weight.shape[-2]},)")
+    return layer_shape(x, weight)
+
+
+def layer_shape(x: torch.Tensor, weight: torch.Tensor) -> Shape:
+    return product_shape(x.shape, (*weight.shape[:-2], weight.shape[-1], weight.shape[-2]))
+
+
+def check_linear(
+    tensors: Tensors, out_dtype: Any, activation: Any, accumulate: Any, stands_for: torch.dtype | None = None
+) -> tuple[Shape, torch.dtype]:
+    """`stands_for` is the dtype that x was quantized from, if x holds codes."""
+    x, weight, bias, residual, out = tensors[:5]
+    _check_tensors({"x": x, "weight": weight}, {"bias": bias, "residual": residual, "out": out}, stands_for is not None)
     check_one_of("activation", activation, ACTIVATIONS)
     check_one_of("accumulate", accumulate, ACCUMULATIONS)
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"weight has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} it must be [N, {x.shape[-1]}]"
-        )
-    if bias is not None and tuple(bias.shape) != (weight.shape[0],):
-        raise ValueError(f"bias has shape {tuple(bias.shape)}; it must have shape ({weight.shape[0]},)")
-    return _check_output((*x.shape[:-1], weight.shape[0]), x, ("residual", residual), out, out_dtype)
+    shape = _layer_shape(x, "weight", weight, "bias", bias)
+    return _check_output(shape, x.dtype if stands_for is None else stands_for, ("residual", residual), out, out_dtype)
+
+
+def check_gated(
+    tensors: Tensors, out_dtype: Any, activation: Any, accumulate: Any, stands_for: torch.dtype | None
+) -> tuple[Shape, torch.dtype]:
+    x, gate, gate_bias, _, out, _, _, up, _, up_bias, out_scale = tensors
+    optional = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out, "out_scale": out_scale}
+    _check_tensors({"x": x, "gate": gate, "up": up}, optional, stands_for is not None)
+    check_one_of("activation", activation, ACTIVATIONS)
+    check_one_of("accumulate", accumulate, ACCUMULATIONS)
+    if up.shape != gate.shape:
+        raise ValueError(f"up has shape {tuple(up.shape)} and gate {tuple(gate.shape)}; they must be the same")
+    _layer_shape(x, "gate", gate, "gate_bias", gate_bias)
+    shape = _layer_shape(x, "up", up, "up_bias", up_bias)
+    if (out_scale is not None) != (out_dtype in FP8) or (out_scale is not None and out is not None):
+        raise ValueError(f"out_dtype is {out_dtype}; an FP8 out_dtype and out_scale go together, and without out")
+    if out_scale is not None:
+        return shape, out_dtype
+    return _check_output(shape, x.dtype if stands_for is None else stands_for, ("", None), out, out_dtype)

@@ -4,86 +4,117 @@ All that depends only on layout (checks, views, the choice of kernel, packed par
 kept as a Call. A repeated call reads its tensors' metadata, finds that Call, and launches.
 """
 
-import threading
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from ..backends.plan import ALIGNMENT, Plan, stand_in
-from ..core import Candidate, Config
+from ..core import Candidate, Config, Problem, Scalar
 from ..core.machine import machine_of
+from ..formats import STORAGE_NAMES
 from ..measure.catalog import find
+from ..ops.linear import LinearArgs
 from ..tuning import choice
-from ..tuning.choice import Choice
-from . import layout
-from .checks import Shape, Tensors
+from . import calls, layout
+from .checks import FIELDS, Shape, Tensors
+from .layout import Named
 
-MAX_CALLS = 4096
-MAX_BATCH_AXES = 2
-
-Options = tuple[bool, str | None, bool, Any, Mapping[str, int] | None]  # b is [N, K], activation, tf32, kernel, config
-
-_calls: dict[tuple[Any, ...], "Call"] = {}
-_last = threading.local()
-choice.on_change.append(_calls.clear)
+OUT = FIELDS.index("out")
 
 
-def last_choice() -> Choice | None:
-    """The kernel and configuration that this thread's latest product ran, and why they were chosen."""
-    return getattr(_last, "choice", None)
+class Options(NamedTuple):
+    transposed: bool  # the weight is [N, K], not matmul's b
+    activation: str | None
+    tf32: bool
+    kernel: Any
+    config: Any
+    formats: tuple[str, str] | None = None  # of quantized operands
+    accumulate: str = "accurate"
+
+
+def _named(tensors: Tensors) -> Named:
+    return {name: tensor for name, tensor in zip(FIELDS, tensors, strict=False) if tensor is not None}
+
+
+def _problem(folded: Named, options: Options, device: torch.device) -> Problem:
+    x, weight, out = folded["x"], folded["weight"], folded["out"]
+    dense = "tf32" if options.tf32 and x.dtype == torch.float32 else STORAGE_NAMES[x.dtype]
+    x_format, weight_format = options.formats or (dense, dense)
+    return Problem(
+        out.shape[-2],
+        out.shape[-1],
+        x.shape[-1],
+        x_format,
+        weight_format,
+        op="gated_linear" if "up" in folded else "linear",
+        batch=out.shape[:-2].numel(),
+        device=device.type,
+        out=STORAGE_NAMES[out.dtype],
+        layout="tn"[layout.is_k_major(x)] + "nt"[layout.is_k_major(weight)],
+        bias="bias" in folded,
+        residual="residual" in folded,
+        activation=options.activation,
+        accumulate=options.accumulate,
+    )
 
 
 class Call:
     def __init__(self, tensors: Tensors, options: Options, shape: Shape, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.device = shape, dtype, tensors[0].device
-        self.options = options
         self.plan: Plan | None = None  # for all but empty products, and those with many batch axes
-        a, b = map(stand_in, tensors[:2])
-        bias, residual, out = (None if tensor is None else stand_in(tensor) for tensor in tensors[2:])
-        if out is None:
-            out = torch.empty(shape, dtype=dtype, device="meta")
+        given = {name: stand_in(tensor) for name, tensor in _named(tensors).items()}
+        out = given.setdefault("out", torch.empty(shape, dtype=dtype, device="meta"))
         layout.check_distinct_elements(out)
-        operands = [tensor for tensor in (a, b, bias, residual, out) if tensor is not None]
-        self.spans = [layout.span_bytes(tensor) for tensor in operands]
-        self.may_add_in_place = residual is not None and (
-            (residual.shape, residual.stride(), residual.dtype) == (out.shape, out.stride(), out.dtype)
+        names = [name for name in FIELDS if name in given]
+        self.out_slot, self.spans = names.index("out"), [layout.span_bytes(given[name]) for name in names]
+        # Adding in place is safe: each element of the residual is read just before it is written.
+        alike = [(given[n].shape, given[n].stride(), given[n].dtype) == (shape, out.stride(), dtype) for n in names]
+        self.may_coincide = [same and name in layout.RESULTS for name, same in zip(names, alike, strict=True)]
+        if out.numel() == 0 or given["x"].shape[-1] == 0:
+            return
+        folded = layout.fold(layout.as_matrices(given, options.transposed))
+        if folded["x"].dim() > layout.MAX_BATCH_AXES + 2:
+            return
+        machine, problem = machine_of(str(self.device)), _problem(folded, options, self.device)
+        fields: dict[str, Any] = {"bias": None, "residual": None, **folded}
+        args = LinearArgs(
+            **fields, alpha=Scalar.at(0), beta=Scalar.at(1), activation=options.activation, machine=machine
         )
-        transposed, activation, tf32, kernel, config = options
-        if out.numel() == 0 or a.shape[-1] == 0:
-            return
-        folded = layout.fold(layout.as_matrices(a, b.mT if transposed else b, out, residual))
-        if folded[0].dim() > MAX_BATCH_AXES + 2:
-            return
-        machine = machine_of(str(self.device))
-        problem, args = layout.describe(folded, bias, activation, tf32, machine)
 
         def make(candidate: Candidate) -> Plan:
-            return Plan(candidate.kernel.launches(problem, args, candidate.config), operands, machine, self.device)
+            launches = candidate.kernel.launches(problem, args, candidate.config)
+            return Plan(launches, [given[name] for name in names], machine, self.device)
 
-        self.choice, self.plan = choice.choose(problem, machine, make, kernel, config)
+        self.choice, self.plan = choice.choose(problem, machine, make, options.kernel, options.config)
 
     def clobbers_input(self, pointers: list[int]) -> bool:
-        """Adding in place is safe: each element of the residual is read just before it is written."""
-        start, end = pointers[-1], pointers[-1] + self.spans[-1]
-        inputs = len(pointers) - 1 - (self.may_add_in_place and pointers[-2] == start)
-        return any(pointers[i] < end and start < pointers[i] + self.spans[i] for i in range(inputs))
+        start = pointers[self.out_slot]
+        end = start + self.spans[self.out_slot]
+        return any(
+            pointer < end and start < pointer + span and not (may_coincide and pointer == start)
+            for pointer, span, may_coincide in zip(pointers, self.spans, self.may_coincide, strict=True)
+        )
 
-    def run_in_pieces(self, tensors: Tensors, out: torch.Tensor, scalars: tuple[float, float]) -> None:
-        """What no one launch covers: an empty K, or more batch axes than kernels have."""
-        a, b, bias, residual, _ = tensors
-        if out.numel() == 0:
-            return
-        views = layout.as_matrices(a, b.mT if self.options[0] else b, out, residual)
-        if a.shape[-1] == 0:
-            # A sum of no terms equals a sum of one zero term.
-            pieces = [[a.new_zeros(()).expand(*view.shape[:-1], 1) for view in views[:2]] + views[2:]]
-        else:
-            views = layout.fold(views)
-            axis = min(range(views[0].dim() - 2), key=views[0].size)
-            pieces = [list(piece) for piece in zip(*(view.unbind(axis) for view in views), strict=True)]
-        for x, weight, target, *addend in pieces:
-            multiply((x, weight.mT, bias, *(addend or [None]), target), (False, *self.options[1:]), scalars)
+
+def _run_in_pieces(named: Named, options: Options, scalars: tuple[float, float]) -> None:
+    """What no one launch covers: an empty K, or more batch axes than kernels have."""
+    views = layout.as_matrices(named, options.transposed)
+    operands = [name for name in (*layout.X_SIDE, *layout.WEIGHT_SIDE) if name in views]
+    if views["x"].shape[-1] == 0:
+        # A sum of no terms equals a sum of one zero term.
+        pieces = [views | {name: views[name].new_zeros(()).expand(*views[name].shape[:-1], 1) for name in operands}]
+    else:
+        views = layout.fold(views)
+        axis = min(range(views["x"].dim() - 2), key=views["x"].size)
+        batched = [name for name in (*operands, *layout.RESULTS) if name in views]
+        pieces = [views | {name: views[name].select(axis, i) for name in batched} for i in range(views["x"].size(axis))]
+    for piece in pieces:
+        multiply(tuple(map(piece.get, FIELDS)), options._replace(transposed=True), scalars)
+
+
+def with_out(tensors: Tensors, out: torch.Tensor | None) -> Tensors:
+    return (*tensors[:OUT], out, *tensors[OUT + 1 :])
 
 
 def multiply(
@@ -94,7 +125,9 @@ def multiply(
     checked: tuple[Any, ...] = (),
 ) -> torch.Tensor:
     """`check(tensors, *checked)` runs on a layout's first call, and gives the output's shape and dtype."""
-    key: list[Any] = [*options[:4], None if options[4] is None else Config(options[4]), *checked]
+    if options.config is not None:
+        options = options._replace(config=Config(options.config))
+    key: list[Any] = [options, checked]
     present, pointers = [], []
     try:
         for tensor in tensors:
@@ -105,29 +138,27 @@ def multiply(
                 key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, pointer % ALIGNMENT
                 present.append(tensor)
                 pointers.append(pointer)
-        call = _calls.get(tuple(key))
+        call = calls.known.get(tuple(key))
     except (AttributeError, TypeError, RuntimeError):
         if check:
             check(tensors, *checked)  # says what is wrong in the user's terms
-        if options[3] is not None:
-            find(options[3])
+        if options.kernel is not None:
+            find(options.kernel)
         raise
-    out = tensors[4]
+    out = tensors[OUT]
     if call is None:
-        call = Call(tensors, options, *(check(tensors, *checked) if check else (tuple(out.shape), out.dtype)))
-        if len(_calls) >= MAX_CALLS:
-            _calls.clear()
-        _calls[tuple(key)] = call
+        shape, dtype = check(tensors, *checked) if check else (tuple(out.shape), out.dtype)
+        call = calls.remember(tuple(key), Call(tensors, options, shape, dtype))
 
     if out is None:
         out = torch.empty(call.shape, dtype=call.dtype, device=call.device)
-        present.append(out)
-        pointers.append(out.data_ptr())
+        present.insert(call.out_slot, out)
+        pointers.insert(call.out_slot, out.data_ptr())
     elif call.clobbers_input(pointers):
-        return out.copy_(multiply((*tensors[:4], torch.empty_like(out)), options, scalars))
-    if call.plan is None:
-        call.run_in_pieces(tensors, out, scalars)
-    else:
+        return out.copy_(multiply(with_out(tensors, torch.empty_like(out)), options, scalars))
+    if call.plan is not None:
         call.plan.run(present, pointers, scalars)
-        _last.choice = call.choice
+        calls.last.choice = call.choice
+    elif out.numel():
+        _run_in_pieces(_named(with_out(tensors, out)), options, scalars)
     return out

@@ -1,74 +1,65 @@
 """Views any call's tensors as the few axes that kernels take, without copying."""
 
+from collections.abc import Sequence
+
 import torch
 
-from ..core import Machine, Problem, Scalar
-from ..formats import STORAGE_NAMES
-from ..ops.linear import LinearArgs
+MAX_BATCH_AXES = 2
+X_SIDE = ("x", "x_scales")
+WEIGHT_SIDE = ("weight", "weight_scales", "up", "up_scales")
+RESULTS = ("out", "residual")
 
-Axis = tuple[int, tuple[int, ...]]  # its size, and its stride in x, the weight, the output and the residual
-WEIGHT = 1
-
-
-def as_matrices(
-    a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, residual: torch.Tensor | None
-) -> list[torch.Tensor]:
-    """x, weight, out and any residual of `a @ b`, all with the output's batch axes."""
-    results = [out] if residual is None else [out, residual.expand(out.shape)]
-    if b.dim() == 1:
-        b, results = b[:, None], [tensor[..., None] for tensor in results]
-    if a.dim() == 1:
-        a, results = a[None], [tensor.unsqueeze(-2) for tensor in results]
-    batch = results[0].shape[:-2]
-    return [a.expand(*batch, -1, -1), b.mT.expand(*batch, -1, -1), *results]
+Axis = tuple[int, tuple[int, ...]]  # its size, and its stride in each tensor
+Named = dict[str, torch.Tensor]  # by the names in LinearArgs
 
 
-def fold(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Merges batch axes with each other, and with the rows, wherever every tensor's strides allow it."""
-    x, weight = tensors[:2]
-    # To the weight, the rows of x are just one more axis along which it is broadcast.
-    along_rows = [tensor.stride()[:-1] for tensor in tensors]
-    along_rows[WEIGHT] = (*weight.stride()[:-2], 0)
+def merged_axes(sizes: Sequence[int], strides_of_each: Sequence[Sequence[int]]) -> list[Axis]:
+    """Drops axes of one entry, and joins neighbours wherever every tensor's strides allow it."""
     axes: list[Axis] = []
-    for size, strides in zip(x.shape[:-1], zip(*along_rows, strict=True), strict=True):
+    for size, strides in zip(sizes, zip(*strides_of_each, strict=True), strict=True):
         if size == 1:
             continue
         if axes and axes[-1][1] == tuple(size * stride for stride in strides):
             size *= axes.pop()[0]
         axes.append((size, strides))
-    shared = [place for place, (_, strides) in enumerate(axes) if strides[WEIGHT] == 0]
-    rows = axes.pop(shared[-1]) if shared else (1, tuple(tensor.shape[-1] for tensor in tensors))
-    folded = []
-    for place, tensor in enumerate(tensors):
-        count, step = (weight.shape[-2], weight.stride(-2)) if place == WEIGHT else (rows[0], rows[1][place])
+    return axes
+
+
+def as_matrices(named: Named, transposed: bool) -> Named:
+    """All but the vectors get the output's batch axes. Unless `transposed`, the weight is given as matmul's b."""
+    views = dict(named)
+    results = {name: views[name].expand(views["out"].shape) for name in RESULTS if name in views}
+    if views["weight"].dim() == 1:
+        views["weight"], results = views["weight"][None], {name: view[..., None] for name, view in results.items()}
+    elif not transposed:
+        views["weight"] = views["weight"].mT
+    if views["x"].dim() == 1:
+        results = {name: view.unsqueeze(-2) for name, view in results.items()}
+    *batch, rows, _ = results["out"].shape
+    views |= {name: views[name].expand(*batch, rows, views[name].shape[-1]) for name in X_SIDE if name in views}
+    return views | results | {name: views[name].expand(*batch, -1, -1) for name in WEIGHT_SIDE if name in views}
+
+
+def fold(named: Named) -> Named:
+    """Merges batch axes with each other, and with the rows."""
+    names = [name for name in (*WEIGHT_SIDE, *X_SIDE, *RESULTS) if name in named]
+    weights = sum(name in WEIGHT_SIDE for name in names)
+    # To the weight, the rows of x are just one more axis along which it is broadcast.
+    strides_of_each = [(*named[n].stride()[:-2], 0 if n in WEIGHT_SIDE else named[n].stride(-2)) for n in names]
+    axes = merged_axes(named["x"].shape[:-1], strides_of_each)
+    shared = [place for place, (_, strides) in enumerate(axes) if not any(strides[:weights])]
+    rows = axes.pop(shared[-1]) if shared else (1, tuple(named[name].shape[-1] for name in names))
+    folded = dict(named)
+    for place, name in enumerate(names):
+        tensor = named[name]
+        count, step = (tensor.shape[-2], tensor.stride(-2)) if name in WEIGHT_SIDE else (rows[0], rows[1][place])
         shape = (*(size for size, _ in axes), count, tensor.shape[-1])
-        folded.append(tensor.as_strided(shape, (*(strides[place] for _, strides in axes), step, tensor.stride(-1))))
+        folded[name] = tensor.as_strided(shape, (*(strides[place] for _, strides in axes), step, tensor.stride(-1)))
     return folded
 
 
-def _k_major(operand: torch.Tensor) -> bool:
+def is_k_major(operand: torch.Tensor) -> bool:
     return 1 in operand.shape[-2:] or operand.stride(-1) <= operand.stride(-2)
-
-
-def describe(
-    folded: list[torch.Tensor], bias: torch.Tensor | None, activation: str | None, tf32: bool, machine: Machine
-) -> tuple[Problem, LinearArgs]:
-    x, weight, out = folded[:3]
-    residual = folded[3] if len(folded) > 3 else None
-    problem = Problem(
-        m=out.shape[-2],
-        n=out.shape[-1],
-        k=x.shape[-1],
-        x="tf32" if tf32 and x.dtype == torch.float32 else STORAGE_NAMES[x.dtype],
-        batch=out.shape[:-2].numel(),
-        device="cuda" if machine.arch else "cpu",
-        out=STORAGE_NAMES[out.dtype],
-        layout="tn"[_k_major(x)] + "nt"[_k_major(weight)],
-        bias=bias is not None,
-        residual=residual is not None,
-        activation=activation,
-    )
-    return problem, LinearArgs(x, weight, out, bias, residual, Scalar.at(0), Scalar.at(1), activation, machine)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

@@ -1,12 +1,43 @@
-"""The product as a torch.library op, for torch.compile, meta and fake tensors, and autograd."""
+"""The products as torch.library ops, for torch.compile, meta and fake tensors, and autograd."""
 
 import math
 from typing import Any
 
 import torch
 
-from .checks import product_shape
-from .eager import multiply
+from .checks import layer_shape, product_shape
+from .eager import Options, multiply, with_out
+
+
+def _config(knobs: str | None, values: list[int] | None) -> dict[str, int] | None:
+    return None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
+
+
+@torch.library.custom_op("workbench::fused_product", mutates_args=())
+def fused_product(
+    tensors: list[torch.Tensor | None],
+    formats: str,
+    activation: str | None,
+    out_dtype: torch.dtype,
+    accumulate: str,
+    forced: str | None,
+    knobs: str | None,
+    values: list[int] | None,
+) -> torch.Tensor:
+    """A quantized or gated product, of the tensors in `checks.FIELDS`. It has no gradient: backward raises."""
+    x_format, _, weight_format = formats.partition(" ")
+    pair = (x_format, weight_format) if formats else None
+    options = Options(True, activation, False, forced, _config(knobs, values), pair, accumulate)
+    return multiply(
+        with_out(tuple(tensors), _fused_output(tensors, formats, activation, out_dtype)), options, (1.0, 1.0)
+    )
+
+
+def _fused_output(tensors: list[Any], *rest: Any) -> torch.Tensor:
+    return tensors[0].new_empty(layer_shape(*tensors[:2]), dtype=rest[2])
+
+
+fused_product.register_fake(_fused_output)
 
 
 @torch.library.custom_op("workbench::product", mutates_args=())
@@ -25,10 +56,9 @@ def product(
     values: list[int] | None = None,
 ) -> torch.Tensor:
     """activation(alpha · a @ b + bias + beta · residual), for a and b of two axes or more."""
-    config = None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
     out = a.new_empty(product_shape(a.shape, b.shape), dtype=out_dtype)
     tensors = a, b, bias, residual if beta else None, out
-    return multiply(tensors, (False, activation, tf32, forced, config), (alpha, beta))
+    return multiply(tensors, Options(False, activation, tf32, forced, _config(knobs, values)), (alpha, beta))
 
 
 @product.register_fake

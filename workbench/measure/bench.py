@@ -1,21 +1,22 @@
 """Checks and times configurations. This runs in a worker, where a fault costs only that process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
 from ..backends import compiler
 from ..backends.plan import Plan, stand_in
-from ..core import Candidate, CompileError, Launch, Machine, Problem, Refusal, Resources
+from ..core import Candidate, CompileError, Kernel, Launch, Machine, Problem, Refusal, Resources
 from ..core.machine import machine_of
 from ..ops import OPS
 from .timer import Method, Turn, captured, take_turns
 
-GUARD = 512  # elements on each side of an output
+GUARD = 1024  # bytes on each side of an output
+POISON = 0xFF  # NaN in every floating format
 MAX_COPIES = 512
 SHORTEST_CALL_US = 4.0
 
@@ -42,6 +43,11 @@ def _tensors(args: Any) -> dict[str, torch.Tensor]:
     return {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
 
 
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A broadcast tensor is small, and a clone would change its strides."""
+    return tensor if 0 in tensor.stride() else tensor.clone()
+
+
 @cache
 def _side_stream() -> torch.cuda.Stream:
     """The default stream cannot be captured."""
@@ -61,13 +67,16 @@ class Bench:
             torch.cuda.empty_cache()
         args = op.inputs(problem, self.machine, problem.device)
         self.expected = op.expected(problem, args)
-        self.guarded = args.out.new_empty(args.out.numel() + 2 * GUARD)
-        self.args = args._replace(out=self.guarded[GUARD:-GUARD].view(args.out.shape))
+        outputs = {name: getattr(args, name) for name in op.outputs(problem)}
+        self.guarded = [tensor.new_empty(tensor.nbytes + 2 * GUARD, dtype=torch.uint8) for tensor in outputs.values()]
+        for (name, tensor), buffer in zip(outputs.items(), self.guarded, strict=True):
+            args = args._replace(**{name: buffer[GUARD:-GUARD].view(tensor.dtype).view(tensor.shape)})
+        self.args = args
 
         wanted = max(2, math.ceil(3 * self.machine.cache_bytes / op.traffic(problem)))
         self.cold = wanted <= MAX_COPIES
         first = list(_tensors(self.args).values())
-        copies = [first, *([tensor.clone() for tensor in first] for _ in range(min(wanted, MAX_COPIES) - 1))]
+        copies = [first, *([_copy(tensor) for tensor in first] for _ in range(min(wanted, MAX_COPIES) - 1))]
         self.copies = [(tensors, [tensor.data_ptr() for tensor in tensors]) for tensors in copies]
 
     def _plan(self, candidate: Candidate) -> tuple[Plan, Resources | None]:
@@ -77,17 +86,25 @@ class Bench:
         return Plan(launches, list(stand_ins.values()), self.machine, self.args.out.device), resources
 
     def _check(self, turn: Turn, peer: bool) -> Outcome:
-        self.guarded.fill_(math.nan)
+        for buffer in self.guarded:
+            buffer.fill_(POISON)
         turn()
-        error, fault = self.expected.judge(self.args.out, peer=peer)
-        if not fault and not torch.cat([self.guarded[:GUARD], self.guarded[-GUARD:]]).isnan().all():
+        error, fault = self.expected.judge(self.args, peer=peer)
+        bands = torch.cat([band for buffer in self.guarded for band in (buffer[:GUARD], buffer[-GUARD:])])
+        if not fault and (bands != POISON).any():
             fault = "it wrote outside its output"
         return Outcome("wrong" if fault else "ok", fault, error=error if math.isfinite(error) else None)
 
-    def _turn(self, plan: Plan, laps: int) -> Turn:
+    def _turn(self, kernel: Kernel, plan: Plan, laps: int) -> Turn:
+        calls: list[Callable[[], object]] = [partial(plan.run, *copy) for copy in self.copies]
+        if kernel.bare:
+            copies = [dict(zip(_tensors(self.args), tensors, strict=True)) for tensors, _ in self.copies]
+            calls = [kernel.bare(self.problem, self.args._replace(**copy)) for copy in copies]
+            calls[0]()  # whatever it compiles must be done before the capture
+
         def turn() -> None:
-            for tensors, pointers in self.copies * laps:
-                plan.run(tensors, pointers)
+            for call in calls * laps:
+                call()
 
         return captured(turn) if self.problem.on_gpu else turn
 
@@ -110,7 +127,7 @@ class Bench:
             else:
                 outcome, plan = self._admit(candidate)
                 if plan:
-                    turns[index] = self._turn(plan, laps)
+                    turns[index] = self._turn(candidate.kernel, plan, laps)
                     if candidate.kernel.peer:
                         self.peers[candidate, laps] = outcome, turns[index]
             outcomes.append(outcome)

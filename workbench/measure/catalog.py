@@ -27,5 +27,13 @@ def find(kernel: str | Kernel) -> Kernel:
 
 def applicable(problem: Problem, machine: Machine) -> list[Kernel]:
     """The highest priority first."""
-    found = (kernel for kernel in catalog().values() if not kernel.refusal(problem, machine))
+    found = [kernel for kernel in catalog().values() if not kernel.refusal(problem, machine)]
+    if not found:
+        raise ValueError(f"problem is {problem.label}, which no kernel takes; a call with these formats is emulated")
     return sorted(found, key=lambda kernel: -kernel.priority)
+
+
+def rivals(problem: Problem, machine: Machine) -> list[Kernel]:
+    """The peers worth timing: a last resort is left out where there is a better one."""
+    peers = [kernel for kernel in applicable(problem, machine) if kernel.peer]
+    return [kernel for kernel in peers if kernel.priority == peers[0].priority]

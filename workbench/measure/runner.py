@@ -14,13 +14,14 @@ from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Re
 from ..ops import OPS
 from . import bench
 from .bench import Outcome
-from .catalog import applicable
+from .catalog import rivals
 from .compilers import Compilers
 from .timer import SWEEP, Method
 from .worker import Worker, WorkerLost
 
 PREPARE_SECONDS = 600.0
 TRIAL_SECONDS = 20.0
+FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile
 SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
 
 
@@ -94,7 +95,7 @@ class LocalRunner:
                 job.cancel()
 
     def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
-        peers = [Candidate(kernel, Config()) for kernel in applicable(problem, self.machine) if kernel.peer]
+        peers = [Candidate(kernel, Config()) for kernel in rivals(problem, self.machine)]
         self.expect(problem, candidates)
         outcomes = {each: self._compile(problem, each).result() for each in (*candidates, *peers)}
         self._measure(problem, outcomes, peers, method)
@@ -149,7 +150,8 @@ class LocalRunner:
             outcomes.update(dict.fromkeys(fit, Outcome(lost.status, str(lost))))
 
     def _ask(self, problem: Problem, candidates: list[Candidate], method: Method) -> list[Outcome]:
-        if self._prepared != problem or not self._worker.alive:
+        first = self._prepared != problem or not self._worker.alive
+        if first:
             self._prepared = None
             try:
                 self._worker.call(PREPARE_SECONDS, bench.prepare, problem)
@@ -160,6 +162,7 @@ class LocalRunner:
         seconds = (
             self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
         )
+        seconds += FIRST_TRIAL_SECONDS * (first and problem.op != "linear" and not self._timeout)
         outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
         if any(outcome.status == "wrong" for outcome in outcomes):
             self._prepared = None  # it may have damaged the inputs too

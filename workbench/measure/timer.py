@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -37,7 +38,11 @@ def captured(turn: Turn) -> Turn:
     finally:
         gc.enable()
         graph.capture_end()
-    return graph.replay
+    return partial(_replay, graph, turn)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Turn) -> None:
+    graph.replay()
 
 
 def _time_on_gpu(turns: Sequence[Turn]) -> list[float]:

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import TypeVar
 
 from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
-from ..formats import DTYPES
+from ..core.problem import PRODUCTS
+from ..formats import parse
 from ..measure.catalog import applicable, catalog, find
 from ..measure.recordings import shipped
 from ..measure.store import user_store
@@ -54,14 +55,22 @@ def forget() -> None:
 
 
 def _size_distance(a: Problem, b: Problem) -> float:
-    return sum(abs(math.log2(p / q)) for p, q in zip((*a.mnk, a.batch), (*b.mnk, b.batch), strict=True))
+    return sum(abs(math.log2((p or 1) / (q or 1))) for p, q in zip((*a.mnk, a.batch), (*b.mnk, b.batch), strict=True))
+
+
+@lru_cache(maxsize=4096)
+def _family(problem: Problem) -> tuple[object, ...]:
+    """Problems of one family run the same main loop, so the same tiles suit them."""
+    x = parse(problem.x)
+    if problem.op not in PRODUCTS:
+        return problem.op, problem.x, problem.out
+    return problem.op, x.bits, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
 
 
 def _distance(a: Problem, b: Problem) -> float:
-    both_16_bit = DTYPES[a.x].itemsize == DTYPES[b.x].itemsize == 2
-    if a.op != b.op or not (a.x == b.x or both_16_bit):
+    if _family(a) != _family(b):
         return math.inf
-    traits = ("x", "out", "layout", "bias", "residual", "activation", "accumulate")
+    traits = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate")
     return _size_distance(a, b) + OTHER_TRAIT * sum(getattr(a, trait) != getattr(b, trait) for trait in traits)
 
 

@@ -7,7 +7,7 @@ from numbers import Real
 
 from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Space
 from ..core.machine import machine_of
-from ..measure.catalog import applicable, find
+from ..measure.catalog import applicable, find, rivals
 from ..measure.worker import Cancelled
 from .results import Results
 from .session import Session, current_choice
@@ -36,7 +36,8 @@ def candidates_of(
     problem: Problem, machine: Machine, kernel: str | Kernel | None, space: Space | Mapping[str, Iterable[int]] | None
 ) -> list[Candidate]:
     """A given space applies to the kernels that have all its knobs."""
-    kernels = applicable(problem, machine) if kernel is None else [find(kernel)]
+    ours = [each for each in applicable(problem, machine) if not each.peer]
+    kernels = ours + rivals(problem, machine) if kernel is None else [find(kernel)]
     if isinstance(space, Mapping):
         space = Space(**space)
     if space is not None and not isinstance(space, Space):

@@ -1,0 +1,142 @@
+"""QTensor: a tensor in a quantized format."""
+
+from typing import Any
+
+import torch
+
+from ..formats import DTYPES, Format, packing, parse, reference
+from .checks import FLOATS
+from .scaling import dequantize_bytes
+
+
+def quantized_format(given: object) -> Format:
+    form = parse(given)
+    if not form.quantized:
+        raise ValueError(f"format is {form.name!r}, which has no codes; use tensor.to({DTYPES[form.name]})")
+    return form
+
+
+def block_values(argument: str, given: Any, form: Format, like: torch.Tensor) -> torch.Tensor:
+    """Scales or zero points in the format's own shape. Only axes of one entry may be left out or added."""
+    shape = form.scale_shape(tuple(like.shape))
+    if isinstance(given, (int, float)):
+        return torch.full(shape, given, device=like.device)
+    if not isinstance(given, torch.Tensor):
+        raise TypeError(f"{argument} is a {type(given).__name__}; it must be a number or a torch.Tensor")
+    if given.device != like.device:
+        raise ValueError(f"{argument} is on {given.device} and the tensor on {like.device}; use one device")
+    same_rank = given.dim() == len(shape)
+    if tuple(given.shape) != shape and (
+        same_rank or [s for s in given.shape if s != 1] != [s for s in shape if s != 1]
+    ):
+        raise ValueError(
+            f"{argument} has shape {tuple(given.shape)}; for {form.name} on shape {tuple(like.shape)} it must be {shape}"
+        )
+    return given.reshape(shape)
+
+
+def stored_scales(scales: torch.Tensor, form: Format) -> torch.Tensor:
+    """The kernels for 8-bit codes read fp32 scales; widening loses nothing."""
+    return scales.float() if form.is_plain_byte or not scales.is_floating_point() else scales
+
+
+def _integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
+    lowest = 0 if form.dtype == torch.uint8 else -(2 ** (form.bits - 1))
+    highest = lowest + 2**form.bits - 1
+    if given.is_floating_point() or given.dtype == torch.bool:
+        raise TypeError(f"{argument} has dtype {given.dtype}; for {form.name} it must be an integer dtype")
+    surely_fits = given.numel() == 0 or (form.bits == 8 and given.dtype == form.dtype)
+    if not surely_fits and (int(given.min()) < lowest or int(given.max()) > highest):
+        raise ValueError(
+            f"{argument} runs from {int(given.min())} to {int(given.max())}; {form.name} holds {lowest} to {highest}"
+        )
+    return given.to(form.dtype)
+
+
+class QTensor:
+    """value = (code - zero) · scale, with one scale and zero point for each block. Make one with `wb.quantize`."""
+
+    def __init__(self, parts: reference.Quantized, form: Format, dtype: torch.dtype) -> None:
+        self._form = form
+        self._stored = packing.pack(parts.codes, form.bits) if form.bits < 8 else parts.codes
+        self.scales, self.zeros, self.tensor_scale = parts.scales, parts.zeros, parts.tensor_scale
+        self.shape = parts.codes.shape
+        self.dtype = dtype  # what it was quantized from
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: torch.Tensor,
+        scales: torch.Tensor | float,
+        format: str,
+        zeros: torch.Tensor | int | None = None,
+        *,
+        tensor_scale: torch.Tensor | float | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "QTensor":
+        """From unpacked codes. `dtype` is what it stands for: by default the scales', or else fp32."""
+        form = quantized_format(format)
+        if not isinstance(codes, torch.Tensor) or codes.dim() == 0:
+            raise TypeError(f"codes is {codes!r}; it must be a torch.Tensor with at least one axis")
+        if not form.dtype.is_floating_point:
+            codes = _integers("codes", codes, form)
+        elif codes.dtype != form.dtype:
+            raise TypeError(f"codes has dtype {codes.dtype}; for {form.name} it must be {form.dtype}")
+        if (zeros is not None) != form.asym:
+            raise ValueError(f"zeros is {'None' if form.asym else 'given'}, but it goes with just the /asym formats")
+        if tensor_scale is not None and form.name != "nvfp4":
+            raise ValueError(f"tensor_scale is given, but only nvfp4 has one, not {form.name}")
+        scales = block_values("scales", scales, form, codes)
+        if scales.dtype == torch.uint8 and form.name.startswith("mx"):
+            scales = scales.view(torch.float8_e8m0fnu)  # as checkpoints keep them
+        if dtype is None:
+            dtype = scales.dtype if scales.dtype in FLOATS else torch.float32
+        if dtype not in FLOATS:
+            raise TypeError(f"dtype is {dtype}; it must be torch.float16, torch.bfloat16 or torch.float32")
+        parts = reference.Quantized(
+            codes,
+            stored_scales(scales, form),
+            None if zeros is None else _integers("zeros", block_values("zeros", zeros, form, codes), form),
+            None if tensor_scale is None else torch.as_tensor(tensor_scale, device=codes.device).float().reshape(()),
+        )
+        return cls(parts, form, dtype)
+
+    @property
+    def format(self) -> str:
+        return self._form.name
+
+    @property
+    def device(self) -> torch.device:
+        return self._stored.device
+
+    @property
+    def codes(self) -> torch.Tensor:
+        """Unpacked. FP4's are its bit patterns."""
+        if self._form.bits == 8:
+            return self._stored
+        return packing.unpack(self._stored, self._form.bits, self.shape[-1], self._form.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            part.nbytes for part in (self._stored, self.scales, self.zeros, self.tensor_scale) if part is not None
+        )
+
+    def to(self, device: torch.device | str | int) -> "QTensor":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device is {device!r}; it must be a device. For other dtypes, use dequantize(dtype)")
+        moved = object.__new__(QTensor)
+        vars(moved).update({k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in vars(self).items()})
+        return moved
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = self.dtype if dtype is None else dtype
+        if dtype not in (*FLOATS, torch.float64):
+            raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64")
+        if self._form.is_plain_byte and dtype != torch.float64:
+            return dequantize_bytes(self._stored, self.scales, self._form, dtype)
+        parts = reference.Quantized(self.codes, self.scales, self.zeros, self.tensor_scale)
+        return reference.dequantize(parts, self._form, dtype)
+
+    def __repr__(self) -> str:
+        return f"QTensor({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"

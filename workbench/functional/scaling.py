@@ -1,0 +1,106 @@
+"""Runs the quantize and dequantize kernels, for FP8 and symmetric int8. Arguments are already checked."""
+
+import torch
+
+from ..backends.plan import ALIGNMENT, Plan, stand_in
+from ..core import Candidate, Problem
+from ..core.machine import machine_of
+from ..formats import STORAGE_NAMES, Format, parse, reference
+from ..formats.reference import Rule
+from ..ops.quantize import ScalingArgs
+from ..tuning import choice
+from . import calls, layout
+
+
+def _views(tensors: list[torch.Tensor], form: Format) -> list[torch.Tensor]:
+    """The source, the target and the scales as batches of matrices, with as few axes as their strides allow."""
+    tensors = [tensor[None] if tensor.dim() == 1 else tensor for tensor in tensors]
+    # Rows can merge with the batch unless a block spans several of them.
+    kept = 1 if form.block_rows == 1 or form.per_tensor else 2
+    leading = tensors[0].shape[:-kept]
+    tensors = [tensor.expand(*leading, *[-1] * kept) for tensor in tensors]
+    axes = layout.merged_axes(leading, [tensor.stride()[:-kept] for tensor in tensors])
+    axes = axes or [(1, (0,) * len(tensors))] * (2 - kept)
+    return [
+        tensor.as_strided(
+            (*(size for size, _ in axes), *tensor.shape[-kept:]),
+            (*(strides[place] for _, strides in axes), *tensor.stride()[-kept:]),
+        )
+        for place, tensor in enumerate(tensors)
+    ]
+
+
+def _prepare(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> tuple[choice.Choice, Plan] | None:
+    """None if the source has more unmergeable axes than the kernels take."""
+    operands, device = [stand_in(tensor) for tensor in tensors], tensors[0].device
+    source, target, scales = _views(operands[:3], form)
+    if source.dim() > layout.MAX_BATCH_AXES + 2:
+        return None
+    given = _views([*operands[:2], operands[3]], form)[2] if len(operands) > 3 else None
+    machine, wide = machine_of(str(device)), STORAGE_NAMES[(source if op == "quantize" else target).dtype]
+    x, out = (wide, form.name) if op == "quantize" else (form.name, wide)
+    m, k = source.shape[-2:]
+    problem = Problem(m=m, k=k, x=x, out=out, op=op, batch=source.shape[:-2].numel(), device=device.type)
+    args = ScalingArgs(source, target, scales, given, rule, machine)
+
+    def make(candidate: Candidate) -> Plan:
+        return Plan(candidate.kernel.launches(problem, args, candidate.config), operands, machine, device)
+
+    return choice.choose(problem, machine, make)
+
+
+def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None:
+    pointers = [tensor.data_ptr() for tensor in tensors]
+    layouts = [
+        (t.shape, t.stride(), t.dtype, pointer % ALIGNMENT) for t, pointer in zip(tensors, pointers, strict=True)
+    ]
+    key = op, form.name, rule, tensors[0].device, *layouts
+    prepared = calls.known.get(key) or calls.remember(key, _prepare(op, tensors, form, rule))
+    if prepared is None:
+        return _run(op, [tensor.contiguous() for tensor in tensors], form, rule)
+    calls.last.choice, plan = prepared
+    return plan.run(tensors, pointers)
+
+
+def _empty_outputs(tensor: torch.Tensor, form: Format, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    shape = tuple(tensor.shape)
+    return tensor.new_empty(shape, dtype=form.dtype), tensor.new_empty(form.scale_shape(shape), dtype=scale_dtype)
+
+
+def _quantize(
+    tensor: torch.Tensor, name: str, given: torch.Tensor | None, scale_dtype: torch.dtype, floor: float, saturate: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    form, rule = parse(name), Rule(scale_dtype, floor, saturate)
+    if tensor.numel() == 0:
+        codes, scales = reference.quantize(tensor, form, given, rule)[:2]
+        return codes, scales.clone()
+    codes, scales = _empty_outputs(tensor, form, scale_dtype)
+    _run("quantize", [tensor, codes, scales, *([] if given is None else [given.contiguous()])], form, rule)
+    return codes, scales
+
+
+def _dequantize(codes: torch.Tensor, scales: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
+    out = codes.new_empty(codes.shape, dtype=dtype)
+    if out.numel():
+        _run("dequantize", [codes, out, scales], parse(name), reference.PLAIN)
+    return out
+
+
+quantize_op = torch.library.custom_op("workbench::quantize", _quantize, mutates_args=())
+quantize_op.register_fake(lambda tensor, name, given, dtype, *_: _empty_outputs(tensor, parse(name), dtype))
+dequantize_op = torch.library.custom_op("workbench::dequantize", _dequantize, mutates_args=())
+dequantize_op.register_fake(lambda codes, scales, name, dtype: codes.new_empty(codes.shape, dtype=dtype))
+
+
+def quantize_bytes(
+    tensor: torch.Tensor, form: Format, given: torch.Tensor | None, rule: Rule
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales."""
+    run = _quantize if calls.is_plain((tensor, given)) else quantize_op
+    return run(tensor, form.name, given, *rule)
+
+
+def dequantize_bytes(codes: torch.Tensor, scales: torch.Tensor, form: Format, dtype: torch.dtype) -> torch.Tensor:
+    if scales.requires_grad and torch.is_grad_enabled():
+        return reference.dequantize(reference.Quantized(codes, scales), form, dtype)  # which autograd can follow
+    return (_dequantize if calls.is_plain((codes, scales)) else dequantize_op)(codes, scales, form.name, dtype)

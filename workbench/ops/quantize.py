@@ -1,0 +1,119 @@
+"""Quantize and dequantize, for FP8 and symmetric int8. A kernel must equal the reference bit for bit."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..core import Machine, Problem
+from ..formats import Format, parse, reference
+from ..formats.reference import Quantized, Rule
+
+OUTPUTS = {"quantize": ("out", "scales"), "dequantize": ("out",)}
+
+
+class ScalingArgs(NamedTuple):
+    """Tensors have any strides, and share up to two leading batch axes."""
+
+    x: torch.Tensor  # [..., m, k]: values to quantize, or codes to dequantize
+    out: torch.Tensor
+    scales: torch.Tensor  # [..., blocks down, blocks across]; for one scale in all, every stride is 0
+    given: torch.Tensor | None  # like `scales`: used in place of dynamic ones
+    rule: Rule
+    machine: Machine
+
+
+def format_of(problem: Problem) -> Format:
+    return parse(problem.out if problem.op == "quantize" else problem.x)
+
+
+def outputs(problem: Problem) -> tuple[str, ...]:
+    return OUTPUTS[problem.op]
+
+
+def random_operand(
+    shape: tuple[int, ...], form: Format, device: str, generator: torch.Generator | None, deviation: float = 1.0
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Gaussian values, or their codes and scales. The scales are jittered, so that a wrong one shows."""
+    if generator is None:
+        scales = torch.empty(form.scale_shape(shape), device=device) if form.quantized else None
+        return torch.empty(shape, dtype=form.dtype, device=device), scales
+    values = torch.empty(shape, dtype=torch.bfloat16 if form.quantized else form.dtype, device=device)
+    values.normal_(0, deviation, generator=generator)
+    if not form.quantized:
+        return values, None
+    codes, scales = reference.quantize(values, form)[:2]
+    return codes, scales * torch.empty_like(scales).uniform_(0.6, 1.4, generator=generator)
+
+
+def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> ScalingArgs:
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+    shape = (*(problem.batch,) * (problem.batch > 1), problem.m, problem.k)
+    x, scales = random_operand(shape, parse(problem.x), device, generator)
+    if scales is None:
+        scales = torch.empty(format_of(problem).scale_shape(shape), device=device)
+    out = torch.empty(shape, dtype=parse(problem.out).dtype, device=device)
+    return ScalingArgs(x, out, scales, None, reference.PLAIN, machine)
+
+
+def _distinct(scales: torch.Tensor, form: Format) -> torch.Tensor:
+    return scales[(slice(1),) * scales.dim()] if form.per_tensor else scales
+
+
+def compute(args: ScalingArgs, form: Format) -> None:
+    """The definition, in plain PyTorch."""
+    if args.x.dtype == form.dtype:
+        args.out.copy_(reference.dequantize(Quantized(args.x, _distinct(args.scales, form)), form, args.out.dtype))
+        return
+    made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.rule)
+    args.out.copy_(made.codes)
+    _distinct(args.scales, form).copy_(made.scales)
+
+
+@dataclass(frozen=True)
+class Exact:
+    right: ScalingArgs
+    form: Format
+
+    def _values(self, args: ScalingArgs) -> torch.Tensor:
+        if args.out.dtype != self.form.dtype:
+            return args.out.float()
+        return reference.dequantize(Quantized(args.out, args.scales), self.form, torch.float32)
+
+    def judge(self, args: ScalingArgs, *, peer: bool = False) -> tuple[float, str]:
+        """A peer may divide less exactly, and so land on the neighbouring code now and then."""
+        right = self._values(self.right)
+        error = float((self._values(args) - right).norm() / right.norm())
+        if peer:
+            return error, "" if error < 0.01 else f"the relative error is {error:.2g}"
+        for name in ("out", "scales"):
+            found, wanted = (getattr(each, name).contiguous().view(torch.uint8) for each in (args, self.right))
+            if count := int((found != wanted).sum()):
+                return error, f"{count} bytes of {name} differ from the reference"
+        return error, ""
+
+
+def expected(problem: Problem, args: ScalingArgs) -> Exact:
+    right = args._replace(out=torch.empty_like(args.out), scales=args.scales.clone())
+    compute(right, format_of(problem))
+    return Exact(right, format_of(problem))
+
+
+def flops(problem: Problem) -> int:
+    return problem.batch * problem.m * problem.k
+
+
+def traffic(problem: Problem) -> int:
+    scales = math.prod(format_of(problem).scale_shape((problem.batch, problem.m, problem.k)))
+    return flops(problem) * (parse(problem.x).bits + parse(problem.out).bits) // 8 + 4 * scales
+
+
+def awkward_shapes() -> list[dict[str, int]]:
+    return [
+        {"m": 1, "k": 1},
+        {"m": 5, "k": 1076},
+        {"m": 130, "k": 320},
+        {"m": 2, "k": 40008},
+        {"m": 37, "k": 136, "batch": 3},
+    ]
