@@ -6,7 +6,11 @@
 #pragma once
 #include "sync.cuh"
 
-template <int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
+DEVICE float& as_word(float& sum) { return sum; }
+DEVICE float& as_word(int& sum) { return reinterpret_cast<float&>(sum); }
+
+// `T` is float or int; either travels as four bytes.
+template <class T, int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
   static constexpr int kWarpBytes = Strips * Count * 32 * 4;
 
   Barrier landed;
@@ -21,7 +25,7 @@ template <int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
   }
 
   // Returns whether this warp now holds the whole sums.
-  DEVICE bool reduce(float (&sums)[Strips][Count], int warp) const {
+  DEVICE bool reduce(T (&sums)[Strips][Count], int warp) const {
     int owner = warp % Blocks;
     u32 slots = inbox + warp / Blocks * (Blocks - 1) * kWarpBytes + lane_index() * 16;
     if (part != owner) {
@@ -30,10 +34,10 @@ template <int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
       u32 barrier = in_block(landed.address, owner_rank);
 #pragma unroll
       for (int i = 0; i < Strips * Count; i += 4) {
-        const float* four = &sums[i / Count][i % Count];
+        T* four = &sums[i / Count][i % Count];
         asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-                     ::"r"(target + i * 128), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
-                     : "memory");
+                     ::"r"(target + i * 128), "f"(as_word(four[0])), "f"(as_word(four[1])), "f"(as_word(four[2])),
+                     "f"(as_word(four[3])), "r"(barrier) : "memory");
       }
       return false;
     }
@@ -41,12 +45,12 @@ template <int Blocks, int Warps, int Strips, int Count> struct ClusterSum {
     for (int sender = 0; sender < Blocks - 1; ++sender) {
 #pragma unroll
       for (int i = 0; i < Strips * Count; i += 4) {
-        float4 sent;
+        T sent[4];
         asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(sent.x), "=f"(sent.y), "=f"(sent.z), "=f"(sent.w)
+                     : "=f"(as_word(sent[0])), "=f"(as_word(sent[1])), "=f"(as_word(sent[2])), "=f"(as_word(sent[3]))
                      : "r"(slots + sender * kWarpBytes + i * 128) : "memory");
-        float* four = &sums[i / Count][i % Count];
-        four[0] += sent.x, four[1] += sent.y, four[2] += sent.z, four[3] += sent.w;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i / Count][i % Count + j] += sent[j];
       }
     }
     return true;

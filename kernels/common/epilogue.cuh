@@ -1,9 +1,8 @@
-// activation(alpha * sums + bias + beta * residual), on wgmma's accumulator registers.
+// What is read beside the operands (scales, bias, residual), laid onto wgmma's accumulator registers.
 //
 // A warp holds strips of 16 rows. Of every 8 columns, lane l holds columns 2 * (l % 4) and the
 // next, in row l / 4 (registers 0 and 1) and in row l / 4 + 8 (registers 2 and 3).
 #pragma once
-#include "activation.cuh"
 #include "sync.cuh"
 
 // Where a strip starts, and the size of the matrix that it lies in.
@@ -44,25 +43,51 @@ template <class T, Access Kind> struct Addend {
   }
 };
 
-template <class Bias, class Residual, Activation Kind> struct Epilogue {
-  const Bias& bias;
-  const Residual& residual;
-  float alpha, beta;
+// An operand's scales: one in all, one a row, one for 128 terms of a row, or one for 128 terms of 128 rows.
+enum class Scaling { none, tensor, row, group, block };
 
-  template <int Cols> DEVICE void prefetch(const Strip& strip) const {
-    bias.template prefetch<Cols>(strip);
-    residual.template prefetch<Cols>(strip);
+// `Across`: the operand's rows are the accumulator's columns.
+template <Scaling Kind, bool Across> struct Scales {
+  static constexpr bool kAlongK = Kind == Scaling::group || Kind == Scaling::block;
+
+  Matrices<const float> matrices;  // [row or block of rows, block of K]
+
+  // `corner` + `offset` is a place in the strip. A run of offsets from one corner never straddles a block.
+  DEVICE const float* at(const Strip& strip, int corner, int offset, int k_block) const {
+    int start = (Across ? strip.col : strip.row) + corner, last = (Across ? strip.cols : strip.rows) - 1;
+    int row = Kind == Scaling::tensor ? 0 : Kind == Scaling::block ? min(start, last) / 128 : min(start + offset, last);
+    return matrices.at(strip.outer, strip.inner, row, k_block);
   }
 
-  template <int Cols> DEVICE void apply(float* sums, const Strip& strip) const {
+  // The factor within the main loop, and the one that can wait for the epilogue. One of them is 1.
+  DEVICE float during(const Strip& strip, int corner, int offset, int k_block) const {
+    return kAlongK ? *at(strip, corner, offset, k_block) : 1.f;
+  }
+  DEVICE float after(const Strip& strip, int offset) const {
+    return kAlongK || Kind == Scaling::none ? 1.f : *at(strip, 0, offset, 0);
+  }
+
+  template <int Count> DEVICE void prefetch(const Strip& strip, int k_block) const {
+    if constexpr (Kind != Scaling::none) {
+      constexpr int kStep = Kind == Scaling::group ? 1 : 8;  // lanes visit different sectors
 #pragma unroll
-    for (int i = 0; i < Cols / 2; i += 2) {
-      int row = lane_index() / 4 + i % 4 * 4, col = i / 4 * 8 + lane_index() % 4 * 2;
-      float* pair = sums + i;
-      pair[0] *= alpha, pair[1] *= alpha;
-      bias.add_to(pair, 1.f, strip, row, col);
-      residual.add_to(pair, beta, strip, row, col);
-      pair[0] = activate<Kind>(pair[0]), pair[1] = activate<Kind>(pair[1]);
+      for (int first = 0; first < Count; first += 32 * kStep)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(at(strip, 0, min(first + lane_index() * kStep, Count - 1), k_block)));
     }
   }
 };
+
+// values = alpha * row scale * column scale * sums + bias + beta * residual
+template <int Cols, class Sum, class RowScales, class ColScales, class Bias, class Residual>
+DEVICE void scale_and_add(float* values, const Sum* sums, const Strip& strip, float alpha, const RowScales& row_scales,
+                          const ColScales& col_scales, const Bias& bias, float beta, const Residual& residual) {
+#pragma unroll
+  for (int i = 0; i < Cols / 2; i += 2) {
+    int row = lane_index() / 4 + i % 4 * 4, col = i / 4 * 8 + lane_index() % 4 * 2;
+    float row_factor = alpha * row_scales.after(strip, row);
+    values[i] = float(sums[i]) * row_factor * col_scales.after(strip, col);
+    values[i + 1] = float(sums[i + 1]) * row_factor * col_scales.after(strip, col + 1);
+    bias.add_to(values + i, 1.f, strip, row, col);
+    residual.add_to(values + i, beta, strip, row, col);
+  }
+}

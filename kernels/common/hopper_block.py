@@ -16,6 +16,51 @@ AT_LAUNCH = {(1, 1): 248, (1, 2): 168, (2, 1): 168, (2, 2): 96, (3, 1): 128}
 AFTER_HANDOVER = {(2, 1): (40, 232), (3, 1): (32, 160)}
 
 
+class Tile(NamedTuple):
+    """In the kernel's own axes: rows come in 64s, and columns are free."""
+
+    rows: int
+    cols: int
+    out_cols: int  # half of `cols` if gated
+    out_width: int  # bytes of an element
+    promoted: bool  # it then needs a second set of accumulators, for one strip
+    cols_k_major: bool = True
+
+    @property
+    def accumulators(self) -> int:
+        return self.rows * self.cols // (128 * CONSUMERS[self.rows]) + self.promoted * self.cols // 2
+
+    def fits_registers(self, per_sm: int) -> bool:
+        """ptxas wants each single wgmma to fit in the registers at launch, whatever is handed over later."""
+        shape = CONSUMERS[self.rows], per_sm
+        at_launch = AT_LAUNCH.get(shape, 0)
+        most = AFTER_HANDOVER.get(shape, (0, at_launch))[1]
+        return self.cols // 2 + SPARE_REGISTERS <= at_launch and self.accumulators + SPARE_REGISTERS <= most
+
+    def stage_bytes(self, depth_bytes: int) -> int:
+        """A transposed operand is loaded in panels of 64."""
+        return depth_bytes * (self.rows + (self.cols if self.cols_k_major else cdiv(self.cols, 64) * 64))
+
+    def inbox_bytes(self, cluster_k: int) -> int:
+        """The partial sums that one block receives from the rest of its cluster. They reuse the stages."""
+        warps = 4 * CONSUMERS[self.rows]
+        return cdiv(warps, cluster_k) * (cluster_k - 1) * self.rows * self.cols * 4 // warps
+
+    @property
+    def chunk_line_bytes(self) -> int:
+        row_bytes = self.out_cols * self.out_width
+        return min(128, row_bytes & -row_bytes)
+
+    @property
+    def slot_bytes(self) -> int:
+        """One chunk of output for every consumer warp."""
+        return 4 * CONSUMERS[self.rows] * 16 * self.chunk_line_bytes
+
+    def most_stages(self, depth_bytes: int, per_sm: int) -> int:
+        room = SM_SHARED_BYTES // per_sm - RESERVED_BYTES - self.slot_bytes - 8
+        return room // (self.stage_bytes(depth_bytes) + 16)
+
+
 class Block(NamedTuple):
     consumers: int
     per_sm: int
@@ -30,49 +75,19 @@ class Block(NamedTuple):
         return 128 * self.consumers + (128 if self.consumer_registers else 32)
 
 
-def stage_bytes(rows: int, cols: int, depth: int, cols_k_major: bool = True) -> int:
-    """A transposed operand is loaded in panels of 64."""
-    return 2 * depth * (rows + (cols if cols_k_major else cdiv(cols, 64) * 64))
-
-
-def fits_registers(rows: int, cols: int, per_sm: int) -> bool:
-    """ptxas wants each single wgmma to fit in the registers at launch, whatever is handed over later."""
-    shape = CONSUMERS[rows], per_sm
-    at_launch = AT_LAUNCH.get(shape, 0)
-    most = AFTER_HANDOVER.get(shape, (0, at_launch))[1]
-    return cols // 2 + SPARE_REGISTERS <= at_launch and rows * cols // (128 * shape[0]) + SPARE_REGISTERS <= most
-
-
-def _chunk(rows: int, cols: int, out_width: int) -> tuple[int, int]:
-    """The columns of a chunk of output, and the bytes of one such chunk for every consumer warp."""
-    line = next(size for size in (128, 64, 32, 16) if cols * out_width % size == 0)
-    return line // out_width, 4 * CONSUMERS[rows] * 16 * line
-
-
-def inbox_bytes(rows: int, cols: int, cluster_k: int) -> int:
-    """The partial sums that one block receives from the rest of its cluster. They reuse the stages."""
-    warps = 4 * CONSUMERS[rows]
-    return cdiv(warps, cluster_k) * (cluster_k - 1) * rows * cols * 4 // warps
-
-
-def most_stages(rows: int, cols: int, stage: int, out_width: int, per_sm: int) -> int:
-    room = SM_SHARED_BYTES // per_sm - RESERVED_BYTES - _chunk(rows, cols, out_width)[1] - 8
-    return room // (stage + 16)
-
-
 @cache
-def plan_block(rows: int, cols: int, stages: int, stage: int, out_width: int) -> Block:
+def plan_block(tile: Tile, stages: int, depth_bytes: int) -> Block:
     """Two blocks share an SM where they can. What the stages leave of shared memory buffers the output."""
-    consumers = CONSUMERS[rows]
-    if not fits_registers(rows, cols, 1):
-        raise OutOfResources(f"the sums of a {rows}×{cols} tile do not fit in the registers")
-    chunk_cols, slot_bytes = _chunk(rows, cols, out_width)
-    fixed = stages * (stage + 16) + 8
+    consumers = CONSUMERS[tile.rows]
+    if not tile.fits_registers(1):
+        raise OutOfResources(f"the sums of a {tile.rows}×{tile.cols} tile do not fit in the registers")
+    chunk_cols = tile.chunk_line_bytes // tile.out_width
+    fixed = stages * (tile.stage_bytes(depth_bytes) + 16) + 8
     for per_sm in (2, 1):
         room = SM_SHARED_BYTES // per_sm - RESERVED_BYTES
-        slots = min((room - fixed) // slot_bytes, rows // (64 * consumers) * cols // chunk_cols)
-        if slots >= 1 and fits_registers(rows, cols, per_sm):
-            tight = rows * cols // (128 * consumers) + 2 * SPARE_REGISTERS > AT_LAUNCH[consumers, per_sm]
+        slots = min((room - fixed) // tile.slot_bytes, tile.rows // (64 * consumers) * tile.out_cols // chunk_cols)
+        if slots >= 1 and tile.fits_registers(per_sm):
+            tight = tile.accumulators + 2 * SPARE_REGISTERS > AT_LAUNCH[consumers, per_sm]
             producer, consumer = AFTER_HANDOVER.get((consumers, per_sm), (0, 0)) if tight else (0, 0)
-            return Block(consumers, per_sm, producer, consumer, chunk_cols, slots, fixed + slots * slot_bytes)
-    raise OutOfResources(f"it needs {fixed + slot_bytes:,} bytes of shared memory, and a block can have {room:,}")
+            return Block(consumers, per_sm, producer, consumer, chunk_cols, slots, fixed + slots * tile.slot_bytes)
+    raise OutOfResources(f"it needs {fixed + tile.slot_bytes:,} bytes of shared memory, and a block can have {room:,}")

@@ -1,6 +1,7 @@
 // Element types and their conversions. They need no CUDA header, which keeps NVRTC quick.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -8,6 +9,9 @@ using i64 = long long;
 
 struct fp16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
+struct int8 { signed char value; };
 using fp32 = float;
 
 #define DEVICE __device__ __forceinline__
@@ -46,6 +50,31 @@ template <> DEVICE u32 pack<bf16>(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Two 8-bit codes in the low half, rounded to nearest even and saturated (FP8: sm_89 onward).
+template <> DEVICE u32 pack<e4m3>(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <> DEVICE u32 pack<e5m2>(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <> DEVICE u32 pack<int8>(float low, float high) {
+  u32 pair;
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(pair) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  return pair;
+}
+
+DEVICE float to_float(int8 code) { return code.value; }
+DEVICE float to_float(e5m2 code) { return to_float(fp16{u16(code.bits << 8)}); }
+DEVICE float to_float(e4m3 code) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(code.bits)));
+  return to_float(fp16{u16(pair)});
 }
 
 // A batch of matrices with any strides, in elements. A broadcast axis has stride 0.

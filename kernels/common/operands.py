@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from workbench.core import Config, Refusal, Tiling, cdiv
-from workbench.formats import STORAGE_NAMES
+from workbench.core import Config, Problem, Refusal, Tiling, cdiv
+from workbench.formats import STORAGE_NAMES, parse
 from workbench.ops.linear import LinearArgs
 
 HEADERS = Path(__file__).parent
@@ -17,17 +17,10 @@ MAX_GRID = 2**31 - 1  # along x; the other axes end at 65535, so no kernel uses 
 def four_axes(args: LinearArgs) -> LinearArgs:
     """The same operands as [outer, inner, rows, columns], the bias broadcast like the output."""
 
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[(None,) * (4 - tensor.dim())]
-
-    out = widen(args.out)
-    return args._replace(
-        x=widen(args.x),
-        weight=widen(args.weight),
-        out=out,
-        bias=None if args.bias is None else args.bias.expand(out.shape),
-        residual=None if args.residual is None else widen(args.residual),
-    )
+    out = args.out[(None,) * (4 - args.out.dim())]
+    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
+    wide: dict[str, Any] = {name: tensor[(None,) * (4 - tensor.dim())] for name, tensor in tensors.items()}
+    return args._replace(**wide | {name: wide[name].expand(out.shape) for name in ("bias", "up_bias") if name in wide})
 
 
 def matrices(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
@@ -63,6 +56,13 @@ def require(config: Config, **valid: Any) -> None:
             raise Refusal(f"{knob} is {config[knob]}; it must be one of {', '.join(map(str, shown))}")
 
 
+def check_whole_sums(problem: Problem) -> str:
+    """Why int32 cannot hold this problem's sums; empty if it can."""
+    if parse(problem.x).is_integer and not problem.scaled_along_k and problem.k * 128 * 128 >= 2**31:
+        return f"K is {problem.k:,}, and a sum of more than 131,071 int8 products can overflow"
+    return ""
+
+
 def grid(blocks: int) -> tuple[int]:
     if blocks > MAX_GRID:
         raise Refusal(f"it would need {blocks:,} blocks, and a grid holds {MAX_GRID:,}")
@@ -78,5 +78,5 @@ def tiling(args: LinearArgs, block_m: int, block_n: int, splits: int = 1, cluste
     return Tiling(
         tiles=count * rows * cols * math.prod(cluster) * splits,
         padding=1 - m * n / (rows * span_m * cols * span_n),
-        loaded_bytes=count * (m * cols + n * rows) * k * args.x.element_size(),
+        loaded_bytes=count * (m * cols + n * rows * (1 + (args.up is not None))) * k * args.x.element_size(),
     )

@@ -35,8 +35,10 @@ template <int Stages, int Sharers> struct Pipeline {
   // Consumers.
   DEVICE void wait_until_full() const { full(stage).wait(phase); }
 
-  DEVICE void release_previous() const {
-    Barrier barrier = empty(stage == 0 ? Stages - 1 : stage - 1);
+  DEVICE u32 previous() const { return stage == 0 ? Stages - 1 : stage - 1; }
+
+  DEVICE void release(u32 index) const {
+    Barrier barrier = empty(index);
     if (lane_index() >= Sharers) return;
     if constexpr (Sharers == 1) barrier.arrive();
     else barrier.arrive_in_block(first_sharer + lane_index());

@@ -1,7 +1,7 @@
 """Copies operands that a kernel cannot read well in place into aligned, K-contiguous scratch.
 
 A tile is read along whichever axis is contiguous and written along K, so the same kernel realigns and
-transposes. Both operands go in one launch.
+transposes. Two operands go in one launch.
 """
 
 import math
@@ -30,7 +30,7 @@ def copy_tile(
     terms = (tile % across).to(tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
     matrix = tile // across // down
     outer, inner = matrix // inner_batch, matrix % inner_batch
-    values = tl.load(pointers(source, outer, inner, rows, terms), mask=(rows < count) & (terms < k), other=0.0)
+    values = tl.load(pointers(source, outer, inner, rows, terms), mask=(rows < count) & (terms < k), other=0)
     # Filling the padding too lets every store be 16 bytes wide.
     tl.store(pointers(target, outer, inner, rows, terms), values, mask=(rows < count) & (terms < padded_k))
 
@@ -49,7 +49,11 @@ def repack_tiles(
         copy_tile(second_source, second_target, second_sizes, tile - first_tiles, ROWS, TERMS)
 
 
-ROWS, TERMS = 32, 64
+ROWS = 32
+
+
+def _terms(tensor: torch.Tensor) -> int:
+    return 128 if tensor.element_size() == 1 else 64
 
 
 def _job(source: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...], int]:
@@ -58,18 +62,20 @@ def _job(source: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...], int]:
     # Rows that start on a cache line load fastest; short ones are not worth that padding.
     padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
     target = source.new_empty((*batch, count, padded_k))
-    job = matrices(source), matrices(target), (batch[1], count, k, padded_k)
-    return target[..., :k], job, math.prod(batch) * cdiv(count, ROWS) * cdiv(k, TERMS)
+    # Triton cannot make an FP8 zero from an integer, and a copy needs only the bytes.
+    moved = (tensor.view(torch.int8) if tensor.element_size() == 1 else tensor for tensor in (source, target))
+    job = *map(matrices, moved), (batch[1], count, k, padded_k)
+    return target[..., :k], job, math.prod(batch) * cdiv(count, ROWS) * cdiv(k, _terms(source))
 
 
 def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[torch.Tensor, bool]], list[Launch]]:
-    """x and the weight as TMA can address them, and the launch, if any, that must come first.
+    """x and the weights as TMA can address them, and the launches, if any, that must come first.
 
     Each comes with whether K is its contiguous axis. If it is not, which only `transposed_too` allows,
     the view is [..., K, rows].
     """
     operands, jobs, tiles = [], [], []
-    for tensor in (args.x, args.weight):
+    for tensor in (args.x, args.weight, *([] if args.up is None else [args.up])):
         view, k_major = addressable(tensor), True
         if view is None and transposed_too:
             view, k_major = addressable(tensor.mT), False
@@ -80,9 +86,10 @@ def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[
             tiles.append(count)
         assert view is not None
         operands.append((view, k_major))
-    if not jobs:
-        return operands, []
-    overlap = args.machine.arch >= 90
-    constants = {"ROWS": ROWS, "TERMS": TERMS, "OVERLAP": overlap}
-    values = (*jobs[0], *(jobs[1] if len(jobs) > 1 else [None] * 3), tiles[0])
-    return operands, [Launch(repack_tiles, grid(sum(tiles)), values, constants, overlap=overlap)]
+    overlap, launches = args.machine.arch >= 90, []
+    constants = {"ROWS": ROWS, "TERMS": _terms(args.x), "OVERLAP": overlap}
+    for first in range(0, len(jobs), 2):
+        second = jobs[first + 1] if first + 1 < len(jobs) else (None,) * 3
+        values = (*jobs[first], *second, tiles[first])
+        launches.append(Launch(repack_tiles, grid(sum(tiles[first : first + 2])), values, constants, overlap=overlap))
+    return operands, launches

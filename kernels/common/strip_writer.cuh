@@ -53,6 +53,14 @@ template <class T, int Cols, int Slots, bool Transposed, bool ByTma> struct Stri
           u32 target = chunk + offset(lane / 4 + i / 2 * 8, col + lane % 4 * 2 + i % 2);
           asm volatile("st.shared.f32 [%0], %1;" ::"r"(target), "f"(four[i]) : "memory");
         }
+      } else if constexpr (sizeof(T) == 1) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          u32 target = chunk + offset(lane / 4 + i / 2 * 8, col + lane % 4 * 2 + i % 2);
+          u32 pair = pack<T>(four[i & 2], four[i | 1]);
+          if (Transposed) asm volatile("st.shared.u8 [%0], %1;" ::"r"(target), "r"(pair >> i % 2 * 8) : "memory");
+          else if (i % 2 == 0) asm volatile("st.shared.u16 [%0], %1;" ::"r"(target), "h"(u16(pair)) : "memory");
+        }
       } else {
         // Two 8x8 blocks; each of the first 16 lanes names one 16-byte line of them.
         u32 upper = pack<T>(four[0], four[1]), lower = pack<T>(four[2], four[3]);

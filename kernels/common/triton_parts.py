@@ -38,6 +38,16 @@ def times_sigmoid(values: tl.tensor, gate: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def block_scales(
+    scales: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, count: tl.tensor, term: tl.tensor,
+    BLOCK_ROWS: tl.constexpr, BLOCK_TERMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The scale of each row at this term. A block size of 0 spans its whole axis, whose stride is then 0."""
+    down, across = rows // max(BLOCK_ROWS, 1), tl.cast(term // max(BLOCK_TERMS, 1), tl.int64)
+    return tl.load(pointers(scales, outer, inner, down, across), mask=rows < count, other=0.0)
+
+
+@triton.jit
 def finish(
     sums: tl.tensor, bias: tl.tuple, residual: tl.tuple, alpha: tl.tensor, beta: tl.tensor, outer: tl.tensor,
     inner: tl.tensor, rows: tl.tensor, cols: tl.tensor, m: tl.tensor, n: tl.tensor,

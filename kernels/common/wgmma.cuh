@@ -10,32 +10,37 @@ template <int Pending> DEVICE void wgmma_wait() {
 }
 
 // Stops the compiler from moving uses of the accumulators across a wait.
-template <int Strips, int Count> DEVICE void pin(float (&sums)[Strips][Count]) {
+DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+template <class T, int Count> DEVICE void pin(T (&sums)[Count]) {
 #pragma unroll
-  for (int i = 0; i < Strips * Count; ++i) asm volatile("" : "+f"(sums[i / Count][i % Count])::"memory");
+  for (int i = 0; i < Count; ++i) pin(sums[i]);
 }
 
 // One stage of an operand: `Extent` rows by `Depth` terms of K, kept as panels of swizzled 128-byte
 // lines. Lines run along K if `KMajor`, else along the rows, as they do in global memory.
 // Each of the `Sharers` blocks that need this tile loads its share of every panel for all of them.
-template <class T, int Extent, int Depth, bool KMajor, int Sharers> struct OperandTile {
+// With two `Halves`, the later half of the rows comes from a second matrix.
+template <class T, int Extent, int Depth, bool KMajor, int Sharers, int Halves = 1> struct OperandTile {
   static constexpr int kLine = 128 / sizeof(T);
   static constexpr int kPanels = ceil_div(KMajor ? Depth : Extent, kLine);
   static constexpr int kLines = KMajor ? Extent : Depth;
   static constexpr int kPanelBytes = kLines * 128;
   static constexpr int kBytes = kPanels * kPanelBytes;
-  static constexpr int kShare = kLines / Sharers;
+  static constexpr int kShare = kLines / Halves / Sharers;
 
-  const TensorMap& map;
+  const TensorMap* maps[Halves];
   int row, inner, outer;
   int sharer;
   u16 sharer_ranks;
 
   DEVICE void load(int k, u32 tile, Barrier landed) const {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int box = 0; box < kPanels * Halves; ++box) {
+      int panel = box / Halves, half = box % Halves;
+      const TensorMap& map = *maps[half];
       Corner corner{(KMajor ? k : row) + panel * kLine, (KMajor ? row : k) + sharer * kShare, inner, outer};
-      u32 target = tile + panel * kPanelBytes + sharer * kShare * 128;
+      u32 target = tile + panel * kPanelBytes + (half * Sharers + sharer) * kShare * 128;
       if constexpr (Sharers == 1) map.load(corner, target, landed);
       else map.multicast(corner, target, landed, sharer_ranks);
     }

@@ -2,20 +2,25 @@
 
 from functools import cache
 
-PTX_TYPES = {"fp16": "f16", "bf16": "bf16"}
+PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "e4m3": "e4m3", "e5m2": "e5m2", "int8": "s8"}
 
 
 @cache
-def instruction_header(element: str, cols: int) -> tuple[str, str]:
-    count, kind = cols // 2, PTX_TYPES[element]
+def instruction_header(a_element: str, b_element: str, cols: int) -> tuple[str, str]:
+    count = cols // 2
+    sum_type, constraint, ptx_sum = ("int", "r", "s32") if a_element == "int8" else ("float", "f", "f32")
+    # After the operands: whether to add, then for floats the signs, and for 16 bits whether each is transposed.
+    terms, tail = 32, "" if a_element == "int8" else ", 1, 1"
+    if a_element in ("fp16", "bf16"):
+        terms, tail = 16, f", 1, 1, %{count + 3}, %{count + 4}"
     registers = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    text = f"""// sums += A * B^T, for 64 x {cols} x 16.
-template <int TransposeA, int TransposeB> DEVICE void wgmma(float (&sums)[{count}], u64 a, u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{kind}.{kind}"
-               " {{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, %{count + 2}, %{count + 3};"
+    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    text = f"""// sums (+)= A * B^T, for 64 x {cols} x {terms}.
+template <int Add, int TransposeA, int TransposeB> DEVICE void wgmma({sum_type} (&sums)[{count}], u64 a, u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k{terms}.{ptx_sum}.{PTX_TYPES[a_element]}.{PTX_TYPES[b_element]}"
+               " {{{registers}}}, %{count}, %{count + 1}, %{count + 2}{tail};"
                : {sums}
-               : "l"(a), "l"(b), "n"(TransposeA), "n"(TransposeB));
+               : "l"(a), "l"(b), "n"(Add), "n"(TransposeA), "n"(TransposeB));
 }}
 """
     return "wgmma_instruction.cuh", text

@@ -11,23 +11,12 @@ from statistics import median
 from typing import NamedTuple
 
 from workbench.core import Config, Machine, Problem, Trial, cdiv
-from workbench.formats import DTYPES
+from workbench.formats import parse
 
-from ..common.hopper_block import CONSUMERS, plan_block, stage_bytes
+from ..common.hopper_block import plan_block
+from .hopper_knobs import Knobs, tile_of
 
 H100_GBS = 3352
-
-
-class Knobs(NamedTuple):
-    block_m: int
-    block_n: int
-    block_k: int
-    stages: int
-    swap: int
-    cluster_m: int
-    cluster_n: int
-    cluster_k: int
-    split_k: int
 
 
 class Coefficients(NamedTuple):
@@ -38,6 +27,10 @@ class Coefficients(NamedTuple):
     missing_line: float = 0.871  # a line outside the matrix
     issue: float = 45.3
     barrier: float = 9.47  # once a stage
+    promote_wait: float = 100.0  # for a strip's sums, before they can be added in fp32
+    promote_col: float = 0.6
+    scale_col: float = 0.2
+    promote_share: float = 0.1  # of all that, what other warpgroups' work does not hide
     latency: float = 1440.0  # of a load, hidden by the stages in flight
     multicast: float = 49.9
     power: float = 0.178  # a line from L2 costs energy, and so clock speed
@@ -72,9 +65,11 @@ def clusters_at_once(size: int, sms: int) -> int:
 def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
     m, n, k = problem.mnk
     block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k = knobs
-    rows, cols = (block_n, block_m) if swap else (block_m, block_n)
-    width, out_width = DTYPES[problem.x].itemsize, 4 if split_k > 1 else DTYPES[problem.out].itemsize
-    block = plan_block(rows, cols, stages, stage_bytes(rows, cols, block_k), out_width)
+    tile = tile_of(problem, block_m, block_n, swap, split_k > 1)._replace(cols_k_major=True)
+    rows, cols, out_width, width = tile.rows, tile.cols, tile.out_width, parse(problem.x).bits // 8
+    block = plan_block(tile, stages, block_k * width)
+    if problem.gated:
+        n, block_n = 2 * n, 2 * block_n
     tiles_m, tiles_n = cdiv(m, block_m * cluster_m) * cluster_m, cdiv(n, block_n * cluster_n) * cluster_n
     tiles = problem.batch * tiles_m * tiles_n * cluster_k * split_k
     cluster = cluster_m * cluster_n * cluster_k
@@ -86,21 +81,23 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     lines = min(block_m, m) / cluster_n + min(block_n, n) / cluster_m
     missing = (tiles_m * block_m - m) * (tiles_m * cluster_n > 1) / cluster_n
     missing = max(missing, (tiles_n * block_n - n) * (tiles_n * cluster_m > 1) / cluster_m)
+    promotion = tile.promoted * (c.promote_wait + c.promote_col * cols) + problem.scaled_along_k * c.scale_col * cols
     units = (
         rows * cols / 32,
         c.shared_read * rows / 64 * (64 + cols) + c.shared_write * (min(block_m, m) + min(block_n, n)),
         c.l2_line * lines + c.missing_line * missing / waves,
-        (c.issue + c.barrier / steps_per_stage + cols * 2 * rows / 64 / CONSUMERS[rows]) / together,
+        (c.issue + c.barrier / steps_per_stage + rows / 64 / block.consumers * (cols * 2 + promotion)) / together,
         c.latency / ((stages - 1) * steps_per_stage * together),
     )
     step = sum(clocks**8 for clocks in units) ** 0.125 + c.power * lines + c.multicast * (cluster_m * cluster_n > 1)
+    step += c.promote_share * promotion * rows / 64
     per_output = c.output * out_width / 2 + c.swapped_output * swap + c.unaligned_output * (n % 8 > 0 and split_k == 1)
-    busy = waves * (steps * step + (c.tile + rows * cols * per_output) / together) / c.mhz
+    busy = waves * (steps * step + (c.tile + rows * tile.out_cols * per_output) / together) / c.mhz
     busy *= 1 + c.crowding * (block.per_sm > 1)
 
     # An operand that several clusters read is, in part, fetched by both halves of L2.
     x_again, weight_again = m * (1 - cluster_n / tiles_n), n * (1 - cluster_m / tiles_m)
-    operands = problem.batch * ((m + n) * k * width + m * n * DTYPES[problem.out].itemsize)
+    operands = problem.batch * ((m + n) * k * width + m * problem.n * parse(problem.out).bits // 8)
     gbs = c.gbs * (machine.bandwidth_gbs or H100_GBS) / H100_GBS
     reread = problem.batch * (x_again + weight_again) * k * width
     memory = (operands * (1 + c.short_burst / steps_per_stage) + c.reread * reread) / gbs / 1e3
@@ -112,12 +109,8 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     return float((busy**c.sharpness + memory**c.sharpness) ** (1 / c.sharpness) + fixed)
 
 
-def _knobs(config: Config) -> Knobs:
-    return Knobs(*(config[knob] for knob in Knobs._fields))
-
-
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
-    return microseconds(problem, machine, _knobs(config))
+    return microseconds(problem, machine, Knobs.of(config))
 
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
@@ -133,7 +126,9 @@ def fit(trials: Sequence[Trial]) -> Coefficients:
         # Going by the ratio to the peer takes out the drift of the clock.
         peer_us = median(trial.peer_us or 0 for trial in sweep)
         times = [peer_us / (trial.speedup or 1) for trial in sweep]
-        samples.append([(t, _knobs(t.config), us, (min(times) / us) ** 2) for t, us in zip(sweep, times, strict=True)])
+        samples.append(
+            [(t, Knobs.of(t.config), us, (min(times) / us) ** 2) for t, us in zip(sweep, times, strict=True)]
+        )
 
     def residuals(logs: Sequence[float]) -> list[float]:
         c = Coefficients(*map(math.exp, logs))

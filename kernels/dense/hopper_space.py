@@ -5,29 +5,35 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from workbench.core import Machine, Problem, Space, cdiv
-from workbench.formats import DTYPES
+from workbench.formats import parse
 
-from ..common.hopper_block import CONSUMERS, fits_registers, inbox_bytes, most_stages, stage_bytes
-from .hopper_model import Knobs, clusters_at_once, microseconds
+from ..common.hopper_block import CONSUMERS, Tile
+from .hopper_knobs import MAX_CLUSTER, Knobs, can_use_workspace, tile_fault, tile_of
+from .hopper_model import clusters_at_once, microseconds
 
 LIKELIEST = 64  # beside these, the space keeps the best of every tile, so that a map of tiles has no holes
-MAX_CLUSTER = 8
 
 
-def _tiles(m: int, n: int) -> Iterator[tuple[int, int, int]]:
+def _tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
     """block_m, block_n and swap. A width is left out if a smaller one needs no more tiles."""
-    for swap, (along_rows, along_cols) in enumerate([(m, n), (n, m)]):
-        for rows, cols in itertools.product(CONSUMERS, (8, 24, 40, *range(16, 257, 16))):
-            narrower = cols - (8 if cols <= 48 else 16)
-            tight = not narrower or cdiv(along_cols, cols) < cdiv(along_cols, narrower) or cols in (64, 128, 256)
-            sensible = min(along_cols, 32) <= 2 * cols and cols < 2 * along_cols + 8 and rows - 64 < along_rows
-            if tight and sensible and fits_registers(rows, cols, 1):
-                yield (cols, rows, 1) if swap else (rows, cols, 0)
+    fine = 8 if problem.gated else 16
+    for swap, (along_rows, along_cols) in enumerate([(problem.m, problem.n), (problem.n, problem.m)]):
+        for rows, cols in itertools.product(CONSUMERS, sorted({8, 24, 40, *range(fine, 257, fine)})):
+            narrower = cols - (8 if cols <= 48 else fine)
+            tight = (
+                not narrower or cdiv(along_cols, cols) < cdiv(along_cols, narrower) or cols in (16, 32, 64, 128, 256)
+            )
+            sensible = min(along_cols, 32) <= 2 * cols and cols < 2 * along_cols + 15 and rows - 64 < along_rows
+            block_m, block_n = (cols, rows) if swap else (rows, cols)
+            if tight and sensible:
+                tile = tile_of(problem, block_m, block_n, swap, False)
+                if tile.fits_registers(1) and not tile_fault(problem, tile, swap):
+                    yield block_m, block_n, swap
 
 
-def _splits(tiles: int, k: int, sms: int) -> list[tuple[int, int]]:
+def _splits(tiles: int, k_bytes: int, sms: int) -> list[tuple[int, int]]:
     """cluster_k and split_k that about fill the card, with one block or two on each SM."""
-    most = min(cdiv(k, 256), 256)
+    most = min(cdiv(k_bytes, 512), 256)
     splits = {(1, 1)}
     for per_sm in (1, 2):
         fitting = [
@@ -40,37 +46,36 @@ def _splits(tiles: int, k: int, sms: int) -> list[tuple[int, int]]:
 
 
 @cache
-def _pipelines(rows: int, cols: int, cols_k_major: bool, out_width: int, cluster_k: int) -> list[tuple[int, int]]:
-    """block_k and stages: the deepest, one less for more room to buffer output, and the deepest of two blocks."""
+def _pipelines(tile: Tile, cluster_k: int) -> list[tuple[int, int]]:
+    """Bytes of K a stage, and stages: the deepest, one less to buffer more output, and the deepest for two blocks."""
     found = []
-    for block_k in (depth for depth in (64, 128, 256) if depth == 64 or depth * (rows + cols) <= 128 * 192):
-        stage = stage_bytes(rows, cols, block_k, cols_k_major)
-        deepest = min(most_stages(rows, cols, stage, out_width, 1), 1024 // block_k)
-        depths = {deepest, deepest - (rows * cols >= 128 * 128)}
-        if fits_registers(rows, cols, 2):
-            depths.add(min(most_stages(rows, cols, stage, out_width, 2), 768 // block_k))
-        fewest = max(3, cdiv(inbox_bytes(rows, cols, cluster_k), stage))
-        found += [(block_k, stages) for stages in sorted(depths, reverse=True) if stages >= fewest]
+    for depth in (depth for depth in (128, 256, 512) if depth == 128 or depth * (tile.rows + tile.cols) <= 48 * 1024):
+        deepest = min(tile.most_stages(depth, 1), 2048 // depth)
+        counts = {deepest, deepest - (tile.rows * tile.cols >= 128 * 128)}
+        if tile.fits_registers(2):
+            counts.add(min(tile.most_stages(depth, 2), 1536 // depth))
+        fewest = max(3, cdiv(tile.inbox_bytes(cluster_k), tile.stage_bytes(depth)))
+        found += [(depth, stages) for stages in sorted(counts, reverse=True) if stages >= fewest]
     return found
 
 
 def _variants(problem: Problem, machine: Machine, block_m: int, block_n: int, swap: int) -> Iterator[Knobs]:
-    rows, cols = (block_n, block_m) if swap else (block_m, block_n)
-    cols_k_major = problem.layout[0] == "n" if swap else problem.layout[1] == "t"
+    width, cols = parse(problem.x).bits // 8, block_m if swap else block_n
     tiles_m, tiles_n = cdiv(problem.m, block_m), cdiv(problem.n, block_n)
     clusters = [(1, 1)]
     if cols % 16 == 0:
         clusters += [(2, 1)] * (tiles_m > 1) + [(1, 2)] * (tiles_n > 1 and problem.m >= 32)
-    for cluster_k, split_k in _splits(problem.batch * tiles_m * tiles_n, problem.k, machine.sms):
-        out_width = 4 if split_k > 1 else DTYPES[problem.out].itemsize
-        for block_k, stages in _pipelines(rows, cols, cols_k_major, out_width, cluster_k):
+    for cluster_k, split_k in _splits(problem.batch * tiles_m * tiles_n, problem.k * width, machine.sms):
+        if split_k > 1 and not can_use_workspace(problem):
+            continue
+        for depth, stages in _pipelines(tile_of(problem, block_m, block_n, swap, split_k > 1), cluster_k):
             for cluster_m, cluster_n in clusters if cluster_k == 1 else clusters[:1]:
-                yield Knobs(block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k)
+                yield Knobs(block_m, block_n, depth // width, stages, swap, cluster_m, cluster_n, cluster_k, split_k)
 
 
 @lru_cache(maxsize=256)
 def space(problem: Problem, machine: Machine) -> Space:
-    every = [knobs for tile in _tiles(problem.m, problem.n) for knobs in _variants(problem, machine, *tile)]
+    every = [knobs for tile in _tiles(problem) for knobs in _variants(problem, machine, *tile)]
     every.sort(key=lambda knobs: microseconds(problem, machine, knobs))
     best_of_tile = {knobs[:2]: knobs for knobs in reversed(every)}
     kept = (knobs for place, knobs in enumerate(every) if place < LIKELIEST or best_of_tile[knobs[:2]] is knobs)

@@ -1,12 +1,13 @@
 """The knobs that both Triton kernels have, and the order in which to try them."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import triton
 
 from workbench.core import Config, Machine, Problem, Space, cdiv
-from workbench.formats import DTYPES
+from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
 from ..common.operands import require
@@ -18,6 +19,11 @@ SIDES = (16, 32, 64, 128, 256)
 def check(config: Config) -> None:
     require(config, block_m=SIDES, block_n=SIDES, block_k=SIDES)
     require(config, num_warps=(1, 2, 4, 8, 16), num_stages=range(1, 17), split_k=SPLITS)
+
+
+def deepest_step(problem: Problem) -> int:
+    """The most terms that 8-bit codes may sum before a scale changes, or FP8 must move into fp32."""
+    return math.gcd(128, parse(problem.x).block_cols, parse(problem.weight).block_cols)
 
 
 def constants(problem: Problem, args: LinearArgs, config: Config) -> dict[str, Any]:
@@ -35,10 +41,10 @@ def constants(problem: Problem, args: LinearArgs, config: Config) -> dict[str, A
 
 def _cost(problem: Problem, machine: Machine, config: Config) -> tuple[bool, float]:
     """A rough count of one SM's clocks, enough to order by. What cannot fit goes last."""
-    width, area = DTYPES[problem.x].itemsize, config.block_m * config.block_n
-    stage = (config.block_m + config.block_n) * config.block_k * width
+    width, area = parse(problem.x).bits // 8, config.block_m * config.block_n * (1 + problem.gated)
+    stage = (config.block_m + config.block_n * (1 + problem.gated)) * config.block_k * width
     too_big = config.num_stages * stage + area * 2 * (machine.arch == 90) > machine.shared_bytes_per_block()
-    too_big |= area > (128 * 256 if machine.arch == 90 and problem.x != "fp32" else 128 * 128)
+    too_big |= area * (1 + problem.promoted) > (128 * 256 if machine.arch == 90 and problem.x != "fp32" else 128 * 128)
     tiles = problem.batch * cdiv(problem.m, config.block_m) * cdiv(problem.n, config.block_n) * config.split_k
     rate = machine.architecture.fp32_flops if problem.x == "fp32" else machine.architecture.tensor_flops * 2 / width
     step = max(2 * area * config.block_k / rate + stage / 200, stage / 32, 1000 / config.num_stages)
@@ -53,6 +59,8 @@ def _sides(size: int) -> Iterable[int]:
 
 def space(problem: Problem, machine: Machine) -> Space:
     depth = {"fp32": 16, "tf32": 32}.get(problem.x, 64 if machine.architecture.shared_kib > 128 else 32)
+    if parse(problem.x).quantized:
+        depth = deepest_step(problem)
     configs: list[Config] = []
     for block_m in _sides(problem.m):
         for block_n in _sides(problem.n):
@@ -62,9 +70,9 @@ def space(problem: Problem, machine: Machine) -> Space:
             configs += Space(
                 block_m=block_m,
                 block_n=block_n,
-                block_k=[depth, 2 * depth] if area <= 64 * 64 else depth,
-                num_warps=8 if area >= 128 * 128 else 4,
+                block_k=[depth, 2 * depth] if area <= 64 * 64 and not problem.promoted else depth,
+                num_warps=8 if area * (1 + problem.gated) >= 128 * 128 else 4,
                 num_stages=[3, 5] if area < 128 * 256 else [3, 4],
-                split_k=[1, max(fill, 1)],
+                split_k=1 if problem.gated else [1, max(fill, 1)],
             )
     return Space.of(sorted(configs, key=lambda config: _cost(problem, machine, config)))

@@ -13,7 +13,7 @@ from workbench.tuning.session import current_choice
 from .test_hopper import CONFIGS
 
 HOPPER = chip_machine("sm_90")
-OURS = [kernel for kernel in catalog().values() if not kernel.peer]
+OURS = [kernel for kernel in catalog().values() if not kernel.peer and "linear" in kernel.ops]
 RAGGED = {"m": 130, "n": 77, "k": 4099, "bias": True, "residual": True, "activation": "gelu_tanh"}
 
 
@@ -75,3 +75,36 @@ def test_a_bad_configuration_is_refused_with_its_reason(config, message):
 def test_missing_knobs_are_filled_in_so_that_the_given_ones_can_run():
     config = current_choice(wb.Problem(1024, 1024, 1024), HOPPER, "cuda_hopper", Config(cluster_k=8)).config
     assert (config.cluster_m, config.cluster_n, config.cluster_k) == (1, 1, 8)
+
+
+@pytest.mark.parametrize(("element", "instruction"), [("e4m3/row", "QGMMA"), ("int8/row", "IGMMA")])
+def test_8_bit_products_use_their_own_tensor_core_instructions(element, instruction):
+    (made,) = compile_all(wb.Problem(4096, 4096, 4096, element), catalog()["cuda_hopper"], HOPPER)
+    assert instruction in binary.dump(made.cubin, "-sass")
+    assert made.spill_bytes == 0
+
+
+@pytest.mark.parametrize("kernel", ["cuda_hopper", "triton_portable"])
+def test_block_scales_and_a_gate_with_fp8_output_compile(kernel):
+    problem = wb.Problem(130, 77, 4099, "e4m3/g128", "e4m3/128x128", op="gated_linear", out="e4m3", bias=True)
+    assert compile_all(problem, catalog()[kernel], HOPPER)
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90", "sm_120"])
+@pytest.mark.parametrize("kernel", ["cuda_groups", "triton_blocks"])
+def test_the_quantizers_compile(kernel, chip):
+    form = "int8/g128" if chip == "sm_80" else "e4m3/row"
+    for problem in (wb.Problem(m=64, k=512, op="quantize", out=form), wb.Problem(m=64, k=512, op="dequantize", x=form)):
+        assert compile_all(problem, catalog()[kernel], chip_machine(chip))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "config", "message"),
+    [
+        ("triton_portable", {"block_k": 256}, "block_k is 256; it must be one of 32, 64, 128"),
+        ("cuda_hopper", {"block_m": 128, "block_n": 96, "swap": 0}, "straddle the blocks of 128"),
+    ],
+)
+def test_a_tile_that_would_cross_a_scale_is_refused(kernel, config, message):
+    with pytest.raises(ValueError, match=message):
+        wb.resources(wb.Problem(256, 256, 640, "e4m3/g128", "e4m3/128x128"), kernel, config)

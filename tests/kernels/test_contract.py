@@ -6,41 +6,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-import triton
 
 import workbench as wb
 from tests.support.cases import LAYOUTS, Case, assert_right
-from tests.support.interpreter import SMALL_HOPPER, interpreted
+from tests.support.targets import targets
 from workbench.core.machine import machine_of
 from workbench.core.problem import ACTIVATIONS
-from workbench.measure.bench import launches_of
-from workbench.measure.catalog import catalog
+from workbench.formats import DTYPES
 from workbench.ops import linear
-from workbench.tuning.session import current_choice
 
 SAMPLE = wb.Problem(64, 64, 64, "fp16")
 
 
-def is_triton(kernel):
-    if kernel.refusal(SAMPLE, SMALL_HOPPER):
-        return False
-    launches = launches_of(SAMPLE, current_choice(SAMPLE, SMALL_HOPPER, kernel), SMALL_HOPPER)
-    return all(isinstance(launch.function, triton.JITFunction) for launch in launches)
-
-
-def targets():
-    """Each kernel wherever it can run. cuBLAS rounds more than once, and has its own test."""
-    for kernel in catalog().values():
-        if not kernel.refusal(SAMPLE, machine_of("cpu")):
-            yield pytest.param((kernel, "cpu"), id=kernel.name)
-        elif not kernel.peer:
-            mark = pytest.mark.gpu if 80 in kernel.archs else pytest.mark.hopper
-            yield pytest.param((kernel, "cuda"), id=kernel.name, marks=mark)
-        if is_triton(kernel):
-            yield pytest.param((interpreted(kernel), "cpu"), id=f"{kernel.name}-interpreted")
-
-
-@pytest.fixture(params=list(targets()))
+@pytest.fixture(params=targets(SAMPLE))
 def target(request):
     return request.param
 
@@ -65,7 +43,8 @@ def awkward_cases():
 @pytest.mark.parametrize(("index", "case"), list(enumerate(awkward_cases())), ids=str)
 def test_awkward_shapes_and_layouts(target, index, case):
     kernel, device = target
-    replace(case, element=kernel.formats[index % len(kernel.formats)]).check(kernel, device)
+    elements = [name for name in kernel.formats if name in DTYPES]
+    replace(case, element=elements[index % len(elements)]).check(kernel, device)
 
 
 @pytest.mark.parametrize("shape", [(5, 200, 1500), (300, 520, 136)])

@@ -16,6 +16,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from workbench.backends.triton_compiler import TYPES
 from workbench.core import Launch, Machine, TensorMap
 from workbench.core.kernel import ANYWHERE
 
@@ -23,20 +24,22 @@ from workbench.core.kernel import ANYWHERE
 SMALL_HOPPER = Machine("interpreter", 90, sms=3)
 
 Builder = interpreter.InterpreterBuilder
-plain_cast, plain_dot, plain_tensor_patch = Builder.cast_impl, Builder.create_dot, interpreter._patch_lang_tensor
+plain_dot, plain_tensor_patch = Builder.create_dot, interpreter._patch_lang_tensor
+TORCH_TYPES = {name: dtype for dtype, name in TYPES.items()}
 
 
-def cast(builder, source, target):
-    if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
-        rounded = torch.tensor(np.array(source.data)).bfloat16()
-        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-    if (source.dtype.scalar, target.scalar) == (tl.bfloat16, tl.float32):
-        return interpreter.TensorHandle((source.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-    return plain_cast(builder, source, target)
+def convert_float(data, source, target, rounding):
+    """As the card does it: to the nearest even, and FP8 saturates."""
+    values = torch.tensor(np.array(data).reshape(-1).view(np.uint8)).view(TORCH_TYPES[source.name]).float()
+    largest = torch.finfo(TORCH_TYPES[target.name]).max if target.is_fp8() else torch.inf
+    converted = values.clamp(-largest, largest).to(TORCH_TYPES[target.name])
+    return converted.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
 
 
 def dot(builder, a, b, *rest):
-    return plain_dot(builder, cast(builder, a, tl.float32), cast(builder, b, tl.float32), *rest)
+    if not a.dtype.scalar.is_int():
+        a, b = (builder.create_fp_to_fp(value, tl.float32, None) for value in (a, b))
+    return plain_dot(builder, a, b, *rest)
 
 
 def patch_tensor(tensor_class, scope):
@@ -61,7 +64,7 @@ def interpret(launch, *values):
     ]
     with ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, mended in [
-            (Builder, "cast_impl", cast),
+            (interpreter, "_convert_float", convert_float),
             (Builder, "create_dot", dot),
             (interpreter, "_patch_lang_tensor", patch_tensor),
             (triton.JITFunction, "__call__", call_device_function),
@@ -83,4 +86,10 @@ def interpreted(kernel):
         ]
 
     build.__name__ = f"interpreted_{kernel.name}"
-    return replace(kernel, build=build, archs=ANYWHERE, configs=lambda problem, _: kernel.space(problem, SMALL_HOPPER))
+    return replace(
+        kernel,
+        build=build,
+        archs=ANYWHERE,
+        configs=lambda problem, _: kernel.space(problem, SMALL_HOPPER),
+        declines=lambda problem, _: kernel.refusal(problem, SMALL_HOPPER),
+    )

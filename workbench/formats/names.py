@@ -31,8 +31,9 @@ STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in ("fp32", "fp16", "bf16",
 WHOLE_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
 NAMED_BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 VALID = (
-    "fp32, tf32, fp16, bf16, mxfp8, mxfp4, nvfp4, or element[/block][/asym] with the element e4m3 (or fp8), e5m2, int8, "
-    "int4, int3 or int2, the block tensor, row, column, g128 (any length) or 128x128 (any sizes), and /asym for integers"
+    "fp32, tf32, fp16, bf16, mxfp8, mxfp4, nvfp4, or element[/block][/asym] with the element e4m3 (or fp8), "
+    "e5m2, int8, int4, int3 or int2, the block tensor, row, column, g128 (any length) or 128x128 (any sizes), "
+    "and /asym for integers"
 )
 
 

@@ -78,7 +78,10 @@ def _encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float) -> 
 def _decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
     if form.element != "e2m1":
         return codes.float()
-    return torch.tensor(E2M1_VALUES + tuple(-value for value in E2M1_VALUES), device=codes.device)[codes.int()]
+    # E2M1_VALUES by arithmetic: a table's copy to the GPU cannot be captured in a graph.
+    index = (codes & 7).float()
+    size = index / 2 + (index - 4).relu() / 2 + (index - 6).relu()
+    return torch.where(codes >= 8, -size, size)
 
 
 def _dynamic_scales(finite: torch.Tensor, form: Format, rule: Rule) -> tuple[torch.Tensor, torch.Tensor | None]:

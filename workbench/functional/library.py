@@ -24,7 +24,7 @@ def fused_product(
     knobs: str | None,
     values: list[int] | None,
 ) -> torch.Tensor:
-    """A quantized or gated product, of the tensors in `checks.FIELDS`. It has no gradient: backward raises."""
+    """A quantized or gated product, of the tensors in `checks.FIELDS`. It has no gradient."""
     x_format, _, weight_format = formats.partition(" ")
     pair = (x_format, weight_format) if formats else None
     options = Options(True, activation, False, forced, _config(knobs, values), pair, accumulate)

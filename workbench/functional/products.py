@@ -26,7 +26,7 @@ from .layout import check_distinct_elements
 from .library import fused_product, product
 from .qtensor import QTensor, block_values
 from .quantized_operands import by_rows, note_emulation, runs_natively, widened
-from .quantizer import check_scale
+from .quantizer import check_scale, tied
 
 
 def _dispatched(
@@ -47,7 +47,8 @@ def _dispatched(
     result: torch.Tensor
     if len(tensors) > 5:
         given = [*with_out(tensors, None), *[None] * (len(FIELDS) - len(tensors))]
-        result = fused_product(given, " ".join(formats or ()), activation, dtype, accumulate, *forced)
+        detached = [None if tensor is None else tensor.detach() for tensor in given]
+        result = tied(fused_product(detached, " ".join(formats or ()), activation, dtype, accumulate, *forced), *given)
         return result if out is None else out.copy_(result)
     b = b.mT if transposed else b
     if residual is not None and min(a.dim(), b.dim()) == 1:
@@ -124,7 +125,7 @@ def linear(
     if isinstance(x, QTensor) and isinstance(weight, QTensor) and runs_natively(x, weight):
         x_scales, x_format = by_rows(x)
         options = Options(True, activation, False, kernel, config, (x_format, weight.format), accumulate)
-        tensors = x.codes, weight.codes, bias, residual, out, x_scales, weight.scales
+        tensors: Tensors = x.codes, weight.codes, bias, residual, out, x_scales, weight.scales
         return _run(tensors, options, (1.0, 1.0), check_linear, (*checked, x.dtype))
     tensors = (*widened(x=x, weight=weight), bias, residual, out)
     checked = x.dtype if out is None and out_dtype is None else out_dtype, activation, accumulate

@@ -30,7 +30,8 @@ def block_values(argument: str, given: Any, form: Format, like: torch.Tensor) ->
         same_rank or [s for s in given.shape if s != 1] != [s for s in shape if s != 1]
     ):
         raise ValueError(
-            f"{argument} has shape {tuple(given.shape)}; for {form.name} on shape {tuple(like.shape)} it must be {shape}"
+            f"{argument} has shape {tuple(given.shape)}; "
+            f"for {form.name} on shape {tuple(like.shape)} it must be {shape}"
         )
     return given.reshape(shape)
 

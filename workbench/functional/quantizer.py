@@ -12,20 +12,20 @@ from .scaling import quantize_bytes
 
 
 class _NoGradient(torch.autograd.Function):
-    """Ties the scales to the graph, so that a backward pass fails instead of skipping the tensor."""
+    """Ties a result to the graph, so that a backward pass fails instead of skipping the tensor."""
 
     @staticmethod
-    def forward(ctx: Any, scales: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        return scales.clone()
+    def forward(ctx: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        return result.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise RuntimeError("quantizing has no gradient; quantize tensor.detach(), or do it under torch.no_grad()")
+        raise RuntimeError("quantized tensors and their products have no gradient; detach, or use torch.no_grad()")
 
 
-def tied(scales: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
+def tied(result: torch.Tensor, *sources: torch.Tensor | None) -> torch.Tensor:
     needing = [source for source in sources if source is not None and source.requires_grad]
-    return _NoGradient.apply(scales, *needing) if needing and torch.is_grad_enabled() else scales
+    return _NoGradient.apply(result, *needing) if needing and torch.is_grad_enabled() else result
 
 
 def check_scale(argument: str, scale: object) -> None:

@@ -57,9 +57,10 @@ def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None
     key = op, form.name, rule, tensors[0].device, *layouts
     prepared = calls.known.get(key) or calls.remember(key, _prepare(op, tensors, form, rule))
     if prepared is None:
-        return _run(op, [tensor.contiguous() for tensor in tensors], form, rule)
-    calls.last.choice, plan = prepared
-    return plan.run(tensors, pointers)
+        _run(op, [tensor.contiguous() for tensor in tensors], form, rule)
+    else:
+        calls.last.choice, plan = prepared
+        plan.run(tensors, pointers)
 
 
 def _empty_outputs(tensor: torch.Tensor, form: Format, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

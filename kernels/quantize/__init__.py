@@ -1,0 +1,1 @@
+"""Quantize and dequantize, for FP8 and symmetric int8."""
