@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8
+    from .analysis import precision
     from .core import Problem, Space, Trial
     from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize
     from .tuning import compare, recorded, resources, sweep, tune
@@ -21,6 +22,7 @@ __all__ = [
     "last_choice",
     "linear",
     "matmul",
+    "precision",
     "quantize",
     "recorded",
     "resources",
@@ -29,6 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "analysis": ("precision",),
     "core": ("Problem", "Space", "Trial"),
     "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize"),
     "tuning": ("compare", "recorded", "resources", "sweep", "tune"),

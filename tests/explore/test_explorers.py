@@ -1,5 +1,7 @@
 """The widgets' behaviour, driven from Python."""
 
+from types import SimpleNamespace
+
 import pandas as pd
 import psutil
 import pytest
@@ -10,7 +12,7 @@ from tests.support.trials import made_up
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
 
-from workbench.explore import details
+from workbench.explore import details, throughput_explorer, tile_explorer
 
 CPU_PROBLEM = wb.Problem(256, 4096, 4096, device="cpu")
 
@@ -95,3 +97,39 @@ def test_export_never_overwrites(tmp_path, monkeypatch):
     assert len(table) == len(explorer.results)
     assert {"kernel", "status", "time_us", "registers", "waves", "limit"} <= set(table)
     assert table.recorded.all()
+
+
+def test_the_format_menu_sets_both_operands():
+    explorer = wb.explore.throughput(wb.Problem(2, 1024, 4096, "fp32", device="cpu"))
+    explorer.format.label = "e4m3/g128 × e4m3/128x128"
+    measured = []
+    explorer.prepare()(SimpleNamespace(compare=lambda problems, kernel: measured.extend(problems)))
+    assert measured == [wb.Problem(m, 1024, 4096, "e4m3/g128", "e4m3/128x128", device="cpu") for m in (1, 2)]
+
+
+def test_recordings_of_other_formats_and_ops_stay_apart(monkeypatch):
+    kinds = [{}, {"accumulate": "fast"}, {"weight": "e4m3/tensor"}, {"op": "gated_linear"}]
+    problems = [wb.Problem(m, 64, 64, "e4m3/row", device="cuda", **kind) for kind in kinds for m in (1, 2, 4)]
+    problems += [wb.Problem(m, k=64, op="quantize", out="e4m3/row", device="cuda") for m in (1, 2, 4)]
+    for module in (throughput_explorer, tile_explorer):
+        monkeypatch.setattr(module, "shipped", lambda method: [made_up(problem=each) for each in problems])
+    explorer = wb.explore.throughput(wb.Problem(4, 64, 64, "e4m3/row", "e4m3/tensor", device="cpu"))
+    assert len({label for label, _ in explorer.recording.options}) == 4
+    assert [trial.problem for trial in explorer.trials] == problems[6:9]
+    assert "e4m3/row × e4m3/tensor, recorded" in explorer.figure.layout.title.text
+    assert len(wb.explore.tiles(wb.Problem(5, 5, 5, device="cpu")).recording.options) == 12
+    with pytest.raises(ValueError, match=r"problem\.op is 'quantize'"):
+        wb.explore.tiles(problems[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "start"),
+    [({"batch": 2}, "wb.linear("), ({"op": "gated_linear", "activation": "gelu"}, "wb.gated_linear(")],
+)
+def test_the_line_of_code_for_fp8_runs(options, start):
+    problem = wb.Problem(8, 8, 8, "e4m3/row", accumulate="fast", device="cpu", **options)
+    code = details.code_for(made_up(problem=problem, kernel="pytorch"))
+    assert code.startswith(start)
+    assert 'accumulate="fast"' in code
+    operands = dict.fromkeys(("x", "weight", "gate", "up"), wb.quantize(torch.ones(8, 8), "e4m3/row"))
+    assert eval(code, {"wb": wb, **operands}).unique().tolist() == pytest.approx([64 if problem.gated else 8])

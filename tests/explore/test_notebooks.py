@@ -15,8 +15,12 @@ for explorer in explorers:
     explorer.job.wait()
     assert not explorer.job.error.value, explorer.job.error.value
     assert explorer.job.status.value.startswith("Done")
-    assert explorer.results.best.speedup
-    assert explorer.results.recorded != wb.Problem(1, 1, 1).on_gpu
+    if hasattr(explorer, "trials"):
+        assert explorer.results.best.speedup
+        assert explorer.results.recorded != wb.Problem(1, 1, 1).on_gpu
+    else:
+        assert explorer.frame().kernel_error.between(0, 1).all()
+        assert len(explorer.figure.data[0].x) > 1
 """
 
 

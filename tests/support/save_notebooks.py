@@ -1,10 +1,11 @@
 """Runs the notebooks, and saves each with a screenshot in place of every widget.
 
 A saved widget shows only as text, and its state would add megabytes.
-Run as: ./wb python -m tests.support.save_notebooks
+Run as: ./wb python -m tests.support.save_notebooks [NAME.ipynb]...
 """
 
 import os
+import sys
 import tempfile
 from base64 import b64encode
 from pathlib import Path
@@ -17,7 +18,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def save(path, folder):
-    with opened(path.name, folder, height=2600) as page:
+    with opened(path.name, folder, height=3200) as page:
         page.wait_for_timeout(2000)
         notebook = nbformat.reads(page.evaluate("jupyterapp.shell.currentWidget.content.model.toString()"), 4)
         for index, cell in enumerate(notebook.cells):
@@ -34,7 +35,7 @@ def save(path, folder):
 
 
 if __name__ == "__main__":
-    for path in sorted(NOTEBOOKS.glob("*.ipynb")):
+    for path in [NOTEBOOKS / name for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["WORKBENCH_HOME"] = folder
             save(path, Path(folder))

@@ -3,6 +3,7 @@
 from html import escape
 
 from ..core import Trial
+from ..formats import parse
 
 OTHERS_SHOWN = 5
 
@@ -10,7 +11,11 @@ OTHERS_SHOWN = 5
 def code_for(trial: Trial) -> str:
     problem = trial.problem
     options = [f'kernel="{trial.kernel}"', f"config={trial.config}"] + ["tf32=True"] * (problem.x == "tf32")
-    call = "wb.linear(x, weight" if problem.layout == "nt" and problem.batch == 1 else "wb.matmul(a, b"
+    options += ['accumulate="fast"'] * (problem.accumulate == "fast")
+    quantized = parse(problem.x).quantized or parse(problem.weight).quantized  # wb.matmul takes no QTensor
+    call = "wb.linear(x, weight" if quantized or (problem.layout, problem.batch) == ("nt", 1) else "wb.matmul(a, b"
+    if problem.gated:
+        call = f"wb.gated_linear(x, gate, up, activation={problem.activation!r}".replace("'", '"')
     return f"{call}, {', '.join(options)})"
 
 

@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from html import escape
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import ipywidgets as widgets
 
@@ -16,16 +16,17 @@ from ..tuning.session import Session
 REDRAW_SECONDS = 0.3
 
 Work = Callable[[Session], None]
+Steps = Iterator[int]  # after each step, how many there are in all
+AnyWork = TypeVar("AnyWork")
 
 _card = threading.Lock()  # two explorers at once would spoil each other's times
 
 
-class Job(widgets.VBox):
-    """`prepare` reads the controls and returns the work. `draw` shows the trials so far."""
+class Job(widgets.VBox, Generic[AnyWork]):
+    """`prepare` reads the controls and returns the work."""
 
-    def __init__(self, prepare: Callable[[], Work], draw: Callable[[list[Trial]], None]) -> None:
-        self._prepare, self._draw = prepare, draw
-        self._session: Session | None = None
+    def __init__(self, prepare: Callable[[], AnyWork]) -> None:
+        self._prepare = prepare
         self._thread: threading.Thread | None = None
         self._drawn_at = 0.0
         narrow = {"width": "96px", "flex": "none"}
@@ -65,25 +66,32 @@ class Job(widgets.VBox):
             raise RuntimeError("another explorer is running; wait for it, or press its Cancel")
         self.run_button.disabled, self.cancel_button.disabled = True, False
         self.status.value, self.progress.value = "Starting…", 0
-        self._session = Session(self._on_progress)
-        self._thread = threading.Thread(target=self.guarded(self._run), args=(self._session, work), daemon=True)
+        self._reset()
+        self._thread = threading.Thread(target=self.guarded(self._run), args=(work,), daemon=True)
         self._thread.start()
-
-    def cancel(self) -> None:
-        if self._session:
-            self._session.cancel()
 
     def wait(self) -> None:
         if self._thread:
             self._thread.join()
 
+    def cancel(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self) -> None:
+        raise NotImplementedError
+
+    def _perform(self, work: AnyWork) -> bool:
+        """Whether it was cancelled."""
+        raise NotImplementedError
+
+    def _draw(self) -> tuple[int, int]:
+        """Shows what is finished, and counts it and the whole."""
+        raise NotImplementedError
+
     def _show(self, state: str) -> None:
-        assert self._session
-        trials = list(self._session.trials)
-        done = len(Results(trials))
-        self.progress.max = max(self._session.total, done, 1)
+        done, total = self._draw()
+        self.progress.max = max(total, done, 1)
         self.progress.value = done
-        self._draw(trials)
         self.status.value = f"{state}: {done} of {self.progress.max}"
         self._drawn_at = time.monotonic()
 
@@ -91,13 +99,63 @@ class Job(widgets.VBox):
         if time.monotonic() - self._drawn_at > REDRAW_SECONDS:
             self._show("Running")
 
-    def _run(self, session: Session, work: Work) -> None:
+    def _run(self, work: AnyWork) -> None:
         state = "Failed"
         try:
-            state = "Cancelled" if session.run(work).interrupted else "Done"
+            state = "Cancelled" if self._perform(work) else "Done"
         finally:
             _card.release()
             try:
                 self._show(state)
             finally:
                 self.run_button.disabled, self.cancel_button.disabled = False, True
+
+
+class TrialJob(Job[Work]):
+    """Measures in a Session. `take` is given the trials so far."""
+
+    def __init__(self, prepare: Callable[[], Work], take: Callable[[list[Trial]], None]) -> None:
+        super().__init__(prepare)
+        self._take = take
+        self._reset()
+
+    def cancel(self) -> None:
+        self._session.cancel()
+
+    def _reset(self) -> None:
+        self._session = Session(self._on_progress)
+
+    def _perform(self, work: Work) -> bool:
+        return self._session.run(work).interrupted
+
+    def _draw(self) -> tuple[int, int]:
+        trials = list(self._session.trials)
+        self._take(trials)
+        return len(Results(trials)), self._session.total
+
+
+class StepJob(Job[Steps]):
+    """Runs a generator, and can be cancelled between its steps."""
+
+    def __init__(self, prepare: Callable[[], Steps], redraw: Callable[[], None]) -> None:
+        super().__init__(prepare)
+        self._redraw = redraw
+        self._reset()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def _reset(self) -> None:
+        self._cancelled, self._done, self._total = False, 0, 0
+
+    def _perform(self, work: Steps) -> bool:
+        for total in work:
+            self._done, self._total = self._done + 1, total
+            if self._cancelled:
+                return True
+            self._on_progress()
+        return False
+
+    def _draw(self) -> tuple[int, int]:
+        self._redraw()
+        return self._done, self._total

@@ -4,19 +4,33 @@ import copy
 import itertools
 from base64 import b64encode
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 import plotly.graph_objects as go
 
-from ..core import Trial
+from ..core import Problem, Trial
+from ..core.problem import PRODUCTS, check_one_of
+from ..formats import DTYPES
 from ..tuning.results import Results
-from .job import Job, Work
+from ..tuning.search import check_problem
+from .job import Job, TrialJob, Work
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 LIVE, RECORDED = "live", "recorded"
 STYLE = {"description_width": "initial"}
+QUANTIZED = (
+    ("e4m3/tensor", "e4m3/tensor"),
+    ("e4m3/row", "e4m3/row"),
+    ("e4m3/g128", "e4m3/128x128"),
+    ("e5m2/row", "e5m2/row"),
+    ("int8/row", "int8/row"),
+)
 
 
 def number(description: str, value: int) -> widgets.IntText:
@@ -32,6 +46,16 @@ def row(*children: widgets.Widget) -> widgets.HBox:
     return widgets.HBox(children, layout={"flex_flow": "row wrap"})
 
 
+def figure_widget(figure: go.Figure) -> go.FigureWidget:
+    return go.FigureWidget(figure.update_layout(width=940))
+
+
+def keep_for_reload(figure: go.FigureWidget) -> None:
+    """A FigureWidget sends only changes, so a reloaded page would show its first data."""
+    figure._widget_data = copy.deepcopy(figure._data)
+    figure._widget_layout = copy.deepcopy(figure._layout)
+
+
 def provenance(trials: list[Trial], source: str) -> str:
     """Says where figures come from, so that a recorded one never passes for this machine's."""
     card = trials[0].machine.name
@@ -40,22 +64,82 @@ def provenance(trials: list[Trial], source: str) -> str:
     return f"measured here on {card}" if source == LIVE else f"compiled for {card}, not run"
 
 
-class Explorer(widgets.VBox):
-    """A job, its trials so far, and their export. Subclasses add controls and a figure."""
+def formats_of(problem: Problem) -> str:
+    weight = f" × {problem.weight}" * (problem.weight != problem.x)
+    return problem.x + weight + " gated" * problem.gated + " fast" * (problem.accumulate == "fast")
 
-    def __init__(self, figure: go.Figure) -> None:
+
+def format_menu(problem: Problem) -> widgets.Dropdown:
+    """Its value is x's format and the weight's."""
+    given = problem.x, problem.weight
+    pairs = dict.fromkeys([*((name, name) for name in DTYPES), *QUANTIZED, given])
+    return menu("Format", [(" × ".join(dict.fromkeys(pair)), pair) for pair in pairs], value=given)
+
+
+def in_formats(problem: Problem, pair: tuple[str, str], **changes: Any) -> Problem:
+    """The output's format follows x's, once that changes."""
+    return replace(problem, x=pair[0], weight=pair[1], out=problem.out if pair[0] == problem.x else "", **changes)
+
+
+def check_product(given: object) -> Problem:
+    problem = check_problem(given)
+    check_one_of("problem.op", problem.op, PRODUCTS)
+    return problem
+
+
+class Panel(widgets.VBox):
+    """A job, its figure, and the export of its table. Subclasses add controls."""
+
+    export_name = "trials"
+
+    def __init__(self, figure: go.Figure, job: Job[Any]) -> None:
         super().__init__()
-        self.trials: list[Trial] = []
-        self.shown_source = LIVE
-        self.figure = go.FigureWidget(figure.update_layout(width=940))
-        self.job = Job(self.prepare, self._take)
+        self.figure, self.job = figure_widget(figure), job
         self.export_button = widgets.Button(description="Export CSV", icon="download", disabled=True)
         self.export_link = widgets.HTML()
         self.export_button.on_click(self.job.guarded(lambda _: self.export()))
 
+    def frame(self) -> "pd.DataFrame":
+        raise NotImplementedError
+
+    def on_change(self, callback: Callable[[], None], *controls: widgets.ValueWidget) -> None:
+        for control in controls:
+            control.observe(self.job.guarded(lambda _: callback()), "value")
+
+    def run_now(self) -> None:
+        """Within the cell, so that the next cell cannot disturb the times."""
+        self.job.run_button.click()
+        try:
+            self.job.wait()
+        except KeyboardInterrupt:
+            self.job.cancel()
+            raise
+
+    def export(self) -> Path:
+        """Writes a new file beside the notebook, and offers it as a download too."""
+        text = self.frame().to_csv(index=False)
+        path = next(path for i in itertools.count(1) if not (path := Path(f"{self.export_name}-{i}.csv")).exists())
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+        link = f'<a download="{path}" href="data:text/csv;base64,{b64encode(text.encode()).decode()}">download</a>'
+        self.export_link.value = f"Saved {escape(str(path))} (<u>{link}</u>)"
+        return path
+
+
+class Explorer(Panel):
+    """A panel of trials."""
+
+    def __init__(self, figure: go.Figure) -> None:
+        super().__init__(figure, TrialJob(self.prepare, self._take))
+        self.trials: list[Trial] = []
+        self.shown_source = LIVE
+
     @property
     def results(self) -> Results:
         return Results(self.trials, recorded=self.shown_source == RECORDED)
+
+    def frame(self) -> "pd.DataFrame":
+        return self.results.frame()
 
     def prepare(self) -> Work:
         raise NotImplementedError
@@ -63,26 +147,7 @@ class Explorer(widgets.VBox):
     def redraw(self) -> None:
         raise NotImplementedError
 
-    def on_change(self, callback: Callable[[], None], *controls: widgets.ValueWidget) -> None:
-        for control in controls:
-            control.observe(self.job.guarded(lambda _: callback()), "value")
-
     def _take(self, trials: list[Trial]) -> None:
         self.trials = trials
         self.export_button.disabled = not trials
         self.redraw()
-
-    def keep_for_reload(self) -> None:
-        """A FigureWidget sends only changes, so a reloaded page would show its first data."""
-        self.figure._widget_data = copy.deepcopy(self.figure._data)
-        self.figure._widget_layout = copy.deepcopy(self.figure._layout)
-
-    def export(self) -> Path:
-        """Writes a new file beside the notebook, and offers it as a download too."""
-        text = self.results.frame().to_csv(index=False)
-        path = next(path for i in itertools.count(1) if not (path := Path(f"trials-{i}.csv")).exists())
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-        link = f'<a download="{path}" href="data:text/csv;base64,{b64encode(text.encode()).decode()}">download</a>'
-        self.export_link.value = f"Saved {escape(str(path))} (<u>{link}</u>)"
-        return path

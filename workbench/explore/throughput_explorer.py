@@ -1,33 +1,55 @@
 """The throughput explorer: one layer, from one token to a full batch."""
 
+from dataclasses import replace
+
 from ..core import Problem, Trial
-from ..formats import DTYPES
+from ..core.problem import PRODUCTS
 from ..measure.recordings import shipped
-from ..tuning.search import check_problem
 from . import curves
 from .job import Work
-from .parts import LIVE, RECORDED, Explorer, menu, number, provenance, row
+from .parts import (
+    LIVE,
+    RECORDED,
+    Explorer,
+    check_product,
+    format_menu,
+    formats_of,
+    in_formats,
+    keep_for_reload,
+    menu,
+    number,
+    provenance,
+    row,
+)
 
-Layer = tuple[int, int, str]  # N, K and format
+
+def _layer(problem: Problem) -> Problem:
+    """All that the points of one curve share."""
+    return replace(problem, m=1, device="cpu")
 
 
-def _recorded_curves() -> dict[Layer, list[Trial]]:
-    layers: dict[Layer, list[Trial]] = {}
+def _name(problem: Problem) -> str:
+    return f"N={problem.n}, K={problem.k}, {formats_of(problem)}"
+
+
+def _recorded_curves() -> dict[Problem, list[Trial]]:
+    layers: dict[Problem, list[Trial]] = {}
     for trial in shipped("compare"):
-        layers.setdefault((trial.problem.n, trial.problem.k, trial.problem.x), []).append(trial)
+        if trial.problem.op in PRODUCTS:
+            layers.setdefault(_layer(trial.problem), []).append(trial)
     return {layer: trials for layer, trials in layers.items() if len(trials) > 2}
 
 
 class ThroughputExplorer(Explorer):
     def __init__(self, largest: Problem) -> None:
         super().__init__(curves.empty_figure())
-        self._curves, self._device = _recorded_curves(), largest.device
+        self._curves, self._given = _recorded_curves(), largest
         self.source = menu(
             "Source", [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._curves)]
         )
         self.m, self.n, self.k = number("M up to", largest.m), number("N", largest.n), number("K", largest.k)
-        self.format = menu("Format", DTYPES, value=largest.x)
-        self.recording = menu("Layer", [("N={} K={} {}".format(*layer), layer) for layer in self._curves])
+        self.format = format_menu(largest)
+        self.recording = menu("Layer", [(_name(layer), layer) for layer in self._curves])
         self._shape_controls = row(self.m, self.n, self.k, self.format)
         self.children = [
             row(self.source, self.recording, self._shape_controls),
@@ -35,7 +57,7 @@ class ThroughputExplorer(Explorer):
             self.figure,
             row(self.export_button, self.export_link),
         ]
-        if (given := (largest.n, largest.k, largest.x)) in self._curves:
+        if (given := _layer(largest)) in self._curves:
             self.recording.value = given
             self.source.value = LIVE if largest.on_gpu else RECORDED
         self.on_change(self._switch, self.source, self.recording)
@@ -53,23 +75,22 @@ class ThroughputExplorer(Explorer):
         if self.source.value == RECORDED:
             self.shown_source = RECORDED
             return lambda session: session.replay(self._curves[self.recording.value])
-        largest = Problem(self.m.value, self.n.value, self.k.value, self.format.value, device=self._device)
+        largest = in_formats(self._given, self.format.value, m=self.m.value, n=self.n.value, k=self.k.value)
         counts = sorted({largest.m, *(2**power for power in range(largest.m.bit_length()))})
-        problems = [Problem(m, largest.n, largest.k, largest.x, device=self._device) for m in counts]
+        problems = [replace(largest, m=m) for m in counts]
         self.shown_source = LIVE
         return lambda session: session.compare(problems, None)
 
     def redraw(self) -> None:
         title = "Press Run"
         if self.trials:
-            problem = self.trials[0].problem
-            title = f"N={problem.n}, K={problem.k}, {problem.x}, {provenance(self.trials, self.shown_source)}"
+            title = f"{_name(self.trials[0].problem)}, {provenance(self.trials, self.shown_source)}"
         curves.fill(self.figure, self.trials, title)
-        self.keep_for_reload()
+        keep_for_reload(self.figure)
         if failed := next((trial for trial in self.trials if not trial.ok), None):
             self.job.show_error(f"{failed.problem.label} is left out. {failed.status}: {failed.reason}")
 
 
 def throughput(largest: Problem | None = None) -> ThroughputExplorer:
     """Times ours and the peer at each power of two up to the given problem's M."""
-    return ThroughputExplorer(Problem(4096, 4096, 4096) if largest is None else check_problem(largest))
+    return ThroughputExplorer(Problem(4096, 4096, 4096) if largest is None else check_product(largest))

@@ -7,17 +7,32 @@ import ipywidgets as widgets
 
 from ..core import Problem
 from ..core.machine import ARCHITECTURES, chip_machine, machine_of
-from ..core.problem import LAYOUTS
-from ..formats import DTYPES
+from ..core.problem import LAYOUTS, PRODUCTS
 from ..measure.catalog import catalog
 from ..measure.recordings import recorded_sweep, shipped
-from ..tuning.search import candidates_of, check_problem
+from ..tuning.search import candidates_of
 from . import details, heatmap
 from .job import Work
-from .parts import LIVE, RECORDED, Explorer, menu, number, provenance, row
+from .parts import (
+    LIVE,
+    RECORDED,
+    Explorer,
+    check_product,
+    format_menu,
+    in_formats,
+    keep_for_reload,
+    menu,
+    number,
+    provenance,
+    row,
+)
 
 ALL = "all"
-SHAPE = ("m", "n", "k", "batch", "x", "layout")
+SHAPE = ("m", "n", "k", "batch", "layout")
+
+
+def _kernels() -> list[str]:
+    return [name for name, each in catalog().items() if not each.peer and set(each.ops) & set(PRODUCTS)]
 
 
 class TileExplorer(Explorer):
@@ -26,15 +41,17 @@ class TileExplorer(Explorer):
         self._given, self._cells = problem, heatmap.Cells()
         self._picked: tuple[str, str] | None = None
         self._drawing = threading.RLock()  # the job's thread and the controls both redraw
-        self._recordings = list(dict.fromkeys(trial.problem for trial in shipped("sweep")))
+        self._recordings = list(
+            dict.fromkeys(trial.problem for trial in shipped("sweep") if trial.problem.op in PRODUCTS)
+        )
 
         sources = [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._recordings)]
         self.source = menu("Source", sources + [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
         self.m, self.n, self.k = number("M", problem.m), number("N", problem.n), number("K", problem.k)
         self.batch = number("Batch", problem.batch)
-        self.format = menu("Format", DTYPES, value=problem.x)
+        self.format = format_menu(problem)
         self.storage = menu("Layout", LAYOUTS, value=problem.layout)
-        self.kernel = menu("Kernel", [ALL, *(name for name, each in catalog().items() if not each.peer)], value=kernel)
+        self.kernel = menu("Kernel", [ALL, *_kernels()], value=kernel)
         self.recording = menu("Shape", [(each.label, each) for each in self._recordings])
         self.across, self.down = menu("Across", ["block_n"]), menu("Down", ["block_m"])
         self.metric = menu("Colour", heatmap.METRICS)
@@ -63,11 +80,9 @@ class TileExplorer(Explorer):
             self.source.value = RECORDED if same else "sm_90"
 
     def _problem(self, device: str) -> Problem:
-        controls = (self.m, self.n, self.k, self.batch, self.format, self.storage)
+        controls = (self.m, self.n, self.k, self.batch, self.storage)
         shape = {name: control.value for name, control in zip(SHAPE, controls, strict=True)}
-        epilogue = {name: getattr(self._given, name) for name in ("bias", "residual", "activation", "accumulate")}
-        out = self._given.out if shape["x"] == self._given.x else ""
-        return Problem(**shape, **epilogue, out=out, device=device)
+        return in_formats(self._given, self.format.value, **shape, device=device)
 
     def _switch_source(self) -> None:
         recorded = self.source.value == RECORDED
@@ -130,7 +145,7 @@ class TileExplorer(Explorer):
             self._cells = heatmap.cells_of(ranked, across, down)
             title = f"{ranked[0].problem.label}, {provenance(ranked, self.shown_source)}" if ranked else "Press Run"
             heatmap.fill(self.figure, self._cells, across, down, self.metric.value, title)
-            self.keep_for_reload()
+            keep_for_reload(self.figure)
             if self._picked in self._cells:
                 self.pick(*self._picked)
             elif ranked:
@@ -141,6 +156,6 @@ class TileExplorer(Explorer):
 
 def tiles(problem: Problem | None = None, kernel: str | None = None) -> TileExplorer:
     """Sweeps a shape and maps the result. With no GPU, it browses recorded trials, or compiles for a chip."""
-    if kernel is not None and kernel not in catalog():
-        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(catalog())}")
-    return TileExplorer(Problem(256, 4096, 4096) if problem is None else check_problem(problem), kernel or ALL)
+    if kernel is not None and kernel not in _kernels():
+        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(_kernels())}")
+    return TileExplorer(Problem(256, 4096, 4096) if problem is None else check_product(problem), kernel or ALL)

@@ -1,0 +1,113 @@
+"""The precision and accumulation explorers, driven from Python."""
+
+import itertools
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import workbench as wb
+
+pytest.importorskip("anywidget", reason="needs the lab extra")
+
+from workbench.analysis import Precision
+from workbench.explore import error_views, trade_off
+
+FORMATS = ["bf16", "e4m3/row", "int8/row", "mxfp4"]
+
+
+def small(x="gaussian", weight="gaussian", formats=FORMATS):
+    return wb.explore.precision(x, weight, formats, m=8, n=16, k=64, device="cpu")
+
+
+def run(explorer):
+    explorer.job.run_button.click()
+    explorer.job.wait()
+    return explorer
+
+
+def test_the_picture_shows_the_table_and_labels_what_is_emulated():
+    explorer = run(small())
+    assert not explorer.job.error.value
+    table = explorer.frame().set_index("format")
+    native, emulated, front = explorer.figure.data
+    assert emulated.customdata == ("mxfp4",)
+    assert (emulated.x[0], emulated.y[0]) == (table.time_us["mxfp4"], 100 * table.total_error["mxfp4"])
+    assert set(native.customdata) == set(FORMATS[:3])
+    assert set(front.customdata) == set(table.index[table.pareto]) >= {"bf16"}
+    assert {note.text for note in explorer.figure.layout.annotations} == {*FORMATS[:3], "mxfp4 (emulated)"}
+    assert "CPU time" in explorer.figure.layout.xaxis.title.text
+    assert "SQNR" in explorer.table.value
+
+
+def test_the_views_follow_the_chosen_format():
+    explorer = run(small())
+    assert all(len(trace.x) > 1 for trace in explorer.views.data)
+    explorer.first.value = "mxfp4"
+    by_row, by_group = explorer.views.data[2], explorer.views.data[10]
+    assert by_row.name == "mxfp4"
+    assert list(by_row.y) == pytest.approx(list(100 * explorer.results.by_row("mxfp4").format_error))
+    assert not by_group.x
+
+
+def test_files_and_pairs_can_be_typed_and_errors_show(tmp_path):
+    explorer = small(x=torch.ones(3, 40))
+    explorer.weight.kind.value, explorer.weight.path.value = "a file", str(tmp_path / "w.npy")
+    explorer.formats.value = "bf16 * int8/row, e5m2"
+    assert "there is no file" in run(explorer).job.error.value
+    np.save(tmp_path / "w.npy", np.ones((5, 40)))
+    assert not run(explorer).job.error.value
+    assert explorer.figure.layout.title.text.startswith("3×5×40")
+    assert explorer.frame().format.tolist() == ["bf16 × int8/row", "e5m2/tensor"]
+    explorer.formats.value = "<b>"
+    assert "&lt;b&gt;" in run(explorer).job.error.value
+
+
+def test_an_overflow_is_left_out_of_the_picture():
+    explorer = run(small(torch.full((2, 64), 1e6), formats=["fp16", "fp32"]))
+    assert not explorer.job.error.value
+    assert explorer.figure.data[0].customdata == ("fp32",)
+
+
+def test_run_returns_at_once_and_cancel_keeps_what_is_done(monkeypatch):
+    explorer, cancelled, add = small(), threading.Event(), Precision.add
+    monkeypatch.setattr(Precision, "add", lambda *args: cancelled.wait(30) and add(*args))
+    explorer.job.run_button.click()
+    assert explorer.job.running
+    explorer.job.cancel_button.click()
+    cancelled.set()
+    explorer.job.wait()
+    assert explorer.job.status.value == "Cancelled: 1 of 9"
+    assert explorer.frame().format.tolist() == ["bf16"]
+
+
+def test_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert pd.read_csv(run(small()).export()).format.tolist() == FORMATS
+
+
+def test_labels_of_one_spot_do_not_cover_each_other():
+    offsets = trade_off.label_offsets([(400, 100)] * 6, ["e4m3/row"] * 6)
+    for (ax, ay), (bx, by) in itertools.combinations(offsets, 2):
+        assert abs(ax - bx) >= 8 * trade_off.LETTER or abs(ay - by) >= trade_off.LINE
+
+
+def test_a_long_curve_keeps_its_worst_point():
+    weight = torch.ones(5000, 2)
+    weight[4321, 0] = 70
+    study = wb.precision(torch.ones(1, 2), weight, ["int4/row"], timed=False)
+    curve = error_views.format_curves(study, "int4/row")[2]
+    assert len(curve["x"]) == error_views.MOST_POINTS
+    assert curve["x"][np.argmax(curve["y"])] == 4321
+
+
+def test_a_simulation_says_that_it_is_one():
+    explorer = wb.explore.accumulation(k=1024, device="cpu")
+    assert "simulated" in explorer.figure.layout.title.text
+    curves = {trace.name: trace for trace in explorer.figure.data}
+    assert curves["fast"].x == (256, 1024)
+    assert curves["fast"].y[1] > curves["fast, split-K 4"].y[0] > curves["accurate"].y[1]
+    explorer.k.value = 8
+    assert "k is 8; it must be 256 or more" in run(explorer).job.error.value

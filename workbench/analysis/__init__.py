@@ -1,0 +1,5 @@
+"""Studies of error. They return tables, and draw nothing."""
+
+from .study import Precision, precision
+
+__all__ = ["Precision", "precision"]

@@ -1,0 +1,84 @@
+"""A Scheme: the formats of a product's two operands, and the public call that they stand for."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats import STORAGE_NAMES, Format, parse
+from ..formats.names import WHOLE_FORMATS
+from ..functional import QTensor, linear, quantize
+
+Entry = str | tuple[str, str]
+
+USUAL: tuple[Entry, ...] = (
+    "bf16",
+    "e4m3/tensor",
+    "e4m3/row",
+    "e4m3/128x128",
+    "e5m2/row",
+    "int8/row",
+    "int4/g128",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+)
+
+
+def convert(tensor: torch.Tensor, form: Format) -> torch.Tensor | QTensor:
+    return quantize(tensor, form.name) if form.quantized else tensor.to(form.dtype)
+
+
+class Scheme(NamedTuple):
+    label: str
+    x: Format
+    weight: Format
+
+    def call(self, x: torch.Tensor, weight: torch.Tensor | QTensor, **options: Any) -> torch.Tensor:
+        """What a layer does for each batch. Its weight is already converted, and x is not."""
+        return linear(convert(x, self.x), weight, tf32=self.x.name == "tf32", **options)
+
+    def regrouped(self, length: int) -> tuple[Format, Format] | None:
+        """With one scale for each `length` values. None if neither operand has a choice of block."""
+        x, weight = (
+            parse(f"{form.element}/g{length}" + "/asym" * form.asym) if _has_block(form) else form
+            for form in (self.x, self.weight)
+        )
+        return (x, weight) if _has_block(x) or _has_block(weight) else None
+
+
+def _has_block(form: Format) -> bool:
+    return form.quantized and form.name not in WHOLE_FORMATS
+
+
+def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
+    """x's format, when only the weight's is named."""
+    if weight.is_integer and weight.bits < 8:
+        return parse(STORAGE_NAMES[x_dtype])
+    if weight.block_rows > 1:  # tokens do not share a scale
+        return parse(f"{weight.element}/g{weight.block_cols}" + "/asym" * weight.asym)
+    return weight
+
+
+def _scheme(entry: object, argument: str, x_dtype: torch.dtype) -> Scheme:
+    if not isinstance(entry, (tuple, list)):
+        weight = parse(entry, argument)
+        return Scheme(weight.name, _partner(weight, x_dtype), weight)
+    if len(entry) != 2:
+        raise ValueError(f"{argument} is {entry!r}; it must be a format, or a pair (x's format, the weight's)")
+    x, weight = (parse(name, f"{argument}[{place}]") for place, name in enumerate(entry))
+    if x != weight and (not (x.quantized or weight.quantized) or "tf32" in (x.name, weight.name)):
+        raise ValueError(
+            f"{argument} is {entry!r}; the two must be the same, or else one quantized and neither of them tf32"
+        )
+    return Scheme(f"{x.name} × {weight.name}", x, weight)
+
+
+def schemes_of(formats: object, x_dtype: torch.dtype) -> list[Scheme]:
+    entries = [formats] if isinstance(formats, (str, torch.dtype)) else formats
+    if not isinstance(entries, Iterable):
+        raise TypeError(f"formats is {formats!r}; it must be a list such as ['e4m3/row', ('bf16', 'int8/row')]")
+    found = [_scheme(entry, f"formats[{place}]", x_dtype) for place, entry in enumerate(entries)]
+    if not found:
+        raise ValueError(f"formats is {formats!r}; it must name at least one format")
+    return list(dict.fromkeys(found))
