@@ -28,8 +28,12 @@ def speed_table(title: str, trials: Sequence[Trial]) -> str:
     summary = (
         f"mean {geometric_mean(ratios):.3f}×, worst {min(ratios):.3f}×" if len(ratios) == len(trials) else "FAILED"
     )
+    peers = ", ".join(dict.fromkeys(trial.peer for trial in trials))
     lines = [f"### {title}: {summary}", ""]
-    lines += [_line("M×N×K", "Kernel", "Ours, µs", "Peer, µs", "Ratio", "Roofline"), _line(*["---"] * 2, *["--:"] * 4)]
+    lines += [
+        _line("Problem", "Kernel", "Ours, µs", f"{peers}, µs", "Ratio", "Roofline"),
+        _line(*["---"] * 2, *["--:"] * 4),
+    ]
     for trial in trials:
         figures = [trial.status, trial.reason, "", ""]
         if trial.speedup:
@@ -50,11 +54,12 @@ def _host_table() -> str:
     return "\n".join(lines)
 
 
-def _bench(names: Sequence[str]) -> int:
+def _report(names: Sequence[str], folder: Path | None) -> int:
+    """With a folder, it tunes and records first."""
     machine = machine_of("cuda")
     tables = [benchmark.TABLES[name] for name in names if name != "host"]
     print(f"{machine.name}; {machine.software}")
-    measured = benchmark.measure(tables)
+    measured = benchmark.record(folder) if folder else benchmark.measure(tables)
     for table, trials in zip(tables, measured, strict=True):
         print(f"\n{speed_table(table.title, trials)}")
     if "host" in names:
@@ -69,16 +74,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     bench = commands.add_parser("bench", help="time our kernels against their peers, and print the tables")
     bench.add_argument("--table", action="append", choices=names, help="only this table; may be repeated")
-    record = commands.add_parser("record", help="measure the trials that ship with the package")
+    record = commands.add_parser("record", help="tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error(f"{options.command} needs a CUDA GPU, and this machine has none")
-    if options.command == "bench":
-        return _bench(options.table or names)
-    results = benchmark.record(options.folder)
-    print(results)
-    return int(not all(trial.ok for trial in results))
+    return _report(names, options.folder) if options.command == "record" else _report(options.table or names, None)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-// What is read beside the operands (scales, bias, residual), laid onto wgmma's accumulator registers.
+// What is read beside the operands (bias, residual), laid onto wgmma's accumulator registers.
 //
 // A warp holds strips of 16 rows. Of every 8 columns, lane l holds columns 2 * (l % 4) and the
 // next, in row l / 4 (registers 0 and 1) and in row l / 4 + 8 (registers 2 and 3).
@@ -39,40 +39,6 @@ template <class T, Access Kind> struct Addend {
     if constexpr (Kind != Access::absent) {
       for (int col = lane_index() / 16 * 32; col < Cols; col += 64)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(at(strip, lane_index() % 16, col)));
-    }
-  }
-};
-
-// An operand's scales: one in all, one a row, one for 128 terms of a row, or one for 128 terms of 128 rows.
-enum class Scaling { none, tensor, row, group, block };
-
-// `Across`: the operand's rows are the accumulator's columns.
-template <Scaling Kind, bool Across> struct Scales {
-  static constexpr bool kAlongK = Kind == Scaling::group || Kind == Scaling::block;
-
-  Matrices<const float> matrices;  // [row or block of rows, block of K]
-
-  // `corner` + `offset` is a place in the strip. A run of offsets from one corner never straddles a block.
-  DEVICE const float* at(const Strip& strip, int corner, int offset, int k_block) const {
-    int start = (Across ? strip.col : strip.row) + corner, last = (Across ? strip.cols : strip.rows) - 1;
-    int row = Kind == Scaling::tensor ? 0 : Kind == Scaling::block ? min(start, last) / 128 : min(start + offset, last);
-    return matrices.at(strip.outer, strip.inner, row, k_block);
-  }
-
-  // The factor within the main loop, and the one that can wait for the epilogue. One of them is 1.
-  DEVICE float during(const Strip& strip, int corner, int offset, int k_block) const {
-    return kAlongK ? *at(strip, corner, offset, k_block) : 1.f;
-  }
-  DEVICE float after(const Strip& strip, int offset) const {
-    return kAlongK || Kind == Scaling::none ? 1.f : *at(strip, 0, offset, 0);
-  }
-
-  template <int Count> DEVICE void prefetch(const Strip& strip, int k_block) const {
-    if constexpr (Kind != Scaling::none) {
-      constexpr int kStep = Kind == Scaling::group ? 1 : 8;  // lanes visit different sectors
-#pragma unroll
-      for (int first = 0; first < Count; first += 32 * kStep)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(at(strip, 0, min(first + lane_index() * kStep, Count - 1), k_block)));
     }
   }
 };

@@ -25,10 +25,12 @@ class Tile(NamedTuple):
     out_width: int  # bytes of an element
     promoted: bool  # it then needs a second set of accumulators, for one strip
     cols_k_major: bool = True
+    grouped_cols: bool = False  # each column has scales of its own along K: three registers for each of a thread's
 
     @property
     def accumulators(self) -> int:
-        return self.rows * self.cols // (128 * CONSUMERS[self.rows]) + self.promoted * self.cols // 2
+        more = self.promoted * self.cols // 2 + self.grouped_cols * 3 * self.cols // 4
+        return self.rows * self.cols // (128 * CONSUMERS[self.rows]) + more
 
     def fits_registers(self, per_sm: int) -> bool:
         """ptxas wants each single wgmma to fit in the registers at launch, whatever is handed over later."""

@@ -1,1 +1,1 @@
-"""Products of unquantized fp16, bf16 and fp32 operands."""
+"""Products whose operands the tensor cores take as they are: fp32, 16-bit, FP8 and int8."""

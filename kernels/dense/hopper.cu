@@ -6,6 +6,7 @@
 #include "activation.cuh"
 #include "cluster_sum.cuh"
 #include "pipeline.cuh"
+#include "scales.cuh"
 #include "scheduler.cuh"
 #include "strip_writer.cuh"
 #include "wgmma.cuh"
@@ -92,18 +93,6 @@ DEVICE void produce(const TensorMap& map_a, const TensorMap& map_b, const Tensor
   }
 }
 
-// The scales of a warp's strips that change along K, or else those that do not.
-template <bool AlongK> DEVICE void prefetch_scales(const SideInputs& side, Strip strip, int k_block) {
-  if constexpr (ScalesB::kAlongK == AlongK) {
-    side.b_scales.prefetch<kOutCols>(strip, k_block);
-    if constexpr (GATED) side.up_scales.prefetch<kOutCols>(strip, k_block);
-  }
-  if constexpr (ScalesA::kAlongK == AlongK) {
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i, strip.row += 64) side.a_scales.prefetch<16>(strip, k_block);
-  }
-}
-
 // sums (+)= `Terms` terms of the stage, from `first_term` on, for the strip at `row`.
 template <int Terms, bool Add> DEVICE void issue(SUM (&sums)[TILE_COLS / 2], u32 stage, int row, int first_term) {
 #pragma unroll
@@ -144,23 +133,20 @@ template <class Total>
 DEVICE void multiply_and_promote(Total& sums, const Tile& tile, Ring& ring, u32 stages, int first_row,
                                  const SideInputs& side, const Strip& corner, int last_k_block) {
   SUM part[TILE_COLS / 2];
+  ScaleFeed<Scaling::A_SCALING, false, kStrips> row_feed;
+  ScaleFeed<Scaling::B_SCALING, true, kOutCols / 8> col_feeds[1 + GATED];
+  const ScalesB* col_scales[] = {&side.b_scales, &side.up_scales};
+  row_feed.load(side.a_scales, corner, tile.k_begin / 128, last_k_block);
+#pragma unroll
+  for (int half = 0; half <= GATED; ++half) col_feeds[half].load(*col_scales[half], corner, tile.k_begin / 128, last_k_block);
+  // A lap is the feeds' round of four steps, if there are any, so that each step knows its place in it.
+  constexpr int kLapTerms = ScalesA::kAlongK || ScalesB::kAlongK ? 512 : TILE_K;
 #pragma unroll 1
-  for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
+  for (int lap = tile.k_begin; lap < tile.k_end; lap += kLapTerms) {
 #pragma unroll
-    for (int term = 0; term < TILE_K; term += 128) {
-      // Scales are read before the wait, which hides their latency, and fetched a sector ahead.
-      int k_block = min((k + term) / 128, last_k_block), ahead = min(k_block + 8, last_k_block);
-      float row_factors[kStrips][2], col_factors[TILE_COLS / 4];
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i)
-        row_factors[i / 2][i % 2] = side.a_scales.during(corner, i / 2 * 64, i % 2 * 8 + lane_index() / 4, k_block);
-#pragma unroll
-      for (int i = 0; i < TILE_COLS / 4; ++i) {
-        int col = i / 2 * 8 % kOutCols;
-        const ScalesB& scales = i / 2 * 8 < kOutCols ? side.b_scales : side.up_scales;
-        col_factors[i] = scales.during(corner, col / 128 * 128, col % 128 + lane_index() % 4 * 2 + i % 2, k_block);
-      }
-      if (k_block % 8 == 0) prefetch_scales<true>(side, corner, ahead);
+    for (int step = 0; step < kLapTerms / 128; ++step) {
+      int term = step * 128 % TILE_K;
+      if (term == 0 && lap + step * 128 >= tile.k_end) break;
       if (term == 0) ring.wait_until_full();
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -168,12 +154,20 @@ DEVICE void multiply_and_promote(Total& sums, const Tile& tile, Ring& ring, u32 
         wgmma_fence();
         issue<128, false>(part, stages + ring.stage * kStageBytes, first_row + 64 * strip, term);
         wgmma_commit();
+        if (strip == 0) {  // in the shadow of the products
+          row_feed.advance(side.a_scales, corner, step, u32(lap) / 128, last_k_block);
+#pragma unroll
+          for (int half = 0; half <= GATED; ++half)
+            col_feeds[half].advance(*col_scales[half], corner, step, u32(lap) / 128, last_k_block);
+        }
         wgmma_wait<0>();
         pin(part);
-        if (term + 128 == TILE_K && strip == kStrips - 1) ring.release(ring.stage);
+        if (term + 128 == TILE_K && strip == kStrips - 1) ring.release(ring.stage), ring.advance();
 #pragma unroll
-        for (int i = 0; i < TILE_COLS / 2; ++i)
-          sums[strip][i] += part[i] * (row_factors[strip][i / 2 % 2] * col_factors[i / 4 * 2 + i % 2]);
+        for (int i = 0; i < TILE_COLS / 2; ++i) {
+          float col_factor = col_feeds[i / (kOutCols / 2)].factor(i % (kOutCols / 2) / 4, i % 2);
+          sums[strip][i] += part[i] * (row_feed.factor(strip, i / 2 % 2) * col_factor);
+        }
       }
     }
   }
@@ -239,9 +233,10 @@ hopper_gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ Ten
         return Strip{tile.row + first_row + 64 * strip + warp % 4 * 16, tile.col + col, tile.unit.inner,
                      tile.unit.outer, shape.rows, shape.cols};
       };
-      prefetch_scales<true>(side, strip_at(0, 0), min(tile.k_begin / 128 + 7, shape.last_k_block));
-      prefetch_scales<false>(side, strip_at(0, 0), 0);
+      side.b_scales.prefetch<kOutCols>(strip_at(0, 0));
+      if constexpr (GATED) side.up_scales.prefetch<kOutCols>(strip_at(0, 0));
       for (int strip = 0; strip < kStrips; ++strip) {
+        side.a_scales.prefetch<16>(strip_at(strip, 0));
         side.bias.prefetch<kOutCols>(strip_at(strip, 0));
         side.up_bias.prefetch<kOutCols>(strip_at(strip, 0));
         side.residual.prefetch<kOutCols>(strip_at(strip, 0));

@@ -12,7 +12,6 @@ from ..common.split_k import SPLITS
 
 MAX_CLUSTER = 8
 SCALINGS = {(0, 0): "tensor", (1, 0): "row", (1, 128): "group", (128, 128): "block"}
-MOST_GROUPED_COLS = 64  # a thread holds a scale for each of its columns
 
 
 class Knobs(NamedTuple):
@@ -51,7 +50,9 @@ def tile_of(problem: Problem, block_m: int, block_n: int, swap: int, to_workspac
     k_major = problem.layout[0] == "n" if swap else problem.layout[1] == "t"
     repacked = problem.gated or parse(problem.x).bits == 8
     out_width = 4 if to_workspace else parse(problem.out).bits // 8
-    return Tile(rows, out_cols * (1 + problem.gated), out_cols, out_width, problem.promoted, k_major or repacked)
+    grouped = scaling(parse(problem.x if swap else problem.weight)) == "group"
+    cols = out_cols * (1 + problem.gated)
+    return Tile(rows, cols, out_cols, out_width, problem.promoted, k_major or repacked, grouped)
 
 
 def tile_fault(problem: Problem, tile: Tile, swap: int) -> str:
@@ -65,8 +66,6 @@ def tile_fault(problem: Problem, tile: Tile, swap: int) -> str:
         return f"the tile has {tile.cols} columns; for int8, more than 32 must be a multiple of 16"
     if scaling(along_cols) == "block" and 128 % tile.out_cols and tile.out_cols != 256:
         return f"tiles of {tile.out_cols} columns would straddle the blocks of 128 that share a scale"
-    if scaling(along_cols) == "group" and tile.cols > MOST_GROUPED_COLS:
-        return f"the tile has {tile.cols} columns, and with a scale for each, {MOST_GROUPED_COLS} is the most"
     return ""
 
 

@@ -21,37 +21,38 @@ H100_GBS = 3352
 
 class Coefficients(NamedTuple):
     # Clocks for each step of the main loop.
-    shared_read: float = 0.987  # a line that wgmma reads from shared memory
-    shared_write: float = 0.283  # a line that TMA writes there
-    l2_line: float = 1.79
-    missing_line: float = 0.871  # a line outside the matrix
-    issue: float = 45.3
-    barrier: float = 9.47  # once a stage
-    promote_wait: float = 100.0  # for a strip's sums, before they can be added in fp32
-    promote_col: float = 0.6
-    scale_col: float = 0.2
-    promote_share: float = 0.1  # of all that, what other warpgroups' work does not hide
-    latency: float = 1440.0  # of a load, hidden by the stages in flight
-    multicast: float = 49.9
-    power: float = 0.178  # a line from L2 costs energy, and so clock speed
+    shared_read: float = 1.06  # a line that wgmma reads from shared memory
+    shared_write: float = 0.155  # a line that TMA writes there
+    l2_line: float = 1.94
+    missing_line: float = 0.838  # a line outside the matrix
+    issue: float = 57.8
+    barrier: float = 4.8  # once a stage
+    promote_wait: float = 35.7  # for a strip's sums, before they can be added in fp32
+    promote_col: float = 0.56
+    scale_step: float = 34.9
+    scale_col: float = 7.37
+    promote_share: float = 0.164  # of all that, what other warpgroups' work does not hide
+    latency: float = 1490.0  # of a load, hidden by the stages in flight
+    multicast: float = 50.3
+    power: float = 0.166  # a line from L2 costs energy, and so clock speed
     # Clocks for each tile.
-    tile: float = 746.0
-    output: float = 0.063  # an element
-    swapped_output: float = 0.00955
-    unaligned_output: float = 0.216
+    tile: float = 743.0
+    output: float = 0.0655  # an element
+    swapped_output: float = 0.00997
+    unaligned_output: float = 0.205
     # The rest.
-    mhz: float = 1680.0
-    gbs: float = 3140.0
-    reread: float = 0.188  # what reading an operand again costs, against reading it first
-    short_burst: float = 0.0655  # memory is slower in bursts of one line than of two
-    crowding: float = 0.0744  # small blocks may land on one SM while another stays empty
-    launch_us: float = 1.5
-    alone_us: float = 0.322  # more, if the next grid cannot set up beside this one
-    cluster_sum_us: float = 0.603
-    cluster_sum_us_per_kib: float = 0.0322
-    workspace_us: float = 2.23
-    workspace_us_per_mib: float = 0.434
-    sharpness: float = 3.88  # how nearly the larger of two times hides the smaller
+    mhz: float = 1690.0
+    gbs: float = 3130.0
+    reread: float = 0.196  # what reading an operand again costs, against reading it first
+    short_burst: float = 0.0716  # memory is slower in bursts of one line than of two
+    crowding: float = 0.0633  # small blocks may land on one SM while another stays empty
+    launch_us: float = 1.52
+    alone_us: float = 0.307  # more, if the next grid cannot set up beside this one
+    cluster_sum_us: float = 0.604
+    cluster_sum_us_per_kib: float = 0.0329
+    workspace_us: float = 2.27
+    workspace_us_per_mib: float = 0.447
+    sharpness: float = 4.04  # how nearly the larger of two times hides the smaller
 
 
 FITTED = Coefficients()
@@ -81,7 +82,9 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     lines = min(block_m, m) / cluster_n + min(block_n, n) / cluster_m
     missing = (tiles_m * block_m - m) * (tiles_m * cluster_n > 1) / cluster_n
     missing = max(missing, (tiles_n * block_n - n) * (tiles_n * cluster_m > 1) / cluster_m)
-    promotion = tile.promoted * (c.promote_wait + c.promote_col * cols) + problem.scaled_along_k * c.scale_col * cols
+    promotion = tile.promoted * (c.promote_wait + c.promote_col * cols) + problem.scaled_along_k * (
+        c.scale_step + c.scale_col * cols * swap
+    )
     units = (
         rows * cols / 32,
         c.shared_read * rows / 64 * (64 + cols) + c.shared_write * (min(block_m, m) + min(block_n, n)),

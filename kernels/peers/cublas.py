@@ -3,9 +3,10 @@
 import torch
 
 from workbench.core import Config, Launch, Problem, kernel
+from workbench.core.problem import PRODUCTS
 from workbench.ops.linear import LinearArgs, activate, compute
 
-from .pytorch import fp32_precision
+from .pytorch import by_definition, fp32_precision
 
 
 def _by_cublas(problem: Problem, args: LinearArgs) -> None:
@@ -34,6 +35,17 @@ def _by_cublas(problem: Problem, args: LinearArgs) -> None:
     activate(out, activation)
 
 
-@kernel("linear", archs=range(1, 1000), needs="a GPU", priority=-10, peer=True)
+def _gated_by_cublas(problem: Problem, args: LinearArgs) -> None:
+    assert args.up is not None
+    if args.out_scale is not None:
+        by_definition(problem, args)
+        return
+    up = args._replace(weight=args.up, bias=args.up_bias, out=torch.empty_like(args.out), activation=None, up=None)
+    _by_cublas(problem, args._replace(up=None))
+    _by_cublas(problem, up)
+    args.out.mul_(up.out)
+
+
+@kernel(PRODUCTS, archs=range(1, 1000), needs="a GPU", priority=-10, peer=True)
 def cublas(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
-    return [Launch(_by_cublas, (), (problem, args))]
+    return [Launch(_gated_by_cublas if problem.gated else _by_cublas, (), (problem, args))]

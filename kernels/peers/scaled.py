@@ -17,6 +17,8 @@ from workbench.formats import parse
 from workbench.ops.linear import LinearArgs, activate
 from workbench.ops.quantize import ScalingArgs, format_of
 
+from ..common.operands import check_whole_sums
+
 SCALED_MM_BLOCKS = {((0, 0), (0, 0)), ((1, 0), (1, 0)), ((1, 128), (128, 128))}
 
 
@@ -30,7 +32,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
     if not plain or problem.n % 16 or problem.k % 16 or problem.out not in ("bf16", "fp16"):
         return "torch's 8-bit products are timed for one plain layer, with N and K multiples of 16"
     if x.is_integer:
-        return "torch._int_mm has no scales along K, and no gate" * (problem.scaled_along_k or problem.gated)
+        lacking = problem.scaled_along_k or problem.gated
+        return "torch._int_mm has no scales along K, and no gate" if lacking else check_whole_sums(problem)
     if machine.arch < 89 or _blocks(problem) not in SCALED_MM_BLOCKS or x.element == weight.element == "e5m2":
         return f"torch._scaled_mm does not multiply {x.name} by {weight.name} here"
     if problem.scaled_along_k and (

@@ -16,7 +16,7 @@ from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import grid, matrices, require
 from ..common.triton_parts import follow_previous_grid, pointers
-from .conditions import CODES, declines, with_batch_axes
+from .shared import CODES, declines, with_batch_axes
 
 INFINITY = tl.constexpr(float("inf"))
 ONE_PASS, MEASURE, CONVERT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

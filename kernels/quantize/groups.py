@@ -12,11 +12,10 @@ import triton
 from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv, kernel
 from workbench.ops.quantize import ScalingArgs, format_of
 
-from ..common.operands import HEADERS, grid, matrices, require, type_name
-from .conditions import CODES, declines, with_batch_axes
+from ..common.operands import HEADERS, grid, matrices, require
+from .shared import CODES, EACH, code_macros, declines, with_batch_axes
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_groups", (HEADERS,))
-EACH = 8
 LOADS = (1, 2, 4, 8)
 MOST_THREADS = 1024
 
@@ -52,7 +51,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
 )
 def cuda_groups(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, loads=LOADS, threads=(32, 64, 128, 256, 512, 1024))
-    args, form, width = with_batch_axes(args), format_of(problem), _width(problem)
+    args, width = with_batch_axes(args), _width(problem)
     rows, k = args.x.shape[-2:]
     for tensor in (args.x, args.out):
         if tensor.stride(-1) != 1 or tensor.data_ptr() % 16 or (rows > 1 and tensor.stride(-2) % EACH):
@@ -61,16 +60,8 @@ def cuda_groups(problem: Problem, args: ScalingArgs, config: Config) -> list[Lau
     if team > MOST_THREADS or k >= 2**30:
         raise Refusal(f"a group of {width} would need {team} threads; give more loads")
     threads, per_row = team if team > 32 else config.threads, cdiv(k, width)
-    quantizing = problem.op == "quantize"
-    macros = {
-        "QUANTIZE": quantizing,
-        "WIDE": type_name(args.x if quantizing else args.out),
-        "CODE": form.element,
-        "SCALE": type_name(args.scales),
-        "INTEGER": form.is_integer,
-        "LARGEST": f"{form.largest:.1f}f",
-        "GIVEN": args.given is not None,
-        "SATURATE": args.rule.saturate_infinity,
+    macros = code_macros(problem, args) | {
+        "QUANTIZE": problem.op == "quantize",
         "TEAM": team,
         "LOADS": cdiv(width, team * EACH),
         "THREADS": threads,

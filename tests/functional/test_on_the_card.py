@@ -9,7 +9,8 @@ import torch
 import workbench as wb
 from tests.support.cases import assert_right
 from workbench.core.machine import machine_of
-from workbench.measure.catalog import catalog
+from workbench.measure.catalog import catalog, rivals
+from workbench.ops import linear
 
 pytestmark = pytest.mark.gpu
 
@@ -135,10 +136,20 @@ def test_it_allocates_at_most_one_copy_of_what_it_realigns():
 )
 @pytest.mark.parametrize("batch", [1, 3])
 def test_the_peer_computes_the_same_op(terms, batch):
-    from workbench.ops import linear
-
     problem = wb.Problem(40, 48, 64, batch=batch, **terms)
     args = linear.inputs(problem, machine_of("cuda"), "cuda")
     (launch,) = catalog()["cublas"].launches(problem, args, {})
     launch.function(*launch.args)
+    assert not linear.expected(problem, args).judge(args, peer=True)[1]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("formats", [("bf16",), ("e4m3",), ("e4m3/row",), ("e4m3/g128", "e4m3/128x128")], ids=str)
+def test_the_gated_peers_compute_the_same_op(formats):
+    problem, machine = wb.Problem(6, 128, 512, *formats, op="gated_linear", activation="silu"), machine_of("cuda")
+    args, (peer,) = linear.inputs(problem, machine, "cuda"), rivals(problem, machine)
+    (launch,) = peer.launches(problem, args, {})
+    with torch.compiler.set_stance("force_eager"):
+        launch.function(*launch.args)
+    assert peer.name != "pytorch"
     assert not linear.expected(problem, args).judge(args, peer=True)[1]

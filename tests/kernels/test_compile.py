@@ -91,10 +91,12 @@ def test_block_scales_and_a_gate_with_fp8_output_compile(kernel):
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_89", "sm_90", "sm_120"])
-@pytest.mark.parametrize("kernel", ["cuda_groups", "triton_blocks"])
+@pytest.mark.parametrize("kernel", ["cuda_groups", "cuda_whole", "triton_blocks"])
 def test_the_quantizers_compile(kernel, chip):
     form = "int8/g128" if chip == "sm_80" else "e4m3/row"
-    for problem in (wb.Problem(m=64, k=512, op="quantize", out=form), wb.Problem(m=64, k=512, op="dequantize", x=form)):
+    form = form.partition("/")[0] if kernel == "cuda_whole" else form
+    for op in catalog()[kernel].ops:
+        problem = wb.Problem(m=64, k=512, op=op, **{"out" if op == "quantize" else "x": form})
         assert compile_all(problem, catalog()[kernel], chip_machine(chip))
 
 

@@ -12,6 +12,7 @@ from tests.support.cases import LAYOUTS
 from tests.support.scaled import fenced
 from tests.support.targets import targets_by_case
 from workbench.formats import DTYPES, parse, reference
+from workbench.measure.catalog import applicable
 from workbench.ops import quantize
 from workbench.tuning import choice
 
@@ -27,10 +28,13 @@ def same_bits(found, wanted):
 
 
 def assert_equals_reference(target, values, name, scale=None):
-    with patch.object(choice, "applicable", lambda problem, machine: [target[0]]):
+    def only_this(problem, machine):
+        return [target[0]] if problem.op in target[0].ops else applicable(problem, machine)
+
+    with patch.object(choice, "applicable", only_this):
         q = wb.quantize(values, name, scale)
+        assert wb.last_choice().kernel == target[0].name
         back = q.dequantize()
-    assert wb.last_choice().kernel == target[0].name
     form = parse(name)
     right = reference.quantize(values.cpu(), form, None if scale is None else torch.full(q.scales.shape, scale))
     assert same_bits(q.codes, right.codes)
@@ -63,7 +67,7 @@ def test_awkward_shapes_blocks_and_layouts(target, case):
     problem, generator = case.problem, torch.Generator().manual_seed(0)
     values = torch.randn(problem.batch, problem.m, problem.k, generator=generator).squeeze(0) * 3
     values[..., 1:2, :], values[..., 2:3, 5:6], values[..., 4:5, -1:] = 0, torch.nan, -torch.inf
-    layout = "plain" if "groups" in target[0].name else case.layout
+    layout = "plain" if target[0].name.startswith("cuda") else case.layout  # these refuse the others
     values = fenced(values.to(target[1], DTYPES[problem.x]), layout)
     assert_equals_reference(target, values, problem.out, case.scale)
 

@@ -58,7 +58,7 @@ def hopper_cases():
         knobs(256, 128, cluster_n=2, **deep),
         knobs(192, 64, cluster_m=2, block_k=256),
         knobs(16, 64, swap=1, cluster_k=3, block_k=512),
-        knobs(64, 256, swap=1, cluster_k=2, **deep),
+        knobs(48, 256, swap=1, cluster_k=2, **deep),
     ]
     for formats in (FORMATS[1], BLOCK, FORMATS[5]):
         for config in shared + [knobs(64, 32, split_k=4, **deep)] * (formats != FORMATS[5]):
@@ -101,9 +101,11 @@ def test_accurate_sums_keep_small_terms_beside_a_large_one(target):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("kernel", "config"), [("cuda_hopper", {"cluster_k": 1}), ("triton_portable", {})])
+@pytest.mark.parametrize(
+    ("kernel", "config"), [("cuda_hopper", {"cluster_k": 1}), ("triton_portable", {"block_m": 64, "block_n": 64})]
+)
 def test_fast_sums_lose_them(kernel, config):
-    x = torch.ones(16, 4096, device="cuda")
+    x = torch.ones(64, 4096, device="cuda")
     x[:, 0] = 448
     q = wb.quantize(x, "e4m3", scale=1.0)
     assert wb.linear(q, q, accumulate="fast", kernel=kernel, config={"split_k": 1, **config}).max() < 201000

@@ -10,12 +10,21 @@ from workbench.measure.bench import launches_of
 from workbench.measure.catalog import applicable, catalog
 
 HOPPER = chip_machine("sm_90")
+KINDS = [
+    {},
+    {"out": "fp32"},
+    {"x": "int8/row"},
+    {"x": "e4m3/g128", "weight": "e4m3/128x128"},
+    {"x": "e5m2/g128"},
+    {"op": "gated_linear"},
+    {"op": "gated_linear", "x": "e4m3/g128", "weight": "e4m3/128x128", "out": "e4m3"},
+]
 sizes = st.one_of(st.integers(1, 300), st.integers(1, 5000).map(lambda size: 8 * size))
 
 
-@given(sizes, sizes, sizes, st.sampled_from([1, 7]), st.sampled_from(LAYOUTS), st.sampled_from(["bf16", "fp32"]))
-def test_every_kernel_accepts_its_own_default(m, n, k, batch, layout, out):
-    problem = wb.Problem(m, n, k, batch=batch, layout=layout, out=out)
+@given(sizes, sizes, sizes, st.sampled_from([1, 7]), st.sampled_from(LAYOUTS), st.sampled_from(KINDS))
+def test_every_kernel_accepts_its_own_default(m, n, k, batch, layout, kind):
+    problem = wb.Problem(m, n, k, batch=batch, layout=layout, **kind)
     for kernel in applicable(problem, HOPPER):
         assert launches_of(problem, Candidate(kernel, next(iter(kernel.space(problem, HOPPER)))), HOPPER)
 

@@ -93,6 +93,11 @@ def test_each_chip_gets_one_of_our_kernels(chip, element, kernel):
     assert chosen(wb.Problem(300, 300, 300, element), chip_machine(chip)).kernel == kernel
 
 
+def test_no_int32_kernel_gets_a_sum_that_could_overflow():
+    assert chosen(wb.Problem(32, 32, 131056, "int8")).ours
+    assert chosen(wb.Problem(32, 32, 131072, "int8")).kernel == "pytorch"
+
+
 def test_the_recorded_winners_were_measured_on_todays_kernels():
     assert wb.recorded()
     for trial in wb.recorded():

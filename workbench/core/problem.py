@@ -135,7 +135,7 @@ class Problem:
     def label(self) -> str:
         """A short name for tables and plots."""
         extras = [
-            f"× {self.weight}" * (self.weight != self.x),
+            f"by {self.weight}" * (self.weight != self.x),
             f"to {self.out}" * (self.out != Problem(1, 1, 1, self.x, device="cpu").out),
             "gated" * self.gated,
             "fast" * (self.accumulate == "fast"),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..measure import recordings
-from .results import Results
+from ..measure.store import latest_heats
 from .search import likeliest_first, tune_in
 from .session import Session
 
@@ -28,8 +28,12 @@ class Table(NamedTuple):
     tuned: bool = True  # False: never recorded, and never shown to the cost model
 
 
+def _suite(*formats: str) -> list[Problem]:
+    return [on_gpu(m, n, k, *formats) for n, k in LLAMA_3_8B for m in SUITE_M]
+
+
 TABLES = {
-    "suite": Table("bf16, Llama-3-8B's layers", [on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in SUITE_M]),
+    "suite": Table("bf16, Llama-3-8B's layers", _suite("bf16")),
     "square": Table("The CUDA kernel alone", [on_gpu(size, size, size) for size in (4096, 8192)], "cuda_hopper"),
     "untuned": Table(
         "Untuned: Qwen2-7B's layers", [on_gpu(m, n, k) for n, k in QWEN2_7B for m in (3, 40, 600)], tuned=False
@@ -45,24 +49,47 @@ TABLES = {
             on_gpu(2048, 2048, 2048, "fp16", batch=8, layout="nn"),
         ],
     ),
+    "fp8-tensor": Table("FP8 per tensor", _suite("e4m3/tensor")),
+    "fp8-row": Table("FP8 per row", _suite("e4m3/row")),
+    "fp8-block": Table("FP8 in blocks", _suite("e4m3/g128", "e4m3/128x128")),
+    "int8": Table("int8 per row", _suite("int8/row")),
+    "gated": Table(
+        "Gated FP8", [on_gpu(m, 14336, 4096, "e4m3", op="gated_linear", activation="silu") for m in (16, 256, 4096)]
+    ),
+    "quantize": Table(
+        "Quantizers",
+        [
+            on_gpu(m=m, k=k, op="quantize", out=f"e4m3/{block}")
+            for m, k in ((16, 4096), (4096, 4096), (16384, 8192))
+            for block in ("row", "tensor", "g128")
+        ],
+        tuned=False,
+    ),
 }
 CURVES = [on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in sorted((*SUITE_M, 4, 128, 512, 2048))]
-SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(1000, 1001, 1003)]
+SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)]
+BREADTH = 18  # configurations recorded for each of the other problems
+
+
+def _compare(session: Session, tables: Sequence[Table]) -> list[list[Trial]]:
+    found = []
+    for table in tables:
+        before = len(session.trials)
+        session.compare(table.problems, table.kernel)
+        found.append(session.trials[before:])
+    return found
+
+
+def _finished(work: Callable[[Session], list[list[Trial]]]) -> list[list[Trial]]:
+    found: list[list[Trial]] = []
+    if Session().run(lambda session: found.extend(work(session))).interrupted:
+        raise KeyboardInterrupt
+    return found
 
 
 def measure(tables: Sequence[Table]) -> list[list[Trial]]:
     """Each table's trials, all from one worker."""
-    found: list[list[Trial]] = []
-
-    def work(session: Session) -> None:
-        for table in tables:
-            before = len(session.trials)
-            session.compare(table.problems, table.kernel)
-            found.append(session.trials[before:])
-
-    if Session().run(work).interrupted:
-        raise KeyboardInterrupt
-    return found
+    return _finished(lambda session: _compare(session, tables))
 
 
 def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], None]) -> list[float]:
@@ -78,22 +105,24 @@ def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], No
     return [median(times) for times in rounds]
 
 
-def record(folder: Path) -> Results:
-    """Replaces this card's files in the folder. Like any sweep, it resumes from the store."""
-    machine = machine_of("cuda")
+def record(folder: Path) -> list[list[Trial]]:
+    """Tunes, measures every table, and replaces this card's files in the folder. Like any sweep, it resumes."""
+    card = machine_of("cuda").name.removeprefix("NVIDIA ").lower().replace(" ", "-")
     folder.mkdir(parents=True, exist_ok=True)
-    problems = list(dict.fromkeys(CURVES + [p for table in TABLES.values() if table.tuned for p in table.problems]))
+    tabled = [problem for table in TABLES.values() if table.tuned for problem in table.problems]
+    problems = dict.fromkeys(CURVES + tabled)
 
-    def work(session: Session) -> None:
-        tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE])
+    def work(session: Session) -> list[list[Trial]]:
+        tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE], breadth=BREADTH)
         for problem in SWEPT_WHOLE:
             session.search(problem, likeliest_first(problem))
-        session.compare(problems, None)
+        session.compare([problem for problem in problems if problem not in tabled], None)
+        found = _compare(session, list(TABLES.values()))
+        for method in ("sweep", "final", "compare"):
+            trials = [trial for trial in session.trials if trial.method == method and trial.problem in problems]
+            recordings.write(
+                folder / f"{card}-{method}.jsonl.gz", latest_heats(trials) if method == "compare" else trials
+            )
+        return found
 
-    session = Session()
-    if session.run(work).interrupted:
-        raise KeyboardInterrupt
-    card = machine.name.removeprefix("NVIDIA ").lower().replace(" ", "-")
-    for method in ("sweep", "final", "compare"):
-        recordings.write(folder / f"{card}-{method}.jsonl.gz", (t for t in session.trials if t.method == method))
-    return Results(trial for trial in session.trials if trial.method == "compare")
+    return _finished(work)

@@ -92,9 +92,11 @@ def likeliest_first(problem: Problem) -> list[Candidate]:
     return list(dict.fromkeys([current_choice(problem, machine), *(candidate for _, candidate in placed)]))
 
 
-def tune_in(session: Session, problems: Sequence[Problem], seconds: float | None = None) -> None:
+def tune_in(
+    session: Session, problems: Sequence[Problem], seconds: float | None = None, breadth: int = TUNED_WITHOUT_BUDGET
+) -> None:
     end = time.monotonic() + (seconds or 0)
-    lists = {problem: likeliest_first(problem)[: None if seconds else TUNED_WITHOUT_BUDGET] for problem in problems}
+    lists = {problem: likeliest_first(problem)[: None if seconds else breadth] for problem in problems}
     for problem, candidates in () if seconds else lists.items():
         session.expect(problem, candidates)
     for place, (problem, candidates) in enumerate(lists.items()):
