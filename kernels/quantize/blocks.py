@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
+from workbench.core import Config, Launch, Machine, Problem, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import grid, matrices, require
 from ..common.triton_parts import follow_previous_grid, pointers
-from .shared import CODES, declines, with_batch_axes
+from .shared import declines, quantizer, with_batch_axes
 
 INFINITY = tl.constexpr(float("inf"))
 ONE_PASS, MEASURE, CONVERT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -174,15 +174,7 @@ def _cut(problem: Problem, args: ScalingArgs, tile: int) -> tuple[dict[str, Any]
     return constants, ((m, k, inner, height, width), counts), units, tiles
 
 
-@kernel(
-    ("quantize", "dequantize"),
-    _space,
-    formats=CODES,
-    archs=range(80, 1000),
-    needs="a GPU of sm_80 or later",
-    priority=10,
-    declines=declines,
-)
+@quantizer(("quantize", "dequantize"), _space, priority=10, declines=declines)
 def triton_blocks(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, tile=[2**power for power in range(7, 15)], per_thread=(4, 8, 16, 32), programs_per_sm=range(1, 33))
     args, overlap = with_batch_axes(args), args.machine.arch >= 90

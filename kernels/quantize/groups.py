@@ -9,11 +9,11 @@ from pathlib import Path
 
 import triton
 
-from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv, kernel
+from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import HEADERS, grid, matrices, require
-from .shared import CODES, EACH, code_macros, declines, with_batch_axes
+from .shared import EACH, code_macros, declines, quantizer, with_batch_axes
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_groups", (HEADERS,))
 LOADS = (1, 2, 4, 8)
@@ -40,15 +40,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
     return Space(loads=loads, threads=[128, 256, 64])
 
 
-@kernel(
-    ("quantize", "dequantize"),
-    _space,
-    formats=CODES,
-    archs=range(80, 1000),
-    needs="a GPU of sm_80 or later",
-    priority=20,
-    declines=_declines,
-)
+@quantizer(("quantize", "dequantize"), _space, priority=20, declines=_declines)
 def cuda_groups(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, loads=LOADS, threads=(32, 64, 128, 256, 512, 1024))
     args, width = with_batch_axes(args), _width(problem)

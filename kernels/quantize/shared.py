@@ -1,16 +1,18 @@
 """What the quantize kernels share on the host."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
-from workbench.core import Machine, Problem
+from workbench.core import Machine, Problem, kernel
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import type_name
 
-CODES = ("e4m3", "e5m2", "int8")
 EACH = 8  # values in one load of the CUDA kernels
+
+quantizer = partial(kernel, formats=("e4m3", "e5m2", "int8"), archs=range(80, 1000), needs="a GPU of sm_80 or later")
 
 
 def declines(problem: Problem, machine: Machine) -> str:

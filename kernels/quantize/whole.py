@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv, kernel
+from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import HEADERS, require
-from .shared import CODES, EACH, code_macros, declines
+from .shared import EACH, code_macros, declines, quantizer
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_whole", (HEADERS,))
 THREADS = 256
@@ -29,15 +29,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
     return Space(loads=[1, 2, 4] if few else [4, 2, 8], blocks_per_sm=[4, 3, 8])
 
 
-@kernel(
-    "quantize",
-    _space,
-    formats=CODES,
-    archs=range(80, 1000),
-    needs="a GPU of sm_80 or later",
-    priority=20,
-    declines=_declines,
-)
+@quantizer("quantize", _space, priority=20, declines=_declines)
 def cuda_whole(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, loads=(1, 2, 4, 8), blocks_per_sm=range(1, 17))
     if not all(tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in (args.x, args.out)):

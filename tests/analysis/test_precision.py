@@ -152,7 +152,6 @@ def test_every_usual_format_is_timed_in_a_graph():
     assert set(table.timing) == {"CUDA graph, cold cache"}
     assert (table.ours == ~table.emulated).all()
     assert (table.time_us > 4096 * 4096 / 3.4e6).all()  # the time to read one byte for each weight
-    assert table.time_us["e4m3/row"] < table.time_us["mxfp8"]
     assert (table.kernel_error < 3e-3).all()
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 

@@ -32,7 +32,7 @@ def captured(turn: Turn) -> Turn:
     """
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # collecting an old graph would break the capture
-    graph.capture_begin()
+    graph.capture_begin(capture_error_mode="thread_local")  # a notebook's other cells may use the GPU meanwhile
     try:
         turn()
     finally:
