@@ -18,5 +18,5 @@ def test_a_failure_or_a_fallback_never_counts_as_ours(spoiler):
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit, match="2"):
-        cli.main(["bench"])
+        cli.main(["bench", "--table", "suite"])
     assert "needs a CUDA GPU" in capsys.readouterr().err

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import explore, fp8
+    from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Problem, Space, Trial
     from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize
-    from .tuning import compare, recorded, resources, sweep, tune
+    from .tuning import compare, recorded, resources, source, sweep, tune
 
 __all__ = [
     "Problem",
@@ -19,6 +19,7 @@ __all__ = [
     "explore",
     "fp8",
     "gated_linear",
+    "gptq",
     "last_choice",
     "linear",
     "matmul",
@@ -26,6 +27,7 @@ __all__ = [
     "quantize",
     "recorded",
     "resources",
+    "source",
     "sweep",
     "tune",
 ]
@@ -34,13 +36,13 @@ _HOMES = {
     "analysis": ("precision",),
     "core": ("Problem", "Space", "Trial"),
     "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize"),
-    "tuning": ("compare", "recorded", "resources", "sweep", "tune"),
+    "tuning": ("compare", "recorded", "resources", "source", "sweep", "tune"),
 }
 
 
 def __getattr__(name: str) -> Any:
     """Loads a name when it is first used, so that the import itself costs nothing."""
-    if name in ("explore", "fp8"):
+    if name in ("explore", "fp8", "gptq"):
         return importlib.import_module(f".{name}", __name__)
     for module, names in _HOMES.items():
         if name in names:

@@ -9,10 +9,13 @@ from statistics import geometric_mean
 
 import torch
 
+from .analysis import cpu_benchmark
 from .core import Trial
 from .core.machine import machine_of
 from .functional import linear
+from .kernels.cpu.isa import widest
 from .measure import recordings
+from .measure.ceilings import ceilings
 from .tuning import benchmark
 
 HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
@@ -54,6 +57,32 @@ def _host_table() -> str:
     return "\n".join(lines)
 
 
+def _cpu_table(title: str, peer: str, lines: Sequence[cpu_benchmark.Line]) -> str:
+    rows = [_line("Problem", "Ours, µs", f"{peer}, µs", "Ratio", "Roofline"), _line("---", *["--:"] * 4)]
+    for problem, time_us, peer_us, share in lines:
+        rows.append(
+            _line(problem.label, f"{time_us:.0f}", f"{peer_us:.0f}", f"{peer_us / time_us:.2f}×", f"{share:.0%}")
+        )
+    return "\n".join([f"### {title}", "", *rows])
+
+
+def _report_cpu() -> int:
+    machine = machine_of("cpu")
+    print(f"{machine.name}, {machine.sms} threads, {widest(machine).name}; {machine.software}")
+    try:
+        for x_format, level in zip(cpu_benchmark.X_FORMATS, (0, 4), strict=True):
+            lines = list(cpu_benchmark.against_onnxruntime(x_format))
+            mean = geometric_mean(line.peer_us / line.time_us for line in lines)
+            print(f"\n{_cpu_table(f'x in {x_format}: mean {mean:.2f}×', f'MatMulNBits level {level}', lines)}")
+        print(f"\n{_cpu_table('Other widths', 'Our int4', list(cpu_benchmark.against_int4()))}")
+    except RuntimeError as error:
+        print(f"FAILED: {error}", file=sys.stderr)
+        return 1
+    if found := ceilings(machine):
+        print(f"\nMeasured ceilings: {found.bandwidth_gbs:.1f} GB/s, {found.fp32_gflops:.0f} GFLOP/s in fp32")
+    return 0
+
+
 def _report(names: Sequence[str], folder: Path | None) -> int:
     """With a folder, it tunes and records first."""
     machine = machine_of("cuda")
@@ -68,18 +97,25 @@ def _report(names: Sequence[str], folder: Path | None) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 on success, 1 if a measurement failed, 2 for bad usage or no GPU."""
-    names = [*benchmark.TABLES, "host"]
-    parser = argparse.ArgumentParser(prog="workbench", description="Measures GEMM kernels on this machine's GPU.")
+    """0 on success, 1 if a measurement failed, 2 for bad usage or a missing GPU."""
+    for_gpu = [*benchmark.TABLES, "host"]
+    parser = argparse.ArgumentParser(prog="workbench", description="Measures GEMM kernels on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
     bench = commands.add_parser("bench", help="time our kernels against their peers, and print the tables")
-    bench.add_argument("--table", action="append", choices=names, help="only this table; may be repeated")
+    about = "only this table; may be repeated. Default: all of the GPU's, or with no GPU, cpu"
+    bench.add_argument("--table", action="append", choices=[*for_gpu, "cpu"], help=about)
     record = commands.add_parser("record", help="tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
     options = parser.parse_args(argv)
-    if not torch.cuda.is_available():
-        parser.error(f"{options.command} needs a CUDA GPU, and this machine has none")
-    return _report(names, options.folder) if options.command == "record" else _report(options.table or names, None)
+    has_gpu, recording = torch.cuda.is_available(), options.command == "record"
+    names = for_gpu if recording else options.table or (for_gpu if has_gpu else ["cpu"])
+    on_gpu = [name for name in names if name != "cpu"]
+    if on_gpu and not has_gpu:
+        parser.error(
+            f"{'record' if recording else f'the table {on_gpu[0]}'} needs a CUDA GPU, and this machine has none"
+        )
+    failed = _report(on_gpu, options.folder if recording else None) if on_gpu else 0
+    return failed | (_report_cpu() if "cpu" in names else 0)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from .formats.reference import Rule
 from .functional.checks import check_tensor
 from .functional.qtensor import block_values
 from .functional.quantizer import tied
-from .functional.scaling import dequantize_bytes, quantize_bytes
+from .functional.scaling import dequantize_bytes, quantize_to_stored
 
 __all__ = [
     "symmetric_dequantize_activation",
@@ -40,7 +40,9 @@ def _format_for(argument: str, tensor: torch.Tensor) -> Format:
 
 def _dynamic(argument: str, tensor: torch.Tensor) -> _Pair:
     check_tensor(argument, tensor)
-    codes, scales = quantize_bytes(tensor.detach(), _format_for(argument, tensor), None, Rule(tensor.dtype, _FLOOR))
+    codes, scales, *_ = quantize_to_stored(
+        tensor.detach(), _format_for(argument, tensor), None, Rule(tensor.dtype, _FLOOR)
+    )
     return codes, tied(scales, tensor)
 
 
@@ -49,7 +51,7 @@ def _static(argument: str, tensor: torch.Tensor, scales: torch.Tensor) -> _Pair:
     check_tensor("scales", scales, (torch.float32,), axes=0)
     form = _format_for(argument, tensor)
     shaped = block_values("scales", scales.detach(), form, tensor)
-    return quantize_bytes(tensor.detach(), form, shaped, Rule(saturate_infinity=True))[0], tied(scales, tensor)
+    return quantize_to_stored(tensor.detach(), form, shaped, Rule(saturate_infinity=True))[0], tied(scales, tensor)
 
 
 def _dequantize(argument: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

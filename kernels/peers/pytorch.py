@@ -11,7 +11,7 @@ from workbench.core.problem import OPS, PRODUCTS
 from workbench.formats.names import ELEMENTS
 from workbench.ops import linear, quantize
 
-FORMATS = tuple(name for name, element in ELEMENTS.items() if element.bits >= 8)
+FORMATS = tuple(name for name in ELEMENTS if name != "e2m1")
 
 
 @contextmanager
@@ -30,9 +30,10 @@ def by_definition(problem: Problem, args: Any) -> None:
         quantize.compute(args, quantize.format_of(problem))
         return
     with torch.autocast(args.out.device.type, enabled=False), fp32_precision(problem.x):
-        args.out.copy_(linear.compute(problem, args, torch.float32))
+        for slab in linear.slabs(problem, args):
+            slab.out.copy_(linear.compute(problem, slab, torch.float32))
 
 
-@kernel(OPS, formats=FORMATS, priority=-20, peer=True)
+@kernel(OPS, formats=FORMATS, any_integers=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

@@ -13,7 +13,7 @@ from workbench.tuning.session import current_choice
 from .test_hopper import CONFIGS
 
 HOPPER = chip_machine("sm_90")
-OURS = [kernel for kernel in catalog().values() if not kernel.peer and "linear" in kernel.ops]
+OURS = [each for each in catalog().values() if not each.peer and "linear" in each.ops and 90 in each.archs]
 RAGGED = {"m": 130, "n": 77, "k": 4099, "bias": True, "residual": True, "activation": "gelu_tanh"}
 
 
@@ -41,7 +41,7 @@ def test_every_format_compiles_with_the_whole_epilogue_and_odd_sizes(kernel, ele
 @pytest.mark.parametrize("kernel", ["cuda_hopper", "triton_persistent"])
 def test_the_hopper_kernels_use_tma_and_wgmma(kernel):
     (made,) = compile_all(wb.Problem(4096, 4096, 4096), catalog()[kernel], HOPPER)
-    sass = binary.dump(made.cubin, "-sass")
+    sass = binary.dump(made.code, "-sass")
     assert all(instruction in sass for instruction in ("HGMMA", "UTMALDG", "UTMASTG"))
 
 
@@ -80,7 +80,7 @@ def test_missing_knobs_are_filled_in_so_that_the_given_ones_can_run():
 @pytest.mark.parametrize(("element", "instruction"), [("e4m3/row", "QGMMA"), ("int8/row", "IGMMA")])
 def test_8_bit_products_use_their_own_tensor_core_instructions(element, instruction):
     (made,) = compile_all(wb.Problem(4096, 4096, 4096, element), catalog()["cuda_hopper"], HOPPER)
-    assert instruction in binary.dump(made.cubin, "-sass")
+    assert instruction in binary.dump(made.code, "-sass")
     assert made.spill_bytes == 0
 
 

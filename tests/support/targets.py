@@ -14,9 +14,9 @@ AMPERE = chip_machine("sm_80")
 
 
 def takers(problem):
-    """The kernels that take this problem, each with its device. GPU peers round more often, and are left out."""
+    """The kernels that take this problem, each with its device. Peers that are only for timing are left out."""
     for kernel in catalog().values():
-        if not kernel.refusal(problem, machine_of("cpu")):
+        if not kernel.bare and not kernel.refusal(problem, machine_of("cpu")):
             yield kernel.name, (kernel, "cpu"), ()
         elif not kernel.peer and not kernel.refusal(problem, SMALL_HOPPER):
             yield (

@@ -18,14 +18,14 @@ CACHE_VERSION = 1
 
 @dataclass(frozen=True)
 class Binary:
-    cubin: bytes
+    code: bytes  # a cubin, or a shared library for the CPU
     name: str
-    threads: int
-    dynamic_shared_bytes: int
-    static_shared_bytes: int
-    registers: int
-    spill_bytes: int
-    parameter_sizes: tuple[int, ...]
+    threads: int = 0
+    dynamic_shared_bytes: int = 0
+    static_shared_bytes: int = 0
+    registers: int = 0
+    spill_bytes: int = 0
+    parameter_sizes: tuple[int, ...] = ()
     # Triton decides each tensor map's box and swizzle, and may split the box that it was given.
     boxes: tuple[tuple[tuple[int, ...], int], ...] = ()
 
@@ -71,18 +71,18 @@ def load(key: str) -> Binary | None:
         return None
     if checksum != hashlib.sha256(body).hexdigest().encode():
         return None
-    header, _, cubin = body.partition(b"\n")
+    header, _, code = body.partition(b"\n")
     facts = json.loads(header)
     facts["boxes"] = tuple((tuple(box), swizzle) for box, swizzle in facts["boxes"])
     facts["parameter_sizes"] = tuple(facts["parameter_sizes"])
-    return Binary(cubin, **facts)
+    return Binary(code, **facts)
 
 
 def publish(key: str, binary: Binary) -> None:
     """Writes aside and renames, so that a reader sees a whole entry or none."""
     facts = asdict(binary)
-    cubin = facts.pop("cubin")
-    body = json.dumps(facts).encode() + b"\n" + cubin
+    code = facts.pop("code")
+    body = json.dumps(facts).encode() + b"\n" + code
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,18 @@ from typing import Any, Protocol
 
 import torch
 
-from ..core import CudaFunction, Launch, Machine, OutOfResources, Problem, Resources, TensorMap, Tiling, cdiv
+from ..core import (
+    CppFunction,
+    CudaFunction,
+    Launch,
+    Machine,
+    OutOfResources,
+    Problem,
+    Resources,
+    TensorMap,
+    Tiling,
+    cdiv,
+)
 from ..core.machine import REGISTERS_PER_SM
 from . import binary
 from .binary import Binary, digest
@@ -23,8 +34,11 @@ class Compiler(Protocol):
     def driver_args(self, launch: Launch, binary: Binary) -> list[Any]: ...
 
 
-def runs_on_gpu(launch: Launch) -> bool:
-    return isinstance(launch.function, CudaFunction) or type(launch.function).__module__.startswith("triton")
+def is_native(launch: Launch) -> bool:
+    """Whether it is compiled, and not a plain Python function."""
+    return isinstance(launch.function, CudaFunction | CppFunction) or type(launch.function).__module__.startswith(
+        "triton"
+    )
 
 
 def compiler_of(launch: Launch) -> Compiler:
@@ -32,6 +46,10 @@ def compiler_of(launch: Launch) -> Compiler:
         from . import cuda_compiler
 
         return cuda_compiler
+    if isinstance(launch.function, CppFunction):
+        from . import cpp_compiler
+
+        return cpp_compiler
     from . import triton_compiler
 
     return triton_compiler
@@ -67,8 +85,8 @@ def check_fits(made: Binary, machine: Machine) -> None:
 
 def resources(launches: Sequence[Launch], machine: Machine) -> Resources | None:
     """Compiles every launch, and describes the one that multiplies. None if there is no GPU code."""
-    binaries = [(launch, compiled(launch, machine)) for launch in launches if runs_on_gpu(launch)]
-    if not binaries:
+    binaries = [(launch, compiled(launch, machine)) for launch in launches if is_native(launch)]
+    if not binaries or isinstance(binaries[0][0].function, CppFunction):
         return None
     for _, made in binaries:
         check_fits(made, machine)
@@ -110,6 +128,6 @@ def fingerprint(launches: Sequence[Launch], machine: Machine) -> str:
     """Changes with anything that changes what runs: code, constants, grid or arguments."""
     parts = []
     for launch in launches:
-        code = compiler_of(launch).identity(launch, machine) if runs_on_gpu(launch) else launch.function.__qualname__
+        code = compiler_of(launch).identity(launch, machine) if is_native(launch) else launch.function.__qualname__
         parts.append((code, launch.grid, launch.overlap, _outline(launch.args)))
     return digest(parts)[:16]

@@ -35,7 +35,7 @@ def _checked(result: tuple[Any, ...], doing: str) -> Any:
 @cache
 def _load(binary: Binary, device: int) -> Any:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file, cupy.cuda.Device(device):
-        file.write(binary.cubin)
+        file.write(binary.code)
         file.flush()
         raw_kernel = cupy.RawModule(path=file.name).get_function(binary.name)
         raw_kernel.max_dynamic_shared_size_bytes = binary.dynamic_shared_bytes

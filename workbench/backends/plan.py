@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from ..core import Launch, Machine, Scalar
-from .compiler import check_fits, compiled, compiler_of, runs_on_gpu
+from ..core import CppFunction, Launch, Machine, Scalar
+from .compiler import check_fits, compiled, compiler_of, is_native
+from .cpp_caller import Caller
 
 ALIGNMENT = 16
 
@@ -31,9 +32,9 @@ class Plan:
         self._device, self._index = device, device.index
         self._slots = list(operands)
         self._steps = [
-            self._launcher(launch, machine) if runs_on_gpu(launch) else self._python_step(launch) for launch in launches
+            self._launcher(launch, machine) if is_native(launch) else self._python_step(launch) for launch in launches
         ]
-        self._in_python = {step for step, launch in zip(self._steps, launches, strict=True) if not runs_on_gpu(launch)}
+        self._in_python = {step for step, launch in zip(self._steps, launches, strict=True) if not is_native(launch)}
         # One allocation holds all scratch, to save host time.
         ends = list(accumulate(slot.nbytes + -slot.nbytes % 512 for slot in self._slots[len(operands) :]))
         self._scratch_starts, self._scratch_bytes = [0, *ends][:-1], max(ends, default=0)
@@ -47,9 +48,11 @@ class Plan:
         return len(self._slots) - 1, view.data_ptr()
 
     def _launcher(self, launch: Launch, machine: Machine) -> Callable[..., None]:
+        binary = compiled(launch, machine)
+        if isinstance(launch.function, CppFunction):
+            return Caller(binary, launch.args, self._locate)
         from .launcher import Launcher
 
-        binary = compiled(launch, machine)
         check_fits(binary, machine)
         return Launcher(launch, binary, compiler_of(launch).driver_args(launch, binary), self._locate, self._index)
 
@@ -76,17 +79,18 @@ class Plan:
             if step in self._in_python:
                 step(tensors, scalars)
             else:
-                step([tensor.data_ptr() for tensor in tensors], scalars, torch.cuda.current_stream().cuda_stream)
+                stream = 0 if self._index is None else torch.cuda.current_stream().cuda_stream
+                step([tensor.data_ptr() for tensor in tensors], scalars, stream)
 
     def run(self, tensors: list[torch.Tensor], pointers: list[int], scalars: Sequence[float] = ()) -> None:
         """Runs on torch's current stream. `pointers` are the tensors' addresses, which callers have at hand."""
         if self._index is not None and self._index != torch._C._cuda_getDevice():
             with torch.cuda.device(self._index):
                 return self.run(tensors, pointers, scalars)
-        if self._in_python:
+        if self._in_python or (self._index is None and self._scratch_bytes):
             return self._run_with_tensors(tensors, scalars)
         # These private calls are what the public ones wrap, at a fraction of their host time.
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
         if self._scratch_bytes:
             base = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
             pointers = pointers + [base + start for start in self._scratch_starts]

@@ -2,7 +2,7 @@
 
 from .errors import CompileError, OutOfResources, Refusal
 from .kernel import Candidate, Kernel, kernel
-from .launch import CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
+from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
 from .machine import Machine
 from .problem import Problem
 from .space import Config, Space
@@ -12,6 +12,7 @@ __all__ = [
     "Candidate",
     "CompileError",
     "Config",
+    "CppFunction",
     "CudaFunction",
     "Kernel",
     "Launch",

@@ -23,7 +23,8 @@ class Kernel:
     build: Builder
     ops: tuple[str, ...]
     configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
-    formats: Collection[str] = tuple(DTYPES)  # the elements that it takes; integers only if symmetric
+    formats: Collection[str] = tuple(DTYPES)  # the elements that it takes
+    any_integers: bool = False  # also packed codes and zero points, and integer weights with unquantized x
     archs: Container[int] = ANYWHERE
     needs: str = ""  # `archs` in words
     priority: int = 0  # with nothing tuned, the highest that applies runs
@@ -31,6 +32,8 @@ class Kernel:
     declines: Callable[[Problem, Machine], str] | None = None  # any further reason to refuse a whole problem
     # For a peer at its best: prepares operands as it likes them, untimed, and returns just the call to time.
     bare: Callable[[Problem, Any], Callable[[], object]] | None = None
+    bare_bits: int = 0  # what `bare` widens each weight to, if it does
+    own_threads: bool = False  # on the CPU, it does not use torch's
     estimate: Callable[[Problem, Machine, Config], float] | None = None  # predicted microseconds
 
     @property
@@ -51,9 +54,12 @@ class Kernel:
             return f"{self.name} needs {self.needs}, and this is {f'sm_{machine.arch}' if machine.arch else 'the CPU'}"
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
         for form in (x, weight) if problem.op in PRODUCTS else (x if x.quantized else out,):
-            if form.element not in self.formats or (form.quantized and not form.is_plain_byte):
+            usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_integer)
+            if form.element not in self.formats or not usual:
                 return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"
-        if (x.quantized, x.is_integer) != (weight.quantized, weight.is_integer):
+        alike = (x.quantized, x.is_integer) == (weight.quantized, weight.is_integer)
+        mixed = self.any_integers and weight.is_integer and not x.quantized
+        if not (alike or mixed) or (x.quantized and not x.is_plain_byte):
             return f"{self.name} does not multiply {x.name} by {weight.name}"
         return self.declines(problem, machine) if self.declines else ""
 

@@ -22,6 +22,18 @@ class CudaFunction:
     generated: tuple[tuple[str, str], ...] = ()  # file name, text
 
 
+@dataclass(frozen=True)
+class CppFunction:
+    """`extern "C" int name(const Arguments&, int torch_threads)`, which returns whether memory ran out.
+
+    `Arguments` has one member of 8 bytes for each of the launch's: a pointer, an integer or a double.
+    """
+
+    name: str
+    source: str
+    flags: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class TensorMap:
     """A TMA descriptor as a kernel argument. The tensor's last axis is contiguous."""
@@ -54,7 +66,7 @@ class Tiling:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One run of a Triton function, a CudaFunction or a plain Python function.
+    """One run of a Triton function, a CudaFunction, a CppFunction or a plain Python function.
 
     Arguments are tensors, TensorMaps, numbers, None, or tuples of those; a tuple is a struct of equally
     wide members in CUDA. `constants` are Triton's constexprs and options, or CUDA's macros.

@@ -13,6 +13,7 @@ NEAR_COMPUTE_ROOF = 0.6
 LAUNCH_US = 2.5  # starting and draining one launch
 L2_BYTES_PER_SM_CLOCK = 32  # about what L2 sustains when every SM reads
 WORTH_NAMING = 0.1
+CPU_CALL_US = 5.0
 
 
 def likely_limit(trial: "Trial") -> str:
@@ -21,6 +22,8 @@ def likely_limit(trial: "Trial") -> str:
         return "Compiled only: nothing was run or timed."
     if share is None:
         return "Unknown: there is no roofline for this machine."
+    if not trial.machine.arch:
+        return _cpu_limit(trial, share, time_us)
     if share > 1:
         return "Faster than the roofline allows: the operands stayed in a cache, so do not trust this time."
     by_memory = trial.memory_floor_us > trial.compute_floor_us
@@ -40,6 +43,27 @@ def likely_limit(trial: "Trial") -> str:
         f"Latency: at {share:.0%} of the roofline no count stands out, so it probably waits on loads or on its "
         "epilogue. Try more stages or a larger tile."
     )
+
+
+def _cpu_limit(trial: "Trial", share: float, time_us: float) -> str:
+    """Its ceilings are measured, so a trial can come a little above one."""
+    by_memory, config = trial.memory_floor_us > trial.compute_floor_us, trial.config
+    reaches = f"it reaches {share:.0%} of the measured {'read bandwidth' if by_memory else 'multiply-add rate'}"
+    if share > 1.2:
+        return f"Too fast: {reaches}. A cache held the operands, or the machine was busy when that was measured."
+    if share >= (NEAR_MEMORY_ROOF if by_memory else NEAR_COMPUTE_ROOF):
+        return f"{'Memory bandwidth' if by_memory else 'Arithmetic'}: {reaches}."
+    if not trial.ours:
+        return f"{reaches.capitalize()}."
+    if time_us < 4 * CPU_CALL_US:
+        return f"Fixed costs: {reaches}, and starting a call's threads takes a few µs."
+    if 0 < config.get("threads", 0) < trial.machine.sms:
+        return f"Idle cores: {reaches}, on {config.threads} of {trial.machine.sms} threads."
+    if config.get("prefetch") == 0 and 4 * trial.memory_floor_us > time_us:
+        return f"Waiting on memory: {reaches}, with no prefetching."
+    if not config.get("predecode", 1) and (passes := cdiv(trial.problem.m, config.get("tile_m", 1))) > 2:
+        return f"Decoding: {reaches}, and decodes each weight {passes} times. Try a taller tile, or predecode."
+    return f"Instructions: {reaches}. Decoding and loads share the vector units with the multiplications."
 
 
 def _losses(trial: "Trial", used: "Resources", time_us: float, by_memory: bool) -> list[tuple[float, str]]:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -39,11 +40,15 @@ ARCHITECTURES = {
 class Machine:
     name: str
     arch: int  # compute capability as in sm_90; 0 for a CPU
-    sms: int  # or CPU cores
+    sms: int  # or the CPU threads that torch may use
     cache_bytes: int = 0  # the last level: L2 on a GPU
     clock_mhz: int = 0  # the highest; 0 if unknown
     bandwidth_gbs: float = 0.0  # of the memory bus; 0 if unknown
     software: str = ""
+    # For a CPU only.
+    l1_bytes: int = 0  # of data, for each core, like L2
+    l2_bytes: int = 0
+    extensions: str = ""  # those that kernels choose by
 
     @property
     def architecture(self) -> Architecture:
@@ -75,7 +80,7 @@ def chip_machine(chip: str) -> Machine:
 def machine_of(device: str) -> Machine:
     """This computer's CPU, or one of its GPUs."""
     if not device.startswith("cuda"):
-        return _cpu()
+        return _cpu(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
     if not torch.cuda.is_available():
         raise ValueError(
             f"device is {device!r}, but this machine has no CUDA GPU; use device='cpu', or browse wb.recorded()"
@@ -100,11 +105,29 @@ def _gpu(index: int) -> Machine:
     )
 
 
+def cache_sizes(folder: Path) -> dict[int, int]:
+    """Bytes of data by level, from Linux's description of one core. What it leaves out gets a common size."""
+    found = {}
+    for index in folder.glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((index / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and (kib := int(size.removesuffix("K"))):
+                found[int(level)] = 1024 * kib
+    return {1: 32 << 10, 2: 512 << 10} | (found or {3: 32 << 20})
+
+
 @cache
-def _cpu() -> Machine:
-    described = Path("/proc/cpuinfo").read_text().splitlines()
-    names = [line.partition(":")[2].strip() for line in described if line.startswith("model name")]
-    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    largest_kib = max((int(size.read_text().strip().rstrip("K")) for size in caches), default=32768)
-    name = names[0] if names else platform.machine()
-    return Machine(name, 0, len(os.sched_getaffinity(0)), largest_kib * 1024, software=_software())
+def _cpu(threads: int) -> Machine:
+    first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    caches = cache_sizes(Path(f"/sys/devices/system/cpu/cpu{min(os.sched_getaffinity(0))}/cache"))
+    return Machine(
+        facts.get("model name") or platform.machine(),
+        0,
+        threads,
+        max(caches.values()),
+        software=_software(),
+        l1_bytes=caches[1],
+        l2_bytes=caches[2],
+        extensions=" ".join(flag for flag in facts.get("flags", "").split() if flag.startswith(("avx", "fma"))),
+    )

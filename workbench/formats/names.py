@@ -27,6 +27,7 @@ ELEMENTS = {
     "e2m1": Element(torch.uint8, 4, 6),  # only within mxfp4 and nvfp4
 }
 DTYPES = {name: element.dtype for name, element in ELEMENTS.items() if not element.largest}
+INTEGERS = ("int8", "int4", "int3", "int2")
 STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in ("fp32", "fp16", "bf16", "e4m3", "e5m2", "int8")}
 WHOLE_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
 NAMED_BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}

@@ -101,16 +101,22 @@ def _dynamic_scales(finite: torch.Tensor, form: Format, rule: Rule) -> tuple[tor
     return _divide(largest, form.largest).clamp_min(rule.floor).to(rule.scale_dtype), None
 
 
-def quantize(tensor: torch.Tensor, form: Format, scales: torch.Tensor | None = None, rule: Rule = PLAIN) -> Quantized:
-    """`scales`, if given, have the format's scale shape."""
+def quantize(
+    tensor: torch.Tensor,
+    form: Format,
+    scales: torch.Tensor | None = None,
+    rule: Rule = PLAIN,
+    zeros: torch.Tensor | None = None,
+) -> Quantized:
+    """`scales` and `zeros`, if given, have the format's scale shape."""
     values, shape = tensor.float(), tuple(tensor.shape)
     lost = values.isnan() if rule.saturate_infinity else ~values.isfinite()
     finite = values.nan_to_num(0, 0, 0)
-    tensor_scale = zeros = None
+    tensor_scale = None
     if scales is None:
         scales, tensor_scale = _dynamic_scales(finite, form, rule)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
-    if form.asym:
+    if form.asym and zeros is None:
         zeros = (_block_max(-finite, form) / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
     codes = _encode(values / spread(divisors, form, shape), form, 0.0 if zeros is None else spread(zeros, form, shape))
     if codes.is_floating_point():

@@ -25,6 +25,9 @@ FIELDS = (
     "up_scales",
     "up_bias",
     "out_scale",
+    "weight_zeros",
+    "up_zeros",
+    "order",
 )
 Tensors = tuple[Any, ...]
 Shape = tuple[int, ...]
@@ -124,14 +127,27 @@ def _layer_shape(x: torch.Tensor, name: str, weight: torch.Tensor, bias_name: st
 
 
 def layer_shape(x: torch.Tensor, weight: torch.Tensor) -> Shape:
-    return product_shape(x.shape, (*weight.shape[:-2], weight.shape[-1], weight.shape[-2]))
+    return product_shape(x.shape, (*weight.shape[:-2], x.shape[-1], weight.shape[-2]))
+
+
+def _unpacked(x: Any, weight: torch.Tensor, length: int | None) -> torch.Tensor:
+    """An integer weight may be packed, and goes with any x. This stands for it, with its true shape."""
+    if length is None or not isinstance(x, torch.Tensor):
+        return weight
+    return weight.new_empty((), dtype=x.dtype).expand(*weight.shape[:-1], length)
 
 
 def check_linear(
-    tensors: Tensors, out_dtype: Any, activation: Any, accumulate: Any, stands_for: torch.dtype | None = None
+    tensors: Tensors,
+    out_dtype: Any,
+    activation: Any,
+    accumulate: Any,
+    stands_for: torch.dtype | None = None,
+    length: int | None = None,
 ) -> tuple[Shape, torch.dtype]:
-    """`stands_for` is the dtype that x was quantized from, if x holds codes."""
+    """`stands_for` is the dtype that x was quantized from, if x holds codes. `length` is an integer weight's K."""
     x, weight, bias, residual, out = tensors[:5]
+    weight = _unpacked(x, weight, length)
     _check_tensors({"x": x, "weight": weight}, {"bias": bias, "residual": residual, "out": out}, stands_for is not None)
     check_one_of("activation", activation, ACTIVATIONS)
     check_one_of("accumulate", accumulate, ACCUMULATIONS)
@@ -140,9 +156,15 @@ def check_linear(
 
 
 def check_gated(
-    tensors: Tensors, out_dtype: Any, activation: Any, accumulate: Any, stands_for: torch.dtype | None
+    tensors: Tensors,
+    out_dtype: Any,
+    activation: Any,
+    accumulate: Any,
+    stands_for: torch.dtype | None,
+    lengths: tuple[Any, Any],
 ) -> tuple[Shape, torch.dtype]:
-    x, gate, gate_bias, _, out, _, _, up, _, up_bias, out_scale = tensors
+    x, gate, gate_bias, _, out, _, _, up, _, up_bias, out_scale = tensors[:11]
+    gate, up = _unpacked(x, gate, lengths[0]), _unpacked(x, up, lengths[1])
     optional = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out, "out_scale": out_scale}
     _check_tensors({"x": x, "gate": gate, "up": up}, optional, stands_for is not None)
     check_one_of("activation", activation, ACTIVATIONS)

@@ -29,7 +29,7 @@ class Options(NamedTuple):
     tf32: bool
     kernel: Any
     config: Any
-    formats: tuple[str, str] | None = None  # of quantized operands
+    formats: tuple[str, str] | None = None  # of x and the weight, if that is quantized; x's is empty if x is not
     accumulate: str = "accurate"
 
 
@@ -40,12 +40,12 @@ def _named(tensors: Tensors) -> Named:
 def _problem(folded: Named, options: Options, device: torch.device) -> Problem:
     x, weight, out = folded["x"], folded["weight"], folded["out"]
     dense = "tf32" if options.tf32 and x.dtype == torch.float32 else STORAGE_NAMES[x.dtype]
-    x_format, weight_format = options.formats or (dense, dense)
+    x_format, weight_format = options.formats or ("", "")
     return Problem(
         out.shape[-2],
         out.shape[-1],
         x.shape[-1],
-        x_format,
+        x_format or dense,
         weight_format,
         op="gated_linear" if "up" in folded else "linear",
         batch=out.shape[:-2].numel(),

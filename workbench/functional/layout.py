@@ -6,7 +6,7 @@ import torch
 
 MAX_BATCH_AXES = 2
 X_SIDE = ("x", "x_scales")
-WEIGHT_SIDE = ("weight", "weight_scales", "up", "up_scales")
+WEIGHT_SIDE = ("weight", "weight_scales", "weight_zeros", "up", "up_scales", "up_zeros")
 RESULTS = ("out", "residual")
 
 Axis = tuple[int, tuple[int, ...]]  # its size, and its stride in each tensor

@@ -9,7 +9,7 @@ from .checks import layer_shape, product_shape
 from .eager import Options, multiply, with_out
 
 
-def _config(knobs: str | None, values: list[int] | None) -> dict[str, int] | None:
+def config_of(knobs: str | None, values: list[int] | None) -> dict[str, int] | None:
     return None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
 
 
@@ -27,7 +27,7 @@ def fused_product(
     """A quantized or gated product, of the tensors in `checks.FIELDS`. It has no gradient."""
     x_format, _, weight_format = formats.partition(" ")
     pair = (x_format, weight_format) if formats else None
-    options = Options(True, activation, False, forced, _config(knobs, values), pair, accumulate)
+    options = Options(True, activation, False, forced, config_of(knobs, values), pair, accumulate)
     return multiply(
         with_out(tuple(tensors), _fused_output(tensors, formats, activation, out_dtype)), options, (1.0, 1.0)
     )
@@ -58,7 +58,7 @@ def product(
     """activation(alpha · a @ b + bias + beta · residual), for a and b of two axes or more."""
     out = a.new_empty(product_shape(a.shape, b.shape), dtype=out_dtype)
     tensors = a, b, bias, residual if beta else None, out
-    return multiply(tensors, Options(False, activation, tf32, forced, _config(knobs, values)), (alpha, beta))
+    return multiply(tensors, Options(False, activation, tf32, forced, config_of(knobs, values)), (alpha, beta))
 
 
 @product.register_fake

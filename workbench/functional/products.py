@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from ..core import Config, Kernel
 from ..formats import parse, reference
+from ..ops.linear import activate
 from .calls import is_plain
 from .checks import (
     CODES,
@@ -22,11 +23,32 @@ from .checks import (
     check_tensor,
 )
 from .eager import Options, multiply, with_out
+from .frozen import frozen_product
 from .layout import check_distinct_elements
 from .library import fused_product, product
 from .qtensor import QTensor, block_values
-from .quantized_operands import by_rows, note_emulation, runs_natively, widened
+from .quantized_operands import goes_with_any_x, native, note_emulation, widened
 from .quantizer import check_scale, tied
+
+
+def _forced(kernel: str | Kernel | None, config: Mapping[str, int] | None) -> tuple[Any, ...]:
+    """As a torch.library op takes them."""
+    name = kernel.name if isinstance(kernel, Kernel) else kernel
+    if config is not None and not torch.compiler.is_compiling():
+        config = Config(config)
+    return (name, None, None) if config is None else (name, " ".join(config), list(config.values()))
+
+
+def _trained(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+
+
+def _check_watched(tensors: Tensors) -> None:
+    if not torch.compiler.is_compiling():
+        if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise TypeError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
+        if tensors[4] is not None:
+            check_distinct_elements(tensors[4])
 
 
 def _dispatched(
@@ -35,15 +57,8 @@ def _dispatched(
     a, b, bias, residual, out = tensors[:5]
     transposed, activation, tf32, kernel, config, formats, accumulate = options
     shape, dtype = checked
-    if not torch.compiler.is_compiling():
-        if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise TypeError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
-        if out is not None:
-            check_distinct_elements(out)
-        if config is not None:
-            config = Config(config)
-    name = kernel.name if isinstance(kernel, Kernel) else kernel
-    forced = (name, None, None) if config is None else (name, " ".join(config), list(config.values()))
+    _check_watched(tensors)
+    forced = _forced(kernel, config)
     result: torch.Tensor
     if len(tensors) > 5:
         given = [*with_out(tensors, None), *[None] * (len(FIELDS) - len(tensors))]
@@ -122,22 +137,44 @@ def linear(
     if type(x) is not QTensor and type(weight) is not QTensor:
         options = Options(True, activation, tf32, kernel, config)
         return _run((x, weight, bias, residual, out), options, (1.0, 1.0), check_linear, checked)
-    if isinstance(x, QTensor) and isinstance(weight, QTensor) and runs_natively(x, weight):
-        x_scales, x_format = by_rows(x)
-        options = Options(True, activation, False, kernel, config, (x_format, weight.format), accumulate)
-        tensors: Tensors = x.codes, weight.codes, bias, residual, out, x_scales, weight.scales
-        return _run(tensors, options, (1.0, 1.0), check_linear, (*checked, x.dtype))
-    tensors = (*widened(x=x, weight=weight), bias, residual, out)
-    checked = x.dtype if out is None and out_dtype is None else out_dtype, activation, accumulate
-    result = _run(tensors, Options(True, activation, False, kernel, config), (1.0, 1.0), check_linear, checked)
-    note_emulation()
+    given = native(x, weight)
+    dequantized = given is None or (given.stands_for is None and isinstance(x, QTensor))
+    if dequantized and out is None and out_dtype is None:
+        checked = getattr(x, "dtype", None), activation, accumulate
+    if given is None or not isinstance(weight, QTensor):
+        tensors: Tensors = (*widened(x=x, weight=weight), bias, residual, out)
+        result = _run(tensors, Options(True, activation, False, kernel, config), (1.0, 1.0), check_linear, checked)
+        note_emulation()
+        return result
+    options = Options(True, activation, False, kernel, config, given.formats, accumulate)
+    tensors, length = (given.x, weight._stored, bias, residual, out, given.x_scales, weight.scales), None
+    if goes_with_any_x(weight):
+        tensors, length = (*tensors, None, None, None, None, weight.zeros, None, weight._order), weight.shape[-1]
+    if given.stands_for is None and _trained(given.x, bias, residual):
+        result = _linear_in_steps(tensors, options, check_linear(tensors, *checked, None, length)[1])
+    else:
+        result = _run(tensors, options, (1.0, 1.0), check_linear, (*checked, given.stands_for, length))
+    if dequantized:
+        note_emulation("x was")
     return result
 
 
-def _gated_in_steps(tensors: Tensors, options: Options, checked: tuple[Any, ...]) -> torch.Tensor:
-    """From two products, which autograd can follow."""
-    x, gate, gate_bias, _, out, _, _, up, _, up_bias, _ = tensors
-    _, dtype = check_gated(tensors, *checked)
+def _linear_in_steps(tensors: Tensors, options: Options, dtype: torch.dtype) -> torch.Tensor:
+    """For an integer weight: the product, and then an epilogue that autograd can follow."""
+    _check_watched(tensors)
+    x, codes, bias, residual, out, _, scales, *_, zeros, _, order = tensors
+    assert options.formats
+    forced = _forced(options.kernel, options.config)
+    total = tied(frozen_product(x, codes, scales.detach(), zeros, order, options.formats[1], *forced), scales)
+    for addend in (bias, residual):
+        total = total if addend is None else total + addend
+    total = activate(total.clone(), options.activation) if options.activation else total
+    return total.to(dtype) if out is None else out.copy_(total)
+
+
+def _gated_in_steps(operands: list[Any], tensors: Tensors, options: Options, dtype: torch.dtype) -> torch.Tensor:
+    """From two products, which autograd can follow, and whose weights need not be alike."""
+    (x, gate, up), gate_bias, out, up_bias = operands, tensors[2], tensors[4], tensors[9]
     both: dict[str, Any] = {"out_dtype": torch.float32, "kernel": options.kernel, "config": options.config}
     result = linear(x, gate, gate_bias, activation=options.activation, **both) * linear(x, up, up_bias, **both)
     return result.to(dtype) if out is None else out.copy_(result)
@@ -162,32 +199,44 @@ def gated_linear(
 
     With an FP8 `out_dtype`, the result is a QTensor whose one scale is `out_scale`.
     """
-    native = runs_natively(x, gate, up)
-    emulated = not native and any(isinstance(operand, QTensor) for operand in (x, gate, up))
-    operands: list[Any] = widened(x=x, gate=gate, up=up) if emulated else [x, gate, up]
-    scales: list[Any] = [None] * 3
-    formats = None
-    if native:
-        x_scales, x_format = by_rows(operands[0])
-        formats, scales = (x_format, operands[1].format), [x_scales, operands[1].scales, operands[2].scales]
-        operands = [operand.codes for operand in operands]
-    if emulated and out is None and out_dtype is None:
+    operands: list[Any] = [x, gate, up]
+    as_stored = goes_with_any_x(gate) and goes_with_any_x(up)
+    given = native(x, gate, up)
+    unlike = given is None and as_stored and out_scale is None
+    given = native(x, gate) if unlike else given
+    emulated = given is None and any(isinstance(operand, QTensor) for operand in operands)
+    x_dequantized = given is not None and given.stands_for is None and isinstance(x, QTensor)
+    if emulated:
+        operands = widened(x=x, gate=gate, up=up)
+    if (emulated or x_dequantized) and out is None and out_dtype is None:
         out_dtype = x.dtype
+    named: dict[str, Any] = dict(zip(("x", "weight", "up"), operands, strict=True)) | {
+        "bias": gate_bias,
+        "up_bias": up_bias,
+        "out": out,
+    }
+    if given is not None:
+        named |= {"x": given.x, "x_scales": given.x_scales, "order": operands[1]._order}
+        for name, each in (("weight", operands[1]), ("up", operands[2])):
+            named |= {name: each._stored, f"{name}_scales": each.scales, f"{name}_zeros": each.zeros}
     if out_scale is not None:
         check_scale("out_scale", out_scale)
-        check_tensor("x", operands[0], (*FLOATS, *CODES))
-        out_scale = block_values("out_scale", out_scale, parse("e4m3"), operands[0]).float().reshape(())
-    tensors = (*operands[:2], gate_bias, None, out, *scales[:2], operands[2], scales[2], up_bias, out_scale)
-    options = Options(True, activation, False, kernel, config, formats, accumulate if native else "accurate")
-    checked = out_dtype, activation, accumulate, x.dtype if native else None
-    trained = torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
-    if trained and not native and out_scale is None:
-        result = _gated_in_steps(tensors, options, checked)
+        check_tensor("x", named["x"], (*FLOATS, *CODES))
+        named["out_scale"] = out_scale = (
+            block_values("out_scale", out_scale, parse("e4m3"), named["x"]).float().reshape(())
+        )
+    tensors = tuple(named.get(name) for name in FIELDS)
+    formats, stands_for = (None, None) if given is None else (given.formats, given.stands_for)
+    options = Options(True, activation, False, kernel, config, formats, accumulate if formats else "accurate")
+    lengths = (gate.shape[-1], up.shape[-1]) if as_stored and formats else (None, None)
+    checked = out_dtype, activation, accumulate, stands_for, lengths
+    if unlike or (stands_for is None and out_scale is None and _trained(*tensors)):
+        result = _gated_in_steps(operands, tensors, options, check_gated(tensors, *checked)[1])
     else:
         result = _run(tensors, options, (1.0, 1.0), check_gated, checked)
-    if emulated:
-        note_emulation()
+    if emulated or x_dequantized:
+        note_emulation("the operands were" if emulated else "x was")
     if out_scale is None:
         return result
     form = parse(result.dtype)
-    return QTensor(reference.Quantized(result, out_scale.reshape((1,) * result.dim())), form, x.dtype)
+    return QTensor(reference.Quantized(result, out_scale.reshape((1,) * result.dim())), form, x.dtype, result.shape)

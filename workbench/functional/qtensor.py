@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from ..formats import DTYPES, Format, packing, parse, reference
-from .checks import FLOATS
+from ..formats import DTYPES, Format, parse, reference
+from .checks import FLOATS, check_tensor
+from .codes import pack, unpack
 from .scaling import dequantize_bytes
 
 
@@ -38,10 +39,11 @@ def block_values(argument: str, given: Any, form: Format, like: torch.Tensor) ->
 
 def stored_scales(scales: torch.Tensor, form: Format) -> torch.Tensor:
     """The kernels for 8-bit codes read fp32 scales; widening loses nothing."""
-    return scales.float() if form.is_plain_byte or not scales.is_floating_point() else scales
+    kept = scales.dtype in FLOATS if form.is_integer else scales.is_floating_point()
+    return scales if kept and not form.is_plain_byte else scales.float()
 
 
-def _integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
+def integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
     lowest = 0 if form.dtype == torch.uint8 else -(2 ** (form.bits - 1))
     highest = lowest + 2**form.bits - 1
     if given.is_floating_point() or given.dtype == torch.bool:
@@ -54,15 +56,38 @@ def _integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
     return given.to(form.dtype)
 
 
+def _order(group_index: Any, form: Format, codes: torch.Tensor) -> torch.Tensor | None:
+    """The order of K that makes each group a run. None if they already are."""
+    length, group = codes.shape[-1], form.block_cols
+    if not form.is_integer:
+        raise ValueError(f"group_index is given, but it goes with just the integer formats, not {form.name}")
+    check_tensor("group_index", group_index, (torch.int32, torch.int64))
+    if tuple(group_index.shape) != (length,):
+        raise ValueError(f"group_index has shape {tuple(group_index.shape)}; it must have shape ({length},)")
+    groups, order = group_index.to(codes.device).sort(stable=True)
+    places = torch.arange(length, device=codes.device)
+    if not torch.equal(groups.long(), places // (group or max(length, 1))):
+        raise ValueError(
+            f"group_index runs from {int(groups[0])} to {int(groups[-1])}; for {form.name} it must name each group "
+            f"from 0 to {(length - 1) // (group or length)} just {group or length} times, and a short last one fewer"
+        )
+    return None if torch.equal(order, places) else order.int()
+
+
 class QTensor:
     """value = (code - zero) · scale, with one scale and zero point for each block. Make one with `wb.quantize`."""
 
-    def __init__(self, parts: reference.Quantized, form: Format, dtype: torch.dtype) -> None:
+    def __init__(self, stored: reference.Quantized, form: Format, dtype: torch.dtype, shape: torch.Size) -> None:
         self._form = form
-        self._stored = packing.pack(parts.codes, form.bits) if form.bits < 8 else parts.codes
-        self.scales, self.zeros, self.tensor_scale = parts.scales, parts.zeros, parts.tensor_scale
-        self.shape = parts.codes.shape
+        self._stored, self.scales, self.zeros, self.tensor_scale = stored
+        self._order: torch.Tensor | None = None  # with act-order, the place along K of each stored code
+        self.shape = shape
         self.dtype = dtype  # what it was quantized from
+
+    @classmethod
+    def _packing(cls, parts: reference.Quantized, form: Format, dtype: torch.dtype) -> "QTensor":
+        stored = pack(parts.codes, form.bits) if form.bits < 8 else parts.codes
+        return cls(parts._replace(codes=stored), form, dtype, parts.codes.shape)
 
     @classmethod
     def from_codes(
@@ -74,13 +99,17 @@ class QTensor:
         *,
         tensor_scale: torch.Tensor | float | None = None,
         dtype: torch.dtype | None = None,
+        group_index: torch.Tensor | None = None,
     ) -> "QTensor":
-        """From unpacked codes. `dtype` is what it stands for: by default the scales', or else fp32."""
+        """From unpacked codes. `dtype` is what it stands for: by default the scales', or else fp32.
+
+        `group_index` is GPTQ's `g_idx`, for act-order: the group of each place along the last axis.
+        """
         form = quantized_format(format)
         if not isinstance(codes, torch.Tensor) or codes.dim() == 0:
             raise TypeError(f"codes is {codes!r}; it must be a torch.Tensor with at least one axis")
         if not form.dtype.is_floating_point:
-            codes = _integers("codes", codes, form)
+            codes = integers("codes", codes, form)
         elif codes.dtype != form.dtype:
             raise TypeError(f"codes has dtype {codes.dtype}; for {form.name} it must be {form.dtype}")
         if (zeros is not None) != form.asym:
@@ -94,13 +123,16 @@ class QTensor:
             dtype = scales.dtype if scales.dtype in FLOATS else torch.float32
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype}; it must be torch.float16, torch.bfloat16 or torch.float32")
+        order = None if group_index is None else _order(group_index, form, codes)
         parts = reference.Quantized(
-            codes,
+            codes if order is None else codes[..., order],
             stored_scales(scales, form),
-            None if zeros is None else _integers("zeros", block_values("zeros", zeros, form, codes), form),
+            None if zeros is None else integers("zeros", block_values("zeros", zeros, form, codes), form),
             None if tensor_scale is None else torch.as_tensor(tensor_scale, device=codes.device).float().reshape(()),
         )
-        return cls(parts, form, dtype)
+        made = cls._packing(parts, form, dtype)
+        made._order = order
+        return made
 
     @property
     def format(self) -> str:
@@ -110,18 +142,26 @@ class QTensor:
     def device(self) -> torch.device:
         return self._stored.device
 
+    def _unpacked(self) -> torch.Tensor:
+        form = self._form
+        return self._stored if form.bits == 8 else unpack(self._stored, form.bits, self.shape[-1], form.dtype)
+
+    def _in_given_order(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._order is None else tensor[..., self._order.argsort()]
+
     @property
     def codes(self) -> torch.Tensor:
         """Unpacked. FP4's are its bit patterns."""
-        if self._form.bits == 8:
-            return self._stored
-        return packing.unpack(self._stored, self._form.bits, self.shape[-1], self._form.dtype)
+        return self._in_given_order(self._unpacked())
+
+    @property
+    def group_index(self) -> torch.Tensor | None:
+        """None unless it has act-order."""
+        return None if self._order is None else self._order.argsort().int() // self._form.block_cols
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            part.nbytes for part in (self._stored, self.scales, self.zeros, self.tensor_scale) if part is not None
-        )
+        return sum(part.nbytes for part in vars(self).values() if isinstance(part, torch.Tensor))
 
     def to(self, device: torch.device | str | int) -> "QTensor":
         if not isinstance(device, (torch.device, str, int)):
@@ -135,9 +175,9 @@ class QTensor:
         if dtype not in (*FLOATS, torch.float64):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64")
         if self._form.is_plain_byte and dtype != torch.float64:
-            return dequantize_bytes(self._stored, self.scales, self._form, dtype)
-        parts = reference.Quantized(self.codes, self.scales, self.zeros, self.tensor_scale)
-        return reference.dequantize(parts, self._form, dtype)
+            return self._in_given_order(dequantize_bytes(self._stored, self.scales, self._form, dtype))
+        parts = reference.Quantized(self._unpacked(), self.scales, self.zeros, self.tensor_scale)
+        return self._in_given_order(reference.dequantize(parts, self._form, dtype))
 
     def __repr__(self) -> str:
         return f"QTensor({self.format}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -1,11 +1,11 @@
 """Gets a product's operands, of which some are QTensors, into the form that a kernel takes."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..formats import Format, parse
+from ..formats import parse
 from ..formats.reference import spread
 from . import calls
 from .checks import check_tensor
@@ -14,14 +14,40 @@ from .qtensor import QTensor
 K_STEP = 32  # the fewest terms that the tensor cores take in 8 bits
 
 
-def _has_kernel(form: Format) -> bool:
-    return form.is_plain_byte and form.block_cols % K_STEP == 0
+class Native(NamedTuple):
+    """x as a kernel takes it."""
+
+    x: torch.Tensor
+    x_scales: torch.Tensor | None
+    formats: tuple[str, str]
+    stands_for: torch.dtype | None  # what x was quantized from, if it is still codes
 
 
-def runs_natively(x: Any, *weights: Any) -> bool:
-    if not all(isinstance(operand, QTensor) and _has_kernel(operand._form) for operand in (x, *weights)):
+def _takes_as_bytes(operand: Any) -> bool:
+    if not isinstance(operand, QTensor):
         return False
-    return all(w.format == weights[0].format and w._form.is_integer == x._form.is_integer for w in weights)
+    return operand._form.is_plain_byte and operand._form.block_cols % K_STEP == 0 and operand._order is None
+
+
+def goes_with_any_x(weight: Any) -> bool:
+    """Whether it is multiplied as it is stored, whatever x is: so are integers on the CPU."""
+    return isinstance(weight, QTensor) and weight._form.is_integer and weight._stored.is_cpu and weight.shape[-1] > 0
+
+
+def native(x: Any, weight: Any, up: Any = None) -> Native | None:
+    """None if the weights have to be dequantized."""
+    if not isinstance(weight, QTensor):
+        return None
+    if up is not None and not (isinstance(up, QTensor) and up.format == weight.format and up._order is weight._order):
+        return None
+    any_x = goes_with_any_x(weight)
+    if _takes_as_bytes(x) and x._form.is_integer == weight._form.is_integer and (any_x or _takes_as_bytes(weight)):  # noqa: SIM102
+        if weight._order is None or not x._form.block_cols:  # act-order would scatter x's groups
+            x_scales, x_format = by_rows(x)
+            return Native(x.codes, x_scales, (x_format, weight.format), x.dtype)
+    if not any_x:
+        return None
+    return Native(x.dequantize(torch.float32) if isinstance(x, QTensor) else x, None, ("", weight.format), None)
 
 
 def by_rows(x: QTensor) -> tuple[torch.Tensor, str]:
@@ -41,6 +67,6 @@ def widened(**operands: Any) -> list[torch.Tensor]:
     return [each.dequantize(torch.float32) if isinstance(each, QTensor) else each.float() for each in operands.values()]
 
 
-def note_emulation() -> None:
+def note_emulation(dequantized: str = "the operands were") -> None:
     if not torch.compiler.is_compiling() and (ran := calls.last_choice()):
-        calls.last.choice = replace(ran, source="emulated: the operands were dequantized to fp32", ours=False)
+        calls.last.choice = replace(ran, source=f"emulated: {dequantized} dequantized to fp32", ours=False)

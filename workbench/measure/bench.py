@@ -1,5 +1,6 @@
 """Checks and times configurations. This runs in a worker, where a fault costs only that process."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,10 @@ from ..backends import compiler
 from ..backends.plan import Plan, stand_in
 from ..core import Candidate, CompileError, Kernel, Launch, Machine, Problem, Refusal, Resources
 from ..core.machine import machine_of
+from ..formats import parse
 from ..ops import OPS
-from .timer import Method, Turn, captured, take_turns
+from .ceilings import ceilings
+from .timer import SWEEP, Method, Rotation, Turn, captured, take_turns
 
 GUARD = 1024  # bytes on each side of an output
 POISON = 0xFF  # NaN in every floating format
@@ -33,10 +36,19 @@ class Outcome:
 
 def floors_us(problem: Problem, machine: Machine) -> tuple[float, float]:
     """The least time that the arithmetic, and the memory traffic, can take. Zeros if the machine is unknown."""
-    if not machine.clock_mhz:
+    if machine.clock_mhz:
+        gflops, bandwidth_gbs = 1e3 * machine.peak_tflops(problem.x), machine.bandwidth_gbs
+    elif not problem.on_gpu and (measured := ceilings(machine)):
+        gflops, bandwidth_gbs = measured.gflops(parse(problem.x).is_integer), measured.bandwidth_gbs
+    else:
         return 0.0, 0.0
     op = OPS[problem.op]
-    return op.flops(problem) / machine.peak_tflops(problem.x) / 1e6, op.traffic(problem) / machine.bandwidth_gbs / 1e3
+    return op.flops(problem) / gflops / 1e3, op.traffic(problem) / bandwidth_gbs / 1e3
+
+
+def copies_wanted(nbytes: int, machine: Machine) -> int:
+    """To cycle through three times the cache."""
+    return max(2, math.ceil(3 * machine.cache_bytes / nbytes))
 
 
 def _tensors(args: Any) -> dict[str, torch.Tensor]:
@@ -61,6 +73,7 @@ class Bench:
         op = OPS[problem.op]
         self.problem, self.machine = problem, machine_of(problem.device)
         self.peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
+        self.timed_once: dict[Candidate, Outcome] = {}  # a CPU's peers, which would take most of a sweep's time
         if problem.on_gpu:
             torch.cuda.set_device(torch.device(problem.device).index or 0)
             torch.cuda.set_stream(_side_stream())
@@ -73,11 +86,12 @@ class Bench:
             args = args._replace(**{name: buffer[GUARD:-GUARD].view(tensor.dtype).view(tensor.shape)})
         self.args = args
 
-        wanted = max(2, math.ceil(3 * self.machine.cache_bytes / op.traffic(problem)))
+        wanted = copies_wanted(op.traffic(problem), self.machine)
         self.cold = wanted <= MAX_COPIES
         first = list(_tensors(self.args).values())
         copies = [first, *([_copy(tensor) for tensor in first] for _ in range(min(wanted, MAX_COPIES) - 1))]
         self.copies = [(tensors, [tensor.data_ptr() for tensor in tensors]) for tensors in copies]
+        self.cursor = itertools.count()
 
     def _plan(self, candidate: Candidate) -> tuple[Plan, Resources | None]:
         stand_ins = {name: stand_in(tensor) for name, tensor in _tensors(self.args).items()}
@@ -85,7 +99,7 @@ class Bench:
         resources = compiler.resources(launches, self.machine)
         return Plan(launches, list(stand_ins.values()), self.machine, self.args.out.device), resources
 
-    def _check(self, turn: Turn, peer: bool) -> Outcome:
+    def _check(self, turn: Callable[[], object], peer: bool) -> Outcome:
         for buffer in self.guarded:
             buffer.fill_(POISON)
         turn()
@@ -99,14 +113,18 @@ class Bench:
         calls: list[Callable[[], object]] = [partial(plan.run, *copy) for copy in self.copies]
         if kernel.bare:
             copies = [dict(zip(_tensors(self.args), tensors, strict=True)) for tensors, _ in self.copies]
+            if kernel.bare_bits:
+                del copies[max(2, math.ceil(len(copies) * parse(self.problem.weight).bits / kernel.bare_bits)) :]
             calls = [kernel.bare(self.problem, self.args._replace(**copy)) for copy in copies]
             calls[0]()  # whatever it compiles must be done before the capture
+        if not self.problem.on_gpu:
+            return Rotation(calls, itertools.count() if kernel.bare else self.cursor, kernel.own_threads)
 
         def turn() -> None:
             for call in calls * laps:
                 call()
 
-        return captured(turn) if self.problem.on_gpu else turn
+        return captured(turn)
 
     def _admit(self, candidate: Candidate) -> tuple[Outcome, Plan | None]:
         try:
@@ -116,13 +134,21 @@ class Bench:
         outcome = self._check(lambda: plan.run(*self.copies[0]), candidate.kernel.peer)
         return replace(outcome, resources=resources, cold=self.cold), plan if outcome.status == "ok" else None
 
+    def _recheck(self, turn: Turn) -> Outcome:
+        """Of what was timed. The first copy's output is the one that is judged."""
+        return self._check(turn.calls[0] if isinstance(turn, Rotation) else turn, peer=False)
+
     def race(self, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:
         """Checks each, times the right ones in turns, then checks what was timed."""
-        call_us = max(SHORTEST_CALL_US, *floors_us(self.problem, self.machine)) if self.problem.on_gpu else math.inf
-        laps = max(1, math.ceil(method.turn_us / call_us / len(self.copies)))
+        on_gpu, laps = self.problem.on_gpu, 1
+        if on_gpu:
+            call_us = max(SHORTEST_CALL_US, *floors_us(self.problem, self.machine))
+            laps = max(1, math.ceil(method.turn_us / call_us / len(self.copies)))
         outcomes, turns = [], {}
         for index, candidate in enumerate(candidates):
-            if (candidate, laps) in self.peers:
+            if method == SWEEP and candidate in self.timed_once:
+                outcome = self.timed_once[candidate]
+            elif (candidate, laps) in self.peers:
                 outcome, turns[index] = self.peers[candidate, laps]
             else:
                 outcome, plan = self._admit(candidate)
@@ -133,22 +159,26 @@ class Bench:
             outcomes.append(outcome)
         if not turns:
             return outcomes
-        for index, times in zip(turns, take_turns(list(turns.values()), method, self.problem.on_gpu), strict=True):
-            again = outcomes[index] if candidates[index].kernel.peer else self._check(turns[index], peer=False)
+        calls = laps * len(self.copies) if on_gpu else 1
+        for index, times in zip(turns, take_turns(list(turns.values()), method, on_gpu), strict=True):
+            kernel = candidates[index].kernel
+            again = outcomes[index] if kernel.peer else self._recheck(turns[index])
             if again.status == "ok":
-                per_call = tuple(round(elapsed / laps / len(self.copies), 2) for elapsed in times)
-                outcomes[index] = replace(outcomes[index], times_us=per_call)
+                outcomes[index] = replace(outcomes[index], times_us=tuple(round(each / calls, 2) for each in times))
             else:
                 outcomes[index] = replace(outcomes[index], status="wrong", reason=f"on a repeat, {again.reason}")
+            if kernel.peer and not on_gpu:
+                self.timed_once[candidates[index]] = outcomes[index]
         return outcomes
 
 
 _bench = lru_cache(maxsize=1)(Bench)
 
 
-def prepare(problem: Problem) -> None:
+def prepare(problem: Problem) -> tuple[float, float]:
+    """Returns the problem's floors."""
     _bench.cache_clear()  # before the next one is built, so that two never hold memory at once
-    _bench(problem)
+    return floors_us(problem, _bench(problem).machine)
 
 
 def race(problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:

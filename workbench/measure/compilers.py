@@ -17,13 +17,14 @@ COMPILE_SECONDS = 180.0
 
 class Compilers:
     def __init__(self, machine: Machine, stop: threading.Event) -> None:
-        count = max(1, min(MAX_COMPILERS, len(os.sched_getaffinity(0)) - 1))
+        # A GPU's worker needs a core meanwhile. A CPU's waits.
+        self.count = max(1, min(MAX_COMPILERS, len(os.sched_getaffinity(0)) - bool(machine.arch)))
         self._machine = machine
-        self._workers = [Worker(stop, niceness=10) for _ in range(count)]
+        self._workers = [Worker(stop, niceness=10) for _ in range(self.count)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(count)
+        self._threads = ThreadPoolExecutor(self.count)
         self._jobs: dict[tuple[str, ...], Future[Outcome]] = {}
 
     def submit(self, problem: Problem, candidate: Candidate, launches: list[Launch] | Outcome) -> Future[Outcome]:
@@ -31,7 +32,7 @@ class Compilers:
         if isinstance(launches, Outcome):
             done.set_result(launches)
             return done
-        keys = tuple(compiler.cache_key(launch, self._machine) for launch in launches if compiler.runs_on_gpu(launch))
+        keys = tuple(compiler.cache_key(launch, self._machine) for launch in launches if compiler.is_native(launch))
         if all(map(compiler.cached, keys)):
             done.set_result(Outcome("ok"))
             return done
@@ -40,6 +41,8 @@ class Compilers:
         return self._jobs[keys]
 
     def _build(self, problem: Problem, candidate: Candidate) -> Outcome:
+        if not self._machine.arch:
+            return bench.build(problem, candidate, self._machine)  # its compiler is already a process apart
         worker = self._idle.get()
         try:
             outcome: Outcome = worker.call(COMPILE_SECONDS, bench.build, problem, candidate, self._machine)

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import Future, as_completed, wait
 from statistics import median
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from .worker import Worker, WorkerLost
 
 PREPARE_SECONDS = 600.0
 TRIAL_SECONDS = 20.0
-FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile
+FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile, or convert its weights
 SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
 
 
@@ -61,8 +61,9 @@ class LocalRunner:
     def __init__(self, machine: Machine, stop: threading.Event, timeout: float | None = None) -> None:
         self.machine, self._stop, self._timeout = machine, stop, timeout
         self._compilers = Compilers(machine, stop)
-        self._worker = Worker(stop)
+        self._worker = Worker(stop, threads=0 if machine.arch else machine.sms)
         self._prepared: Problem | None = None
+        self._cpu_floors: dict[Problem, tuple[float, float]] = {}  # the worker measures them
         self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
 
     def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
@@ -76,11 +77,25 @@ class LocalRunner:
     def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         if candidates:
             self._worker.start()
-        for candidate in candidates:
+        for candidate in candidates if self.machine.arch else ():
             self._compile(problem, candidate)
 
     def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         self.expect(problem, candidates[:1])
+        return (self._screen_when_ready if self.machine.arch else self._screen_in_waves)(problem, candidates)
+
+    def _screen_in_waves(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+        """On the CPU, nothing is timed while a compiler has a core."""
+        wave: dict[Candidate, Future[Outcome]] = {}
+        for place, candidate in enumerate(candidates, 1):
+            wave[candidate] = self._compile(problem, candidate)
+            compiling = {job for job in wave.values() if not job.done()}
+            if place == len(candidates) or not 0 < len(compiling) < self._compilers.count:
+                wait(compiling)
+                yield from (self.race(problem, [each], SWEEP)[0] for each in wave)
+                wave = {}
+
+    def _screen_when_ready(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         waiting: dict[Future[Outcome], list[Candidate]] = {}
         for candidate in candidates:
             waiting.setdefault(self._compile(problem, candidate), []).append(candidate)
@@ -97,7 +112,8 @@ class LocalRunner:
     def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
         peers = [Candidate(kernel, Config()) for kernel in rivals(problem, self.machine)]
         self.expect(problem, candidates)
-        outcomes = {each: self._compile(problem, each).result() for each in (*candidates, *peers)}
+        jobs = {each: self._compile(problem, each) for each in (*candidates, *peers)}
+        outcomes = {each: job.result() for each, job in jobs.items()}
         self._measure(problem, outcomes, peers, method)
         timed = [(median(outcomes[peer].times_us), peer.kernel.name) for peer in peers if outcomes[peer].times_us]
         peer_us, peer_name = min(timed) if timed else (None, "")
@@ -111,7 +127,7 @@ class LocalRunner:
             yield self._trial(problem, candidate, outcome, method="compile")
 
     def _trial(self, problem: Problem, candidate: Candidate, outcome: Outcome, **more: Any) -> Trial:
-        compute_floor, memory_floor = bench.floors_us(problem, self.machine)
+        floors = bench.floors_us(problem, self.machine) if self.machine.arch else self._cpu_floors.get(problem, (0, 0))
         return Trial(
             kernel=candidate.kernel.name,
             fingerprint=self._describe(problem, candidate)[0],
@@ -119,8 +135,8 @@ class LocalRunner:
             config=candidate.config,
             machine=self.machine,
             ours=not candidate.kernel.peer,
-            compute_floor_us=round(compute_floor, 3),
-            memory_floor_us=round(memory_floor, 3),
+            compute_floor_us=round(floors[0], 3),
+            memory_floor_us=round(floors[1], 3),
             flops=OPS[problem.op].flops(problem),
             **vars(outcome),
             **more,
@@ -154,7 +170,7 @@ class LocalRunner:
         if first:
             self._prepared = None
             try:
-                self._worker.call(PREPARE_SECONDS, bench.prepare, problem)
+                self._cpu_floors[problem] = self._worker.call(PREPARE_SECONDS, bench.prepare, problem)
             except WorkerLost as lost:
                 raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
             self._prepared = problem
@@ -162,7 +178,9 @@ class LocalRunner:
         seconds = (
             self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
         )
-        seconds += FIRST_TRIAL_SECONDS * (first and problem.op != "linear" and not self._timeout)
+        seconds += FIRST_TRIAL_SECONDS * (
+            first and (problem.op != "linear" or not problem.on_gpu) and not self._timeout
+        )
         outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
         if any(outcome.status == "wrong" for outcome in outcomes):
             self._prepared = None  # it may have damaged the inputs too

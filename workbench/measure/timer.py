@@ -2,14 +2,18 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 import torch
 
 Turn = Callable[[], None]
+
+CPU_STRETCH = 10  # a CPU is noisier, so its turns last this many times longer
+FALLING_ASLEEP_SECONDS = 0.1
+WAKING_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -56,21 +60,53 @@ def _time_on_gpu(turns: Sequence[Turn]) -> list[float]:
     return [1e3 * start.elapsed_time(end) for start, end in pairwise(marks)]
 
 
-def _time_on_cpu(turns: Sequence[Turn]) -> list[float]:
-    times = []
-    for turn in turns:
-        start = time.perf_counter()
+@dataclass
+class Rotation:
+    """A CPU's turn: one call, each time on the next copy of the operands."""
+
+    calls: Sequence[Callable[[], object]]
+    cursor: Iterator[int] = field(default_factory=count)  # shared by contenders that share their copies
+    own_threads: bool = False
+
+    def __call__(self) -> None:
+        self.calls[next(self.cursor) % len(self.calls)]()
+
+
+def _repeat(turn: Turn, seconds: float) -> float:
+    """Microseconds for each call."""
+    start, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds or not calls:
         turn()
-        times.append(1e6 * (time.perf_counter() - start))
-    return times
+        calls += 1
+    return 1e6 * elapsed / calls
+
+
+class _CpuClock:
+    """Idle threads spin for a while, on cores that another pool needs. So pools are given time to fall asleep."""
+
+    def __init__(self) -> None:
+        self._own_threads = False
+
+    def __call__(self, turn_us: float, turns: Sequence[Turn]) -> list[float]:
+        return [self._time(turn, CPU_STRETCH * turn_us / 1e6) for turn in turns]
+
+    def _time(self, turn: Turn, seconds: float) -> float:
+        if (own_threads := isinstance(turn, Rotation) and turn.own_threads) != self._own_threads:
+            self._own_threads = own_threads
+            time.sleep(FALLING_ASLEEP_SECONDS)
+            _repeat(turn, WAKING_SECONDS)
+        return _repeat(turn, seconds)
+
+
+_time_on_cpu = _CpuClock()
 
 
 def take_turns(turns: Sequence[Turn], method: Method, on_gpu: bool) -> list[list[float]]:
     """Each contender's microseconds in each round. The order rotates from round to round."""
-    clock = _time_on_gpu if on_gpu else _time_on_cpu
-    count = len(turns)
-    warm_rounds = int(method.warm_up_us / max(sum(clock(turns)), method.turn_us))
-    order = [(lap + place) % count for lap in range(warm_rounds + method.rounds) for place in range(count)]
+    clock = _time_on_gpu if on_gpu else partial(_time_on_cpu, method.turn_us)
+    first_round_us, places = sum(clock(turns)), len(turns)
+    warm_rounds = int(method.warm_up_us / max(first_round_us, method.turn_us)) if on_gpu else 0
+    order = [(lap + place) % places for lap in range(warm_rounds + method.rounds) for place in range(places)]
     times: list[list[float]] = [[] for _ in turns]
     for contender, elapsed in zip(order, clock([turns[contender] for contender in order]), strict=True):
         times[contender].append(elapsed)

@@ -30,8 +30,8 @@ class Cancelled(Exception):
 
 
 class Worker:
-    def __init__(self, stop: threading.Event, niceness: int = 0) -> None:
-        self._stop, self._niceness = stop, niceness
+    def __init__(self, stop: threading.Event, niceness: int = 0, threads: int = 0) -> None:
+        self._stop, self._options = stop, (str(niceness), str(threads))
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
 
@@ -50,7 +50,7 @@ class Worker:
         with theirs:
             # In a session of its own, Ctrl-C spares it, and one signal ends it with its compilers.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self._niceness)],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._options],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -113,9 +113,11 @@ def _die_with_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, threads: int) -> None:
     import torch
 
+    if threads:
+        torch.set_num_threads(threads)
     connection.send(True)
     while True:
         try:
@@ -129,4 +131,4 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.nice(int(sys.argv[2]))
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[3]))

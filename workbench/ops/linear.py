@@ -5,22 +5,26 @@ gated_linear   out = activation(x · weightᵀ + bias) · (x · upᵀ + up_bias)
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..core import Machine, Problem
-from ..formats import parse
+from ..core import Machine, Problem, cdiv
+from ..formats import packing, parse
 from ..formats.reference import Quantized, dequantize
 from .quantize import random_operand
+
+DEQUANTIZED_AT_ONCE = 2**20
 
 
 class LinearArgs(NamedTuple):
     """Tensors have any strides, and share up to two leading batch axes; a broadcast axis has stride 0.
 
-    Quantized operands are codes, with fp32 scales in the blocks that the problem's formats name.
+    Quantized operands are codes, with scales in the blocks that the problem's formats name. Weights of fewer than 8
+    bits are packed along K. Scales are fp32, but for those of packed or asymmetric weights, which may be 16-bit.
     """
 
     x: torch.Tensor  # [..., m, k]
@@ -38,6 +42,9 @@ class LinearArgs(NamedTuple):
     up_scales: torch.Tensor | None = None
     up_bias: torch.Tensor | None = None
     out_scale: torch.Tensor | None = None  # one value, for an FP8 output
+    weight_zeros: torch.Tensor | None = None  # like the scales, in uint8
+    up_zeros: torch.Tensor | None = None
+    order: torch.Tensor | None = None  # [k], int32, contiguous: the term of x that each of the weight's meets
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -60,46 +67,57 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
     m, n, k = problem.mnk
     batch, out_form = (problem.batch,) * (problem.batch > 1), parse(problem.out)
 
-    def operand(rows: int, name: str, k_major: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def operand(rows: int, name: str, k_major: bool) -> list[Any]:
         # Outputs near 1 keep fp16 in range, and let the bias and the activation matter.
-        values, scales = random_operand((*batch, rows, k), parse(name), device, generator, k**-0.25)
-        return values if k_major else values.mT.contiguous().mT, None if scales is None else scales.expand(
-            *batch, -1, -1
-        )
+        values, *blocks = random_operand((*batch, rows, k), parse(name), device, generator, k**-0.25)
+        assert values is not None
+        laid_out = values if k_major else values.mT.contiguous().mT
+        return [laid_out, *(None if each is None else each.expand(*batch, -1, -1) for each in blocks)]
 
     def addend(*shape: int) -> torch.Tensor:
         return random_operand(shape, parse("bf16") if out_form.quantized else out_form, device, generator)[0]
 
-    x, x_scales = operand(m, problem.x, problem.layout[0] == "n")
-    weight, weight_scales = operand(n, problem.weight, problem.layout[1] == "t")
+    x, x_scales, _ = operand(m, problem.x, problem.layout[0] == "n")
+    weight, weight_scales, zeros = operand(n, problem.weight, problem.layout[1] == "t")
     out = torch.empty((*batch, m, n), dtype=out_form.dtype, device=device)
     bias, residual = addend(n) if problem.bias else None, addend(*batch, m, n) if problem.residual else None
     args = LinearArgs(x, weight, out, bias, residual, 1.0, 1.0, problem.activation, machine, x_scales, weight_scales)
+    args = args._replace(weight_zeros=zeros)
     if not problem.gated:
         return args
-    up, up_scales = operand(n, problem.weight, problem.layout[1] == "t")
+    up, up_scales, up_zeros = operand(n, problem.weight, problem.layout[1] == "t")
     out_scale = torch.full((), 0.03, device=device) if out_form.quantized else None
-    return args._replace(up=up, up_scales=up_scales, up_bias=addend(n) if problem.bias else None, out_scale=out_scale)
+    up_bias = addend(n) if problem.bias else None
+    return args._replace(up=up, up_scales=up_scales, up_zeros=up_zeros, up_bias=up_bias, out_scale=out_scale)
 
 
-def _values(codes: torch.Tensor, scales: torch.Tensor | None, name: str, dtype: torch.dtype) -> torch.Tensor:
-    return codes.to(dtype) if scales is None else dequantize(Quantized(codes, scales), parse(name), dtype)
+def operands(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of x and of the weight, both in the weight's order of K."""
+    x, weight, form = args.x, args.weight, parse(problem.weight)
+    if args.x_scales is not None:
+        x = dequantize(Quantized(x, args.x_scales), parse(problem.x), dtype)
+    if args.weight_scales is not None:
+        codes = packing.restored(weight, form, x.shape[-1])
+        weight = dequantize(Quantized(codes, args.weight_scales, args.weight_zeros), form, dtype)
+    return (x if args.order is None else x[..., args.order]).to(dtype), weight.to(dtype)
 
 
 def _up_branch(args: LinearArgs) -> LinearArgs:
     assert args.up is not None
-    return args._replace(weight=args.up, weight_scales=args.up_scales, bias=args.up_bias)
+    return args._replace(weight=args.up, weight_scales=args.up_scales, weight_zeros=args.up_zeros, bias=args.up_bias)
 
 
 def _before_activation(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
     if parse(problem.x).is_integer and not problem.scaled_along_k:
-        assert args.x_scales is not None
-        assert args.weight_scales is not None
-        whole_sums = (args.x.double() @ args.weight.double().mT).to(dtype)  # exact, as the kernels' are
-        total = whole_sums * args.x_scales * args.weight_scales.mT
+        x_scales, scales = args.x_scales, args.weight_scales
+        assert x_scales is not None
+        assert scales is not None
+        unscaled = args._replace(x_scales=None, weight_scales=torch.ones_like(scales))
+        x, weight = operands(problem, unscaled, torch.float64)
+        total = (x @ weight.mT).to(dtype) * x_scales * scales.mT  # exact sums, as the kernels' are
     else:
-        x = _values(args.x, args.x_scales, problem.x, dtype)
-        total = x @ _values(args.weight, args.weight_scales, problem.weight, dtype).mT
+        x, weight = operands(problem, args, dtype)
+        total = x @ weight.mT
     if args.alpha != 1:
         total *= args.alpha
     if args.bias is not None:
@@ -118,6 +136,22 @@ def compute(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Ten
         return total
     largest = parse(problem.out).largest
     return (total / args.out_scale).clamp(-largest, largest).masked_fill(total.isinf(), math.nan)
+
+
+def slabs(problem: Problem, args: LinearArgs) -> Iterator[LinearArgs]:
+    """The product a few columns at a time, so that a quantized weight is never held whole in fp32."""
+    form, (*batch, n, _) = parse(problem.weight), args.weight.shape
+    height = form.block_rows or 1
+    width = cdiv(DEQUANTIZED_AT_ONCE, max(1, math.prod(batch)) * problem.k * height) * height if form.quantized else n
+    for start in range(0, n, width):
+        columns = slice(start, start + width)
+        blocks = slice(start // height, (start + width) // height) if form.block_rows else slice(None)
+        indices: dict[str, tuple[Any, ...]] = dict.fromkeys(("out", "residual", "bias", "up_bias"), (..., columns))
+        for name in ("weight", "up"):
+            indices[name] = ..., columns, slice(None)
+            indices[f"{name}_scales"] = indices[f"{name}_zeros"] = ..., blocks, slice(None)
+        given = {name: tensor for name in indices if (tensor := getattr(args, name)) is not None}
+        yield args._replace(**{name: tensor[indices[name]] for name, tensor in given.items()})
 
 
 @dataclass(frozen=True)
@@ -157,9 +191,8 @@ def _summing_error(problem: Problem) -> float:
 
 def _slack(problem: Problem, args: LinearArgs) -> torch.Tensor:
     """What each value may be off by before the activation."""
-    operands = (args.x, args.x_scales, problem.x), (args.weight, args.weight_scales, problem.weight)
     x_norms, weight_norms = (
-        torch.linalg.vector_norm(_values(*each, torch.float64), dim=-1).float() for each in operands
+        torch.linalg.vector_norm(each, dim=-1).float() for each in operands(problem, args, torch.float64)
     )
     slack = x_norms[..., :, None] * weight_norms[..., None, :]
     slack *= abs(args.alpha) / math.sqrt(problem.k) * _summing_error(problem)
@@ -188,10 +221,12 @@ def flops(problem: Problem) -> int:
 
 
 def traffic(problem: Problem) -> int:
-    """Scales are left out: they add at most 3%."""
-    m, n, k = problem.mnk
-    operands = m * k * parse(problem.x).bits + (1 + problem.gated) * n * k * parse(problem.weight).bits
-    return problem.batch * (operands + (1 + problem.residual) * m * n * parse(problem.out).bits) // 8
+    """Scales count, as fp32, for integer weights in groups. Beside FP8 they add at most 3%, and are left out."""
+    (m, n, k), weight = problem.mnk, parse(problem.weight)
+    blocks = math.prod(weight.scale_shape((n, k))) if weight.is_integer and weight.block_cols else 0
+    weight_bits = n * k * weight.bits + blocks * (32 + 8 * weight.asym)
+    read = m * k * parse(problem.x).bits + (1 + problem.gated) * weight_bits
+    return problem.batch * (read + (1 + problem.residual) * m * n * parse(problem.out).bits) // 8
 
 
 def awkward_shapes() -> list[dict[str, int]]:

@@ -1,27 +1,26 @@
-"""Quantize and dequantize, for FP8 and symmetric int8. A kernel must equal the reference bit for bit."""
+"""Quantize and dequantize, for FP8 and integers. A kernel must equal the reference bit for bit."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..core import Machine, Problem
-from ..formats import Format, parse, reference
+from ..formats import Format, packing, parse, reference
 from ..formats.reference import Quantized, Rule
-
-OUTPUTS = {"quantize": ("out", "scales"), "dequantize": ("out",)}
 
 
 class ScalingArgs(NamedTuple):
     """Tensors have any strides, and share up to two leading batch axes."""
 
     x: torch.Tensor  # [..., m, k]: values to quantize, or codes to dequantize
-    out: torch.Tensor
+    out: torch.Tensor  # codes of fewer than 8 bits are packed
     scales: torch.Tensor  # [..., blocks down, blocks across]; for one scale in all, every stride is 0
     given: torch.Tensor | None  # like `scales`: used in place of dynamic ones
     rule: Rule
     machine: Machine
+    zeros: torch.Tensor | None = None  # like `scales`
 
 
 def format_of(problem: Problem) -> Format:
@@ -29,32 +28,39 @@ def format_of(problem: Problem) -> Format:
 
 
 def outputs(problem: Problem) -> tuple[str, ...]:
-    return OUTPUTS[problem.op]
+    return ("out", "scales", "zeros")[: 1 if problem.op == "dequantize" else 2 + format_of(problem).asym]
+
+
+def _empty_blocks(shape: tuple[int, ...], form: Format, device: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+    scales = torch.empty(form.scale_shape(shape), device=device)
+    return scales, torch.empty_like(scales, dtype=torch.uint8) if form.asym else None
 
 
 def random_operand(
     shape: tuple[int, ...], form: Format, device: str, generator: torch.Generator | None, deviation: float = 1.0
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Gaussian values, or their codes and scales. The scales are jittered, so that a wrong one shows."""
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """Gaussian values, or their stored codes, scales and zeros. The scales are jittered, so that a wrong one shows."""
     if generator is None:
-        scales = torch.empty(form.scale_shape(shape), device=device) if form.quantized else None
-        return torch.empty(shape, dtype=form.dtype, device=device), scales
+        empty_scales, empty_zeros = _empty_blocks(shape, form, device) if form.quantized else (None, None)
+        return packing.empty(shape, form, device), empty_scales, empty_zeros
     values = torch.empty(shape, dtype=torch.bfloat16 if form.quantized else form.dtype, device=device)
     values.normal_(0, deviation, generator=generator)
     if not form.quantized:
-        return values, None
-    codes, scales = reference.quantize(values, form)[:2]
-    return codes, scales * torch.empty_like(scales).uniform_(0.6, 1.4, generator=generator)
+        return values, None, None
+    codes, scales, zeros, _ = reference.quantize(values, form)
+    jitter = torch.empty_like(scales).uniform_(0.6, 1.4, generator=generator)
+    return packing.stored(codes, form), scales * jitter, zeros
 
 
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> ScalingArgs:
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     shape = (*(problem.batch,) * (problem.batch > 1), problem.m, problem.k)
-    x, scales = random_operand(shape, parse(problem.x), device, generator)
+    x, scales, zeros = random_operand(shape, parse(problem.x), device, generator)
     if scales is None:
-        scales = torch.empty(format_of(problem).scale_shape(shape), device=device)
-    out = torch.empty(shape, dtype=parse(problem.out).dtype, device=device)
-    return ScalingArgs(x, out, scales, None, reference.PLAIN, machine)
+        scales, zeros = _empty_blocks(shape, format_of(problem), device)
+    return ScalingArgs(
+        x, packing.empty(shape, parse(problem.out), device), scales, None, reference.PLAIN, machine, zeros
+    )
 
 
 def _distinct(scales: torch.Tensor, form: Format) -> torch.Tensor:
@@ -67,8 +73,10 @@ def compute(args: ScalingArgs, form: Format) -> None:
         args.out.copy_(reference.dequantize(Quantized(args.x, _distinct(args.scales, form)), form, args.out.dtype))
         return
     made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.rule)
-    args.out.copy_(made.codes)
-    _distinct(args.scales, form).copy_(made.scales)
+    args.out.copy_(packing.stored(made.codes, form))
+    for target, blocks in ((args.scales, made.scales), (args.zeros, made.zeros)):
+        if target is not None and blocks is not None:
+            _distinct(target, form).copy_(blocks)
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,10 @@ class Exact:
     form: Format
 
     def _values(self, args: ScalingArgs) -> torch.Tensor:
-        if args.out.dtype != self.form.dtype:
+        if args.x.dtype == self.form.dtype:
             return args.out.float()
-        return reference.dequantize(Quantized(args.out, args.scales), self.form, torch.float32)
+        codes = packing.restored(args.out, self.form, args.x.shape[-1])
+        return reference.dequantize(Quantized(codes, args.scales, args.zeros), self.form, torch.float32)
 
     def judge(self, args: ScalingArgs, *, peer: bool = False) -> tuple[float, str]:
         """A peer may divide less exactly, and so land on the neighbouring code now and then."""
@@ -87,7 +96,7 @@ class Exact:
         error = float((self._values(args) - right).norm() / right.norm())
         if peer:
             return error, "" if error < 0.01 else f"the relative error is {error:.2g}"
-        for name in ("out", "scales"):
+        for name in ("out", "scales", "zeros")[: 2 + self.form.asym]:
             found, wanted = (getattr(each, name).contiguous().view(torch.uint8) for each in (args, self.right))
             if count := int((found != wanted).sum()):
                 return error, f"{count} bytes of {name} differ from the reference"
@@ -95,7 +104,8 @@ class Exact:
 
 
 def expected(problem: Problem, args: ScalingArgs) -> Exact:
-    right = args._replace(out=torch.empty_like(args.out), scales=args.scales.clone())
+    fresh: dict[str, Any] = {name: torch.empty_like(getattr(args, name)) for name in outputs(problem)}
+    right = args._replace(**fresh)
     compute(right, format_of(problem))
     return Exact(right, format_of(problem))
 

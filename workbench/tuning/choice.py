@@ -64,7 +64,8 @@ def _family(problem: Problem) -> tuple[object, ...]:
     x = parse(problem.x)
     if problem.op not in PRODUCTS:
         return problem.op, problem.x, problem.out
-    return problem.op, x.bits, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
+    widths = x.bits, parse(problem.weight).bits, parse(problem.weight).quantized
+    return problem.op, *widths, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
 
 
 def _distance(a: Problem, b: Problem) -> float:
@@ -109,7 +110,8 @@ def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterato
 def _options(
     problem: Problem, machine: Machine, kernel: str | Kernel | None, config: Mapping[str, int] | None
 ) -> Iterator[tuple[Candidate, str]]:
-    kernels = applicable(problem, machine) if kernel is None else [find(kernel)]
+    # A peer with a bare form would convert its operands anew in every call.
+    kernels = [each for each in applicable(problem, machine) if not each.bare] if kernel is None else [find(kernel)]
     if config is not None:
         if kernel is None:
             raise ValueError(f"config is {config!r}, but kernel is None; name one of {', '.join(catalog())}")

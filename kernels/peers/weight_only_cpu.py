@@ -1,0 +1,171 @@
+"""What else multiplies by integer weights on a CPU. Each converts the weight to its own layout beforehand, untimed.
+
+ONNX Runtime is optional. For int8 x in the weight's groups it runs at accuracy level 4, and is given x's values,
+which it quantizes back to the same codes. Otherwise it runs at level 0, in fp32.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from workbench.backends.cpp_compiler import lack
+from workbench.core import Config, Launch, Machine, Problem, cdiv, kernel
+from workbench.core.kernel import CPU
+from workbench.formats import packing, parse
+from workbench.formats.names import INTEGERS
+from workbench.formats.reference import Quantized, dequantize
+from workbench.ops.linear import LinearArgs, activate, operands
+
+from ..cpu import codes as native_codes
+
+Call = Callable[[], torch.Tensor]
+
+GROUPS = (32, 64, 128, 256)
+TRAITS: dict[str, Any] = {
+    "formats": ("fp32", "fp16", "bf16", *INTEGERS),
+    "any_integers": True,
+    "archs": (CPU,),
+    "needs": "the CPU",
+    "priority": -10,
+    "peer": True,
+}
+
+
+def _not_one_layer(problem: Problem, machine: Machine) -> str:
+    fits = parse(problem.weight).is_integer and problem.batch == 1
+    return "" if fits else "it is timed for one layer with integer weights"
+
+
+def _not_in_groups(problem: Problem, machine: Machine, bits: tuple[int, ...]) -> str:
+    form = parse(problem.weight)
+    fits = form.bits in bits and form.block_rows == 1 and form.block_cols in GROUPS and problem.k % form.block_cols == 0
+    return _not_one_layer(problem, machine) or ("" if fits else f"it takes {bits} bits in whole groups of {GROUPS}")
+
+
+def _x_values(problem: Problem, args: LinearArgs) -> torch.Tensor:
+    x = (
+        args.x
+        if args.x_scales is None
+        else dequantize(Quantized(args.x, args.x_scales), parse(problem.x), torch.float32)
+    )
+    return (x if args.order is None else x[:, args.order]).float().contiguous()
+
+
+def _packers() -> Any:
+    return packing if lack() else native_codes
+
+
+def _unsigned(problem: Problem, args: LinearArgs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, fp32 scales and zero points."""
+    form, scales, zeros = parse(problem.weight), args.weight_scales, args.weight_zeros
+    assert scales is not None
+    raised = packing.offset(form.bits, form.dtype)
+    codes = (
+        args.weight
+        if form.bits == 8
+        else _packers().unpack(args.weight, form.bits, problem.k, form.dtype, packing.lanes)
+    )
+    codes = codes.view(torch.uint8) + raised
+    return codes, scales.float(), torch.full_like(scales, raised, dtype=torch.uint8) if zeros is None else zeros
+
+
+def _with_epilogue(product: Callable[[Problem, LinearArgs], Call], problem: Problem, args: LinearArgs) -> None:
+    total = product(problem, args)().float() * args.alpha
+    for addend, factor in ((args.bias, 1.0), (args.residual, args.beta)):
+        if addend is not None:
+            total.add_(addend, alpha=factor)
+    args.out.copy_(activate(total, args.activation))
+
+
+def _dense(problem: Problem, args: LinearArgs) -> Call:
+    x, weight = operands(problem, args, torch.float32)
+    return lambda: F.linear(x, weight)
+
+
+def _whole_dense(problem: Problem, args: LinearArgs) -> None:
+    _with_epilogue(_dense, problem, args)
+
+
+@kernel("linear", declines=_not_one_layer, bare=_dense, bare_bits=32, **TRAITS)
+def torch_fp32(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    return [Launch(_whole_dense, (), (problem, args))]
+
+
+def _int4(problem: Problem, args: LinearArgs) -> Call:
+    codes, scales, zeros = _unsigned(problem, args)
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    x, group = _x_values(problem, args).bfloat16(), parse(problem.weight).block_cols
+    affine = torch.stack([scales.T, ((8 - zeros.float()) * scales).T], -1).bfloat16()  # (code - 8) · scale + offset
+    return lambda: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, affine)
+
+
+def _whole_int4(problem: Problem, args: LinearArgs) -> None:
+    _with_epilogue(_int4, problem, args)
+
+
+def _int4_declines(problem: Problem, machine: Machine) -> str:
+    fits = problem.x == problem.out == "bf16" and problem.n % 16 == 0
+    return _not_in_groups(problem, machine, (4,)) or ("" if fits else "it is timed in bf16, for N in multiples of 16")
+
+
+@kernel("linear", declines=_int4_declines, bare=_int4, **TRAITS)
+def torch_int4(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    return [Launch(_whole_int4, (), (problem, args))]
+
+
+@cache
+def _runtime() -> Any:
+    """With one pool of threads: each session's own would spin while the next one works."""
+    import onnxruntime
+
+    onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)
+    return onnxruntime
+
+
+def _as_stream(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    if bits == 8:
+        return codes
+    return _packers().pack(codes, bits, packing.stream)[:, : cdiv(codes.shape[1] * bits, 8)]
+
+
+def matmul_nbits(problem: Problem, args: LinearArgs) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A function of fp32 x."""
+    from onnx import TensorProto, helper, numpy_helper
+
+    form, (codes, scales, zeros) = parse(problem.weight), _unsigned(problem, args)
+    blocks = _as_stream(codes, form.bits).unflatten(1, (scales.shape[1], -1))
+    constants = {"weight": blocks, "scales": scales} | ({"zeros": _as_stream(zeros, form.bits)} if form.asym else {})
+    level = 4 if parse(problem.x).block_cols == form.block_cols else 0
+    sizes = {"K": problem.k, "N": problem.n, "bits": form.bits, "block_size": form.block_cols, "accuracy_level": level}
+    node = helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes)
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    held = [numpy_helper.from_array(tensor.contiguous().numpy(), name) for name, tensor in constants.items()]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(helper.make_graph([node], "linear", [x], [y], held), opset_imports=opsets, ir_version=10)
+    options = _runtime().SessionOptions()
+    options.use_per_session_threads = False
+    session = _runtime().InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return lambda values: torch.from_numpy(session.run(None, {"x": values.numpy()})[0])
+
+
+def _nbits(problem: Problem, args: LinearArgs) -> Call:
+    multiply, x = matmul_nbits(problem, args), _x_values(problem, args)
+    return lambda: multiply(x)
+
+
+def _whole_nbits(problem: Problem, args: LinearArgs) -> None:
+    _with_epilogue(_nbits, problem, args)
+
+
+def _nbits_declines(problem: Problem, machine: Machine) -> str:
+    installed = find_spec("onnx") and find_spec("onnxruntime")
+    return _not_in_groups(problem, machine, (2, 4, 8)) if installed else "onnx and onnxruntime are not installed"
+
+
+@kernel("linear", declines=_nbits_declines, bare=_nbits, own_threads=True, **TRAITS)
+def onnxruntime(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    return [Launch(_whole_nbits, (), (problem, args))]
