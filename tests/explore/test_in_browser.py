@@ -24,6 +24,14 @@ def test_the_start_page(tmp_path, monkeypatch):
             page.mouse.click(box["x"] + 3, box["y"] + 6, delay=150)
 
         expect(page.get_by_text("no GPU;")).to_be_visible()
+        run.click()
+        expect(title).to_contain_text("fp32 by int4/g128/asym, measured here")
+        expect(page.locator(".xtitle")).to_have_text("tile_n")
+        expect(details).to_contain_text('kernel="cpu_generated"')
+        cancel.click()
+        expect(run).to_be_enabled()
+
+        page.get_by_label("Source", exact=True).select_option(label="recorded H100 trials")
         expect(title).to_contain_text("recorded on NVIDIA H100")
         expect(details).to_contain_text("Best")
         click_on(labels.first)
@@ -38,6 +46,7 @@ def test_the_start_page(tmp_path, monkeypatch):
 
         page.get_by_label("Source", exact=True).select_option(label="compile for sm_86")
         page.get_by_label("Kernel", exact=True).select_option(label="triton_portable")
+        page.get_by_label("Format", exact=True).select_option(label="bf16")
         size = page.get_by_label("M", exact=True)
         size.fill("0")
         size.press("Tab")

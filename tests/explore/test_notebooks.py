@@ -17,7 +17,8 @@ for explorer in explorers:
     assert explorer.job.status.value.startswith("Done")
     if hasattr(explorer, "trials"):
         assert explorer.results.best.speedup
-        assert explorer.results.recorded != wb.Problem(1, 1, 1).on_gpu
+        best = explorer.results.best.problem
+        assert explorer.results.recorded == (best.on_gpu and not wb.Problem(1, 1, 1).on_gpu)
     else:
         assert explorer.frame().kernel_error.between(0, 1).all()
         assert len(explorer.figure.data[0].x) > 1

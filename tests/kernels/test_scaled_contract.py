@@ -84,7 +84,7 @@ def test_int8_sums_are_exact_at_full_range(target, splits):
     x, weight = (torch.randint(100, 128, (rows, 3000), device=device, dtype=torch.int8) for rows in (5, 24))
     x, weight = torch.cat([x, x], 1), torch.cat([weight, -weight], 1)
     x[:, -1], weight[:, 0] = -128, -128
-    knob = "cluster_k" if "hopper" in kernel.name else "split_k"
+    knob = {"cuda_hopper": "cluster_k", "cpu_generated": "threads"}.get(kernel.name, "split_k")
     operands = [wb.QTensor.from_codes(codes, 1.0, "int8") for codes in (x, weight)]
     out = wb.linear(*operands, kernel=kernel, config=None if kernel.peer else {knob: splits})
     assert torch.equal(out.double(), x.double() @ weight.double().T)
@@ -121,6 +121,5 @@ def test_zero_rows_give_zeros_and_nan_stays_in_its_row_or_column(device, form):
     affected[3], affected[:, 17] = True, True
     assert torch.equal(~out.isfinite(), affected)
     assert not out[5, :17].any()
-    assert wb.last_choice().ours == (
-        device == "cuda" and (form == "int8/row" or torch.cuda.get_device_capability() >= (8, 9))
-    )
+    has_fp8 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
+    assert wb.last_choice().ours == (form == "int8/row" or has_fp8)

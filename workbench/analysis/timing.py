@@ -11,8 +11,8 @@ import torch
 
 from ..core import Problem
 from ..core.machine import machine_of
-from ..measure.bench import MAX_COPIES, SHORTEST_CALL_US, floors_us
-from ..measure.timer import Method, Turn, captured, take_turns
+from ..measure.bench import MAX_COPIES, SHORTEST_CALL_US, copies_wanted, floors_us
+from ..measure.timer import Method, Rotation, Turn, captured, take_turns
 from .schemes import Scheme, convert
 
 METHOD = Method("precision", rounds=10, turn_us=500, warm_up_us=20_000)
@@ -31,7 +31,7 @@ class _Contender(NamedTuple):
 
 def _on_gpu(scheme: Scheme, x: torch.Tensor, weight: Any, emulated: bool, options: dict[str, Any]) -> _Contender:
     machine = machine_of(str(x.device))
-    wanted = max(2, math.ceil(3 * machine.cache_bytes / (x.nbytes + weight.nbytes)))
+    wanted = copies_wanted(x.nbytes + weight.nbytes, machine)
     copies = [(x.clone(), copy.deepcopy(weight)) for _ in range(min(wanted, MAX_COPIES))]
     problem = Problem(x.shape[0], weight.shape[0], x.shape[1], scheme.x.name, scheme.weight.name)
     call_us = max(SHORTEST_CALL_US, *floors_us(problem, machine))
@@ -52,10 +52,10 @@ def _on_gpu(scheme: Scheme, x: torch.Tensor, weight: Any, emulated: bool, option
 
 
 def _on_cpu(scheme: Scheme, x: torch.Tensor, weight: Any, options: dict[str, Any]) -> _Contender:
-    def turn() -> None:
-        scheme.call(x, weight, **options)
-
-    return _Contender(turn, 1, "CPU, warm cache")
+    wanted = copies_wanted(weight.nbytes, machine_of("cpu"))
+    cold = wanted <= MAX_COPIES
+    calls = [partial(scheme.call, x, copy.deepcopy(weight), **options) for _ in range(wanted if cold else 1)]
+    return _Contender(Rotation(calls), 1, f"CPU, {'cold' if cold else 'warm'} cache")
 
 
 def _race(contenders: list[_Contender], on_gpu: bool) -> list[Timing]:

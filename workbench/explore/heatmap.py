@@ -22,16 +22,22 @@ def _resource(name: str, unit: int = 1) -> Callable[[Trial], float | None]:
     return lambda trial: getattr(trial.resources, name) / unit if trial.resources else None
 
 
-# Orange to blue, and white where ours and the peer are level.
-AGAINST_PEER = [[0, "#b35806"], [0.45, "#fdb863"], [0.75, "#f7f7f7"], [1, "#2166ac"]]
+def _against_peer(best: float) -> dict[str, Any]:
+    """Orange to blue, and white where ours and the peer are level."""
+    low, high = 0.4, max(1.2, best)
+    level = (1 - low) / (high - low)
+    scale = [[0, "#b35806"], [0.6 * level, "#fdb863"], [level, "#f7f7f7"], [1, "#2166ac"]]
+    return {"colorscale": scale, "zmin": low, "zmax": high, "zauto": False}
+
+
 FREE_RANGE = {"zmin": None, "zmax": None, "zauto": True}
-METRICS = {
-    "speed over peer": Metric(
-        lambda t: t.speedup, "{:.2f}", {"colorscale": AGAINST_PEER, "zmin": 0.4, "zmax": 1.2, "zauto": False}
-    ),
+TIMED = {
+    "speed over peer": Metric(lambda t: t.speedup, "{:.2f}", {}),
     "time, µs": Metric(lambda t: t.time_us, "{:.1f}", {"colorscale": "Viridis_r", **FREE_RANGE}),
-    "TFLOP/s": Metric(lambda t: t.tflops, "{:.0f}", {"colorscale": "Viridis", **FREE_RANGE}),
+    "TFLOP/s": Metric(lambda t: t.tflops, "{:.3g}", {"colorscale": "Viridis", **FREE_RANGE}),
     "share of roofline": Metric(lambda t: t.roofline_share, "{:.0%}", {"colorscale": "Viridis", **FREE_RANGE}),
+}
+METRICS = TIMED | {
     "registers": Metric(_resource("registers"), "{:.0f}", {"colorscale": "Blues", **FREE_RANGE}),
     "shared memory, KiB": Metric(_resource("shared_bytes", 1024), "{:.0f}", {"colorscale": "Blues", **FREE_RANGE}),
     "spills, bytes": Metric(_resource("spill_bytes"), "{:.0f}", {"colorscale": "Oranges", **FREE_RANGE}),
@@ -88,7 +94,8 @@ def fill(figure: go.Figure, cells: Cells, across: str, down: str, metric_name: s
                 hovertext=[[_hover(cells[x, y][0]) if (x, y) in shown else "" for x in xs] for y in ys],
                 visible=bool(shown),
             )
-        figure.data[0].update(colorbar_title_text=metric_name, **metric.colors)
+        colors = metric.colors or _against_peer(max((value for value, _ in ran.values()), default=0))
+        figure.data[0].update(colorbar_title_text=metric_name, **colors)
         figure.layout.title.text = title
         figure.layout.xaxis.update(title_text=across, categoryarray=xs)
         figure.layout.yaxis.update(title_text=down, categoryarray=ys)

@@ -31,6 +31,7 @@ QUANTIZED = (
     ("e5m2/row", "e5m2/row"),
     ("int8/row", "int8/row"),
 )
+WEIGHT_ONLY = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") for bits in (4, 3, 2, 8))
 
 
 def number(description: str, value: int) -> widgets.IntText:
@@ -72,7 +73,7 @@ def formats_of(problem: Problem) -> str:
 def format_menu(problem: Problem) -> widgets.Dropdown:
     """Its value is x's format and the weight's."""
     given = problem.x, problem.weight
-    pairs = dict.fromkeys([*((name, name) for name in DTYPES), *QUANTIZED, given])
+    pairs = dict.fromkeys([*((name, name) for name in DTYPES), *QUANTIZED, *WEIGHT_ONLY * (not problem.on_gpu), given])
     return menu("Format", [(" × ".join(dict.fromkeys(pair)), pair) for pair in pairs], value=given)
 
 

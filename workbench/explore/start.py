@@ -4,8 +4,11 @@ from html import escape
 
 import ipywidgets as widgets
 
+from ..backends.cpp_compiler import lack
 from ..core import Problem
+from ..core.kernel import CPU
 from ..core.machine import machine_of
+from ..kernels.cpu.isa import widest
 from ..measure.catalog import catalog
 from ..measure.recordings import shipped
 
@@ -13,15 +16,18 @@ from ..measure.recordings import shipped
 def machine() -> widgets.HTML:
     """This machine's processor, and the kernels that can run on it."""
     here = machine_of(Problem(1, 1, 1).device)
-    running = [name for name, kernel in catalog().items() if here.arch in kernel.archs and not kernel.peer]
-    waiting = [
-        f"{name} needs {kernel.needs}" for name, kernel in catalog().items() if not kernel.peer and name not in running
-    ]
-    facts = {"Machine": f"{here.name}, {here.sms} cores, no GPU; {here.software}"}
+    ours = {name: kernel for name, kernel in catalog().items() if not kernel.peer}
+    on_cpu = [name for name, kernel in ours.items() if CPU in kernel.archs]
+    running = [name for name, kernel in ours.items() if here.arch in kernel.archs and name not in on_cpu]
+    waiting = [f"{name} needs {kernel.needs}" for name, kernel in ours.items() if name not in running + on_cpu]
+    facts = {"Machine": f"{here.name}, {here.sms} threads, no GPU; {here.software}"}
     if here.arch:
         facts["Machine"] = f"{here.name}, sm_{here.arch}, {here.sms} SMs; {here.software}"
         facts["Roofline"] = f"{here.peak_tflops('bf16'):.0f} TFLOP/s in 16 bits, {here.bandwidth_gbs:,.0f} GB/s"
-    facts["Runs here"] = ", ".join(running) or "none of our kernels: wb.matmul and wb.linear use plain PyTorch"
+        facts["On the GPU"] = ", ".join(running) or "none of our kernels: wb.matmul and wb.linear use plain PyTorch"
+    cpu = machine_of("cpu")
+    caches = f"L1 {cpu.l1_bytes >> 10} KiB, L2 {cpu.l2_bytes >> 10} KiB"
+    facts["On the CPU"] = lack() or f"{', '.join(on_cpu)}; generated for {widest(cpu).name}, {caches}"
     if waiting:
         facts["Compiles only"] = "; ".join(waiting)
     if recorded := shipped("final"):

@@ -35,6 +35,17 @@ def _kernels() -> list[str]:
     return [name for name, each in catalog().items() if not each.peer and set(each.ops) & set(PRODUCTS)]
 
 
+def _has_cpu_kernel(problem: Problem, kernel: str = ALL) -> bool:
+    return any(not catalog()[name].refusal(problem, machine_of("cpu")) for name in _kernels() if kernel in (ALL, name))
+
+
+def _first_problem(kernel: str) -> Problem:
+    """One that this machine can sweep live, if there is any."""
+    dense, weight_only = Problem(256, 4096, 4096), Problem(16, 4096, 4096, "fp32", "int4/g128/asym", device="cpu")
+    for_cpu = not dense.on_gpu or kernel != ALL
+    return weight_only if for_cpu and _has_cpu_kernel(weight_only, kernel) else dense
+
+
 class TileExplorer(Explorer):
     def __init__(self, problem: Problem, kernel: str) -> None:
         super().__init__(heatmap.empty_figure())
@@ -76,7 +87,7 @@ class TileExplorer(Explorer):
         same = [each for each in self._recordings if each.key == problem.key]
         if same:
             self.recording.value = same[0]
-        if not problem.on_gpu:
+        if not problem.on_gpu and not _has_cpu_kernel(problem, kernel):
             self.source.value = RECORDED if same else "sm_90"
 
     def _problem(self, device: str) -> Problem:
@@ -98,7 +109,7 @@ class TileExplorer(Explorer):
 
     def _begin(self, source: str) -> None:
         self.trials, self.shown_source, self._picked = [], source, None
-        if (source in (LIVE, RECORDED)) != (self.metric.value in list(heatmap.METRICS)[:4]):
+        if (source in (LIVE, RECORDED)) != (self.metric.value in heatmap.TIMED):
             self.metric.value = "speed over peer" if source in (LIVE, RECORDED) else "registers"
 
     def prepare(self) -> Work:
@@ -109,6 +120,8 @@ class TileExplorer(Explorer):
         problem = self._problem(self._given.device if source == LIVE else "cuda")
         machine = machine_of(problem.device) if source == LIVE else chip_machine(source)
         candidates = candidates_of(problem, machine, kernel, None)
+        if source != LIVE and all(each.kernel.peer for each in candidates):
+            raise ValueError(f"no kernel of ours takes {problem.label} on {source}; choose another format")
         self._begin(source)
         if source == LIVE:
             return lambda session: session.search(problem, candidates)
@@ -131,11 +144,13 @@ class TileExplorer(Explorer):
             )
 
     def _offer_knobs(self, knobs: list[str]) -> None:
-        for control in (self.across, self.down):
+        for control, axis in ((self.across, "n"), (self.down, "m")):
             if knobs and set(knobs) != set(control.options):
-                chosen = control.value
+                # A CPU kernel has blocks too, but its register tile matters more.
+                new_tile = {f"tile_{axis}"} - set(control.options)
+                liked = *new_tile, control.value, f"block_{axis}", knobs[0]
                 control.options = knobs
-                control.value = chosen if chosen in knobs else knobs[0]
+                control.value = next(knob for knob in liked if knob in knobs)
 
     def redraw(self) -> None:
         with self._drawing:
@@ -155,7 +170,7 @@ class TileExplorer(Explorer):
 
 
 def tiles(problem: Problem | None = None, kernel: str | None = None) -> TileExplorer:
-    """Sweeps a shape and maps the result. With no GPU, it browses recorded trials, or compiles for a chip."""
+    """Sweeps a shape and maps the result. It also browses recorded trials, and compiles for absent chips."""
     if kernel is not None and kernel not in _kernels():
         raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(_kernels())}")
-    return TileExplorer(Problem(256, 4096, 4096) if problem is None else check_product(problem), kernel or ALL)
+    return TileExplorer(_first_problem(kernel or ALL) if problem is None else check_product(problem), kernel or ALL)

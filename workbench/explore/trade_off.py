@@ -101,7 +101,7 @@ def fill(figure: go.Figure, rows: list[Row], title: str, on_gpu: bool) -> None:
                 customdata=[row["format"] for row in shown],
                 hovertext=[_hover(row) for row in shown],
             )
-        figure.data[0].name = "native" if on_gpu else "PyTorch on the CPU: no guide to a GPU's time"
+        figure.data[0].name = "native" if on_gpu else "on this CPU: no guide to a GPU's time"
         figure.layout.title.text = title
         where = "time" if on_gpu else "CPU time"
         figure.layout.xaxis.update(range=[left, right], title_text=f"{where} of one call, with x's quantization, µs")

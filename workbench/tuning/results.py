@@ -6,6 +6,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..core import Resources, Trial
+from ..ops import OPS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,12 +24,15 @@ def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
 
 def row(trial: Trial) -> dict[str, Any]:
     problem = trial.problem
+    moved = OPS[problem.op].traffic(problem)
     used = asdict(trial.resources) if trial.resources else dict.fromkeys(field.name for field in fields(Resources))
     return {
         "problem": problem.label,
         "kernel": trial.kernel,
         "status": trial.status,
         **{measure: getattr(trial, measure) for measure in MEASURES},
+        "gbs": moved / trial.time_us / 1e3 if trial.time_us else None,
+        "ceiling_gbs": moved / trial.memory_floor_us / 1e3 if trial.memory_floor_us else None,
         **trial.config,
         **used,
         "limit": trial.limit,

@@ -1,0 +1,73 @@
+"""Measuring on the CPU: its peers, ceilings, timer and tables."""
+
+import time
+from importlib.util import find_spec
+from itertools import pairwise
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench.analysis import cpu_benchmark
+from workbench.core import Candidate, Config
+from workbench.core.machine import machine_of
+from workbench.measure import bench, timer
+from workbench.measure.catalog import rivals
+
+needs_onnx = pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntime")), reason="needs ONNX Runtime")
+
+
+@needs_onnx
+@pytest.mark.parametrize(
+    ("x", "weight", "peers"),
+    [
+        ("fp32", "int4/g128/asym", {"torch_fp32", "onnxruntime"}),
+        ("bf16", "int4/g32", {"torch_fp32", "torch_int4", "onnxruntime"}),
+        ("int8/g128", "int4/g128/asym", {"torch_fp32", "onnxruntime"}),
+        ("int8/row", "int8/g64/asym", {"torch_fp32", "onnxruntime"}),
+        ("fp32", "int2/g128/asym", {"torch_fp32", "onnxruntime"}),
+        ("fp32", "int3/g128", {"torch_fp32"}),
+    ],
+)
+def test_every_peer_computes_the_same_product(x, weight, peers):
+    problem = wb.Problem(3, 48, 384, x, weight, bias=True, activation="relu", device="cpu")
+    found, checker = rivals(problem, machine_of("cpu")), bench.Bench(problem)
+    assert {peer.name for peer in found} == peers
+    assert [checker._admit(Candidate(peer, Config()))[0].reason for peer in found] == [""] * len(found)
+
+
+def test_a_live_sweep_has_peers_and_ceilings_and_calls_then_use_its_winner():
+    problem = wb.Problem(2, 1024, 2048, "fp32", "int4/g128/asym", device="cpu")
+    results = wb.sweep(problem, "cpu_generated", {"block_k": [128, 1024], "threads": [0, 1]})
+    assert [trial.status for trial in results] == ["ok"] * 4
+    assert results.best.speedup
+    assert results.best.error < 1e-5
+    assert "measured" in results.best.limit
+    assert results.frame().ceiling_gbs.between(0.5, 2000).all()
+    wb.linear(torch.randn(2, 2048), wb.quantize(torch.randn(1024, 2048), problem.weight))
+    assert wb.last_choice().source == "tuned here"
+
+
+def test_contenders_never_meet_a_copy_twice_running_and_pools_get_a_rest(monkeypatch):
+    log = []
+    monkeypatch.setattr(time, "sleep", lambda seconds: log.append("rest"))
+    ours = timer.Rotation([lambda copy=copy: log.append(copy) for copy in range(3)])
+    other = timer.Rotation(ours.calls, ours.cursor)
+    peer = timer.Rotation([lambda: log.append("peer")], own_threads=True)
+    timer.take_turns([ours, other, peer], timer.Method("test", 3, 1, 0), on_gpu=False)
+    copies = [entry for entry in log if isinstance(entry, int)]
+    assert copies == [place % 3 for place in range(len(copies))]
+    neighbours = {(type(a), b) for pair in pairwise(log) for a, b in (pair, pair[::-1])}
+    assert (int, "rest") in neighbours
+    assert (int, "peer") not in neighbours
+
+
+@needs_onnx
+def test_the_tables_check_what_they_time(monkeypatch):
+    monkeypatch.setattr(cpu_benchmark, "copies_wanted", lambda *_: 2)
+    monkeypatch.setattr(cpu_benchmark, "COMPARE", timer.Method("test", 1, 1, 0))
+    lines = list(cpu_benchmark.against_onnxruntime("int8/g128", n=64, k=1024))
+    assert [line.problem.m for line in lines if line.time_us > 0 and line.peer_us > 0] == [1, 16, 128]
+    monkeypatch.setattr(cpu_benchmark, "linear", lambda *operands: wb.linear(*operands) * 1.0001)
+    with pytest.raises(RuntimeError, match="relative error"):
+        next(cpu_benchmark.against_int4(n=64, k=1024))
