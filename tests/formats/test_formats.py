@@ -51,7 +51,7 @@ def test_packing_round_trips(bits, length, signed, seed):
 
 
 def test_three_bit_codes_pack_as_gptq_does():
-    words = packing.pack(torch.arange(8, dtype=torch.uint8).repeat(4), 3).view(torch.uint32)
+    words = packing.pack(torch.arange(8, dtype=torch.uint8).repeat(4), 3, packing.stream).view(torch.uint32)
     assert words.tolist() == [0x88FAC688, 0xC688FAC6, 0xFAC688FA]
 
 

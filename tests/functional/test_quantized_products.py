@@ -37,7 +37,8 @@ def test_a_batch_of_weights_broadcasts(device):
 
 
 @pytest.mark.parametrize(
-    ("x_form", "form"), [("mxfp4",) * 2, ("nvfp4",) * 2, (None, "int4/g32/asym"), ("int8", "e4m3")]
+    ("x_form", "form"),
+    [("mxfp4",) * 2, ("nvfp4",) * 2, (None, "e4m3/row"), ("e4m3", "int4/g32/asym"), ("int8", "e4m3")],
 )
 def test_other_formats_are_emulated_and_say_so(device, x_form, form):
     x, weight = normal(device, 9, 80), wb.quantize(normal(device, 24, 80), form)
@@ -112,7 +113,7 @@ Q = wb.QTensor.from_codes(X.to(torch.int8), 1.0, "int8")
         (lambda: wb.gated_linear(X, X, X[:2]), r"up has shape \(2, 6\) and gate \(4, 6\)"),
         (lambda: wb.gated_linear(X, X, X, up_bias=X[0]), r"up_bias has shape \(6,\)"),
         (lambda: wb.gated_linear(X, X, X, out_dtype=torch.float8_e5m2), "out_scale go together"),
-        (lambda: wb.sweep(wb.Problem(1, 8, 8, "bf16", "int4/g128", device="cpu")), "no kernel takes"),
+        (lambda: wb.sweep(wb.Problem(1, 8, 8, "mxfp4", device="cpu")), "no kernel takes"),
     ],
 )
 def test_bad_input_is_named(call, message):

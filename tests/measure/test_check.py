@@ -35,6 +35,6 @@ def test_small_faults_are_caught(element, fault):
 
 def test_contenders_take_turns_in_a_rotating_order():
     log = []
-    times = take_turns([lambda name=name: log.append(name) for name in "abc"], Method("test", 3, 1e9, 0), on_gpu=False)
+    times = take_turns([lambda name=name: log.append(name) for name in "abc"], Method("test", 3, 0, 0), on_gpu=False)
     assert "".join(log[-9:]) == "abcbcacab"
     assert [len(each) for each in times] == [3, 3, 3]
