@@ -19,7 +19,15 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 def save(path, folder):
     with opened(path.name, folder, height=3200) as page:
+        page.wait_for_function(
+            "[...jupyterapp.shell.currentWidget.content.model.cells].every(c => c.type != 'code' || c.executionCount)"
+        )
+        page.add_style_tag(content=".Toastify { display: none }")
         page.wait_for_timeout(2000)
+        if page.locator(".gtitle", has_text="Press Run").count():
+            page.locator(".jupyter-button", has_text="Run").click()
+            page.get_by_text("Done: ").wait_for()
+            page.wait_for_timeout(2000)
         notebook = nbformat.reads(page.evaluate("jupyterapp.shell.currentWidget.content.model.toString()"), 4)
         for index, cell in enumerate(notebook.cells):
             cell.metadata = {}
@@ -28,7 +36,7 @@ def save(path, folder):
                 if WIDGET in output.get("data", {}):
                     picture = page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea-output").screenshot()
                     output.data = {"image/png": b64encode(picture).decode(), "text/plain": "Run this cell to use it."}
-                    if path.name.startswith("00") and "tiles" in cell.source:
+                    if path.name.startswith("01") and "tiles" in cell.source:
                         (NOTEBOOKS.parent / "docs" / "tile-explorer.png").write_bytes(picture)
     notebook.metadata = nbformat.read(path, 4).metadata
     nbformat.write(notebook, path)

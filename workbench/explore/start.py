@@ -19,7 +19,9 @@ def machine() -> widgets.HTML:
     ours = {name: kernel for name, kernel in catalog().items() if not kernel.peer}
     on_cpu = [name for name, kernel in ours.items() if CPU in kernel.archs]
     running = [name for name, kernel in ours.items() if here.arch in kernel.archs and name not in on_cpu]
-    waiting = [f"{name} needs {kernel.needs}" for name, kernel in ours.items() if name not in running + on_cpu]
+    waiting: dict[str, list[str]] = {}
+    for name in sorted(ours.keys() - {*running, *on_cpu}):
+        waiting.setdefault(ours[name].needs, []).append(name)
     facts = {"Machine": f"{here.name}, {here.sms} threads, no GPU; {here.software}"}
     if here.arch:
         facts["Machine"] = f"{here.name}, sm_{here.arch}, {here.sms} SMs; {here.software}"
@@ -29,7 +31,7 @@ def machine() -> widgets.HTML:
     caches = f"L1 {cpu.l1_bytes >> 10} KiB, L2 {cpu.l2_bytes >> 10} KiB"
     facts["On the CPU"] = lack() or f"{', '.join(on_cpu)}; generated for {widest(cpu).name}, {caches}"
     if waiting:
-        facts["Compiles only"] = "; ".join(waiting)
+        facts["Compiles only"] = "; ".join(f"{', '.join(names)} (for {needs})" for needs, names in waiting.items())
     if recorded := shipped("final"):
         shapes = len({trial.problem.key for trial in recorded})
         facts["To browse"] = f"{shapes} shapes, recorded on {recorded[0].machine.name}"

@@ -64,7 +64,8 @@ class TileExplorer(Explorer):
         self.storage = menu("Layout", LAYOUTS, value=problem.layout)
         self.kernel = menu("Kernel", [ALL, *_kernels()], value=kernel)
         self.recording = menu("Shape", [(each.label, each) for each in self._recordings])
-        self.across, self.down = menu("Across", ["block_n"]), menu("Down", ["block_m"])
+        tile = "tile" if not problem.on_gpu and _has_cpu_kernel(problem, kernel) else "block"
+        self.across, self.down = menu("Across", [f"{tile}_n"]), menu("Down", [f"{tile}_m"])
         self.metric = menu("Colour", heatmap.METRICS)
         self.details = widgets.HTML()
         self._shape_controls = row(self.m, self.n, self.k, self.batch, self.format, self.storage)

@@ -16,7 +16,7 @@ from ..core.machine import machine_of
 from ..formats import parse
 from ..ops import OPS
 from .ceilings import ceilings
-from .timer import SWEEP, Method, Rotation, Turn, captured, take_turns
+from .timer import SWEEP, Method, Rotation, Turn, await_idle_cores, captured, take_turns
 
 GUARD = 1024  # bytes on each side of an output
 POISON = 0xFF  # NaN in every floating format
@@ -159,6 +159,8 @@ class Bench:
             outcomes.append(outcome)
         if not turns:
             return outcomes
+        if not on_gpu:
+            await_idle_cores(self.machine.sms)
         calls = laps * len(self.copies) if on_gpu else 1
         for index, times in zip(turns, take_turns(list(turns.values()), method, on_gpu), strict=True):
             kernel = candidates[index].kernel

@@ -92,7 +92,7 @@ class LocalRunner:
             compiling = {job for job in wave.values() if not job.done()}
             if place == len(candidates) or not 0 < len(compiling) < self._compilers.count:
                 wait(compiling)
-                yield from (self.race(problem, [each], SWEEP)[0] for each in wave)
+                yield from [self.race(problem, [each], SWEEP)[0] for each in wave]  # drawn while the next compiles
                 wave = {}
 
     def _screen_when_ready(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:

@@ -27,8 +27,8 @@ SCHEMA = (
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 LATEST_HEATS = """
-    SELECT record FROM (SELECT problem, max(heat) AS heat FROM trials WHERE card = ?1 AND method = ?2 GROUP BY problem)
-    JOIN trials USING (problem, heat) WHERE card = ?1 AND method = ?2 ORDER BY id"""
+    SELECT record FROM (SELECT problem, max(heat) AS heat FROM trials WHERE card = ? AND method = ? GROUP BY problem)
+    JOIN trials USING (problem, heat) WHERE card = ? AND method = ? ORDER BY id"""
 
 
 def latest_heats(trials: Iterable[Trial]) -> list[Trial]:
@@ -133,7 +133,7 @@ class Store:
 
     def latest(self, card: str, method: str) -> list[Trial]:
         """The latest heat of every problem."""
-        return latest_heats(self._select(LATEST_HEATS, card, method) + self._in_memory(card, method))
+        return latest_heats(self._select(LATEST_HEATS, card, method, card, method) + self._in_memory(card, method))
 
 
 _store_at = cache(Store)

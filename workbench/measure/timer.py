@@ -1,11 +1,13 @@
 """Times contenders in turns, so that clocks and power treat them alike."""
 
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, pairwise
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,7 @@ Turn = Callable[[], None]
 CPU_STRETCH = 10  # a CPU is noisier, so its turns last this many times longer
 FALLING_ASLEEP_SECONDS = 0.1
 WAKING_SECONDS = 0.01
+IDLE_SECONDS, PATIENCE_SECONDS = 0.04, 1.5
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,15 @@ def _repeat(turn: Turn, seconds: float) -> float:
         turn()
         calls += 1
     return 1e6 * elapsed / calls
+
+
+def await_idle_cores(threads: int) -> None:
+    """A browser that redraws the last result can halve the next one. On a machine that stays busy, it gives up."""
+    start = busy_at = time.monotonic()
+    while (now := time.monotonic()) - busy_at < IDLE_SECONDS and now - start < PATIENCE_SECONDS:
+        others = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1  # that could run now
+        busy_at = now if others > max(0, (os.cpu_count() or 1) - threads) else busy_at
+        time.sleep(0.002)
 
 
 class _CpuClock:

@@ -33,8 +33,8 @@ def row(trial: Trial) -> dict[str, Any]:
         **{measure: getattr(trial, measure) for measure in MEASURES},
         "gbs": moved / trial.time_us / 1e3 if trial.time_us else None,
         "ceiling_gbs": moved / trial.memory_floor_us / 1e3 if trial.memory_floor_us else None,
-        **trial.config,
         **used,
+        **trial.config,  # a CPU kernel's `threads` is a knob, and a GPU kernel's a resource
         "limit": trial.limit,
         **{name: getattr(problem, name) for name in ("m", "n", "k", "batch")},
         "ours": trial.ours,
