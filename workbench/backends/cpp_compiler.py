@@ -74,7 +74,7 @@ def _code_digest(function: CppFunction) -> str:
 
 
 def identity(launch: Launch, machine: Machine) -> str:
-    return digest(_code_digest(launch.function), machine.name)
+    return digest(_code_digest(launch.function), machine.name, machine.extensions)
 
 
 def version() -> str:
@@ -83,7 +83,9 @@ def version() -> str:
 
 def build(launch: Launch, machine: Machine) -> Binary:
     function: CppFunction = launch.function
-    return Binary(_library(_command(), function.source, function.flags), function.name)
+    is_clang = "clang" in _version(_command())  # it rejects the switches for GCC's passes
+    flags = tuple(flag for flag in function.flags if not (is_clang and flag.startswith("-fno-tree-")))
+    return Binary(_library(_command(), function.source, flags), function.name)
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:
