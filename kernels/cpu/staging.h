@@ -94,7 +94,7 @@ struct Activations {
     for (i64 i = k; i < segments * SEGMENT; ++i) line[i] = 0;
 
     factors[row] = WHOLE_SUMS ? load<float>(x_scales.at(source, 0)) : 1.f;
-    if constexpr (LIFTED) factors[row] = offset_lift(line, k);
+    if constexpr (!INTEGER_TERMS && !DECODED_PER_UNIT) factors[row] = rescale(line, k);
     for (i64 segment = 0; segment < segments; ++segment, line += SEGMENT) {
       __builtin_memcpy(terms + (segment * rows + row) * SEGMENT, line, sizeof(Term) * SEGMENT);
       if constexpr (INTEGER_TERMS) {
@@ -114,11 +114,12 @@ struct Activations {
   }
 
   // Lifted weights are 2^24 too large. x takes that up, unless it is so small that it would underflow.
-  template <class T> static float offset_lift(T* line, i64 k) {
-    u32 largest = 0;
-    for (i64 i = 0; i < k; ++i) largest = greater(largest, bits_as<u32>(line[i]) & 0x7fffffff);
-    if (bits_as<float>(largest) < 0x1p-40f) return 0x1p-24f;
-    for (i64 i = 0; i < k; ++i) line[i] *= 0x1p-24f;
-    return 1.f;
+  // A huge x shrinks further, since its sums meet their scales only afterwards. Returns what the epilogue makes up.
+  template <class T> static float rescale(T* line, i64 k) {
+    u32 bits = 0;
+    for (i64 i = 0; i < k; ++i) bits = greater(bits, bits_as<u32>(line[i]) & 0x7fffffff);
+    float largest = bits_as<float>(bits), owed = largest < 0x1p-40f ? 0x1p-24f : largest > 0x1p80f ? 0x1p24f : 1.f;
+    for (i64 i = 0; i < k; ++i) line[i] *= (LIFTED ? 0x1p-24f : 1.f) / owed;
+    return owed;
   }
 };

@@ -10,17 +10,18 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from workbench.backends.cpp_compiler import lack
 from workbench.core import Config, Launch, Machine, Problem, cdiv, kernel
 from workbench.core.kernel import CPU
+from workbench.core.problem import PRODUCTS
 from workbench.formats import packing, parse
 from workbench.formats.names import INTEGERS
 from workbench.formats.reference import Quantized, dequantize
-from workbench.ops.linear import LinearArgs, activate, operands
+from workbench.ops.linear import LinearArgs, activate, operands, up_branch
 
 from ..cpu import codes as native_codes
+from .pytorch import by_definition
 
 Call = Callable[[], torch.Tensor]
 
@@ -35,15 +36,11 @@ TRAITS: dict[str, Any] = {
 }
 
 
-def _not_one_layer(problem: Problem, machine: Machine) -> str:
-    fits = parse(problem.weight).is_integer and problem.batch == 1
-    return "" if fits else "it is timed for one layer with integer weights"
-
-
 def _not_in_groups(problem: Problem, machine: Machine, bits: tuple[int, ...]) -> str:
     form = parse(problem.weight)
-    fits = form.bits in bits and form.block_rows == 1 and form.block_cols in GROUPS and problem.k % form.block_cols == 0
-    return _not_one_layer(problem, machine) or ("" if fits else f"it takes {bits} bits in whole groups of {GROUPS}")
+    grouped = form.block_rows == 1 and form.block_cols in GROUPS and problem.k % form.block_cols == 0
+    fits = form.is_integer and form.bits in bits and grouped and problem.batch == 1
+    return "" if fits else f"it takes one layer, of {bits} bits in whole groups of {GROUPS}"
 
 
 def _x_values(problem: Problem, args: LinearArgs) -> torch.Tensor:
@@ -82,17 +79,20 @@ def _with_epilogue(product: Callable[[Problem, LinearArgs], Call], problem: Prob
 
 
 def _dense(problem: Problem, args: LinearArgs) -> Call:
+    """Only the product. Gated, it is one product for both weights."""
     x, weight = operands(problem, args, torch.float32)
-    return lambda: F.linear(x, weight)
+    if problem.gated:
+        weight = torch.cat([weight, operands(problem, up_branch(args), torch.float32)[1]], -2)
+    return lambda: x @ weight.mT
 
 
-def _whole_dense(problem: Problem, args: LinearArgs) -> None:
-    _with_epilogue(_dense, problem, args)
+def _not_integers(problem: Problem, machine: Machine) -> str:
+    return "" if parse(problem.weight).is_integer else "it is timed for integer weights"
 
 
-@kernel("linear", declines=_not_one_layer, bare=_dense, bare_bits=32, **TRAITS)
+@kernel(PRODUCTS, declines=_not_integers, bare=_dense, bare_bits=32, **TRAITS)
 def torch_fp32(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
-    return [Launch(_whole_dense, (), (problem, args))]
+    return [Launch(by_definition, (), (problem, args))]
 
 
 def _int4(problem: Problem, args: LinearArgs) -> Call:

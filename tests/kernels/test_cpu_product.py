@@ -51,11 +51,11 @@ def test_short_rows_with_the_default_configuration(shape, x):
 
 
 @pytest.mark.parametrize("m", [1, 40])
-@pytest.mark.parametrize("size", [1.0, 1e-30, 1e25])
+@pytest.mark.parametrize("size", [1.0, 1e-30, 1e37])
 def test_float_sums_stay_under_1e_5_for_long_rows_of_one_sign(m, size):
     """Σ x · code - zero · Σ x would cancel here."""
     torch.manual_seed(0)
-    x, weight = (torch.rand(m, 16384) + 10) * size, wb.quantize(torch.randn(64, 16384), "int4/g128/asym")
+    x, weight = (torch.rand(m, 16384) + 10) * size, wb.quantize(torch.randn(64, 16384) / 1e4, "int4/g128/asym")
     right = x.double() @ weight.dequantize(torch.float64).T
     assert (wb.linear(x, weight) - right).norm() / right.norm() < 1e-5
     assert wb.last_choice().kernel == "cpu_generated"

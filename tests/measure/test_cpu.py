@@ -13,6 +13,7 @@ from workbench.core import Candidate, Config
 from workbench.core.machine import machine_of
 from workbench.measure import bench, timer
 from workbench.measure.catalog import rivals
+from workbench.ops import linear
 
 needs_onnx = pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntime")), reason="needs ONNX Runtime")
 
@@ -34,6 +35,16 @@ def test_every_peer_computes_the_same_product(x, weight, peers):
     found, checker = rivals(problem, machine_of("cpu")), bench.Bench(problem)
     assert {peer.name for peer in found} == peers
     assert [checker._admit(Candidate(peer, Config()))[0].reason for peer in found] == [""] * len(found)
+
+
+def test_a_gated_batch_meets_a_weight_that_was_dequantized_beforehand():
+    problem, machine = (
+        wb.Problem(3, 8, 64, "fp32", "int4/g32", op="gated_linear", batch=2, device="cpu"),
+        machine_of("cpu"),
+    )
+    (peer,), args = rivals(problem, machine), linear.inputs(problem, machine, "cpu")
+    gate, up = peer.bare(problem, args)().chunk(2, -1)
+    torch.testing.assert_close(gate * up, linear.compute(problem, args, torch.float32))
 
 
 def test_a_live_sweep_has_peers_and_ceilings_and_calls_then_use_its_winner():

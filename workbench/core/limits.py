@@ -53,7 +53,7 @@ def _cpu_limit(trial: "Trial", share: float, time_us: float) -> str:
         return f"Too fast: {reaches}. A cache held the operands, or the machine was busy when that was measured."
     if share >= (NEAR_MEMORY_ROOF if by_memory else NEAR_COMPUTE_ROOF):
         return f"{'Memory bandwidth' if by_memory else 'Arithmetic'}: {reaches}."
-    if not trial.ours:
+    if "tile_m" not in config:
         return f"{reaches.capitalize()}."
     if time_us < 4 * CPU_CALL_US:
         return f"Fixed costs: {reaches}, and starting a call's threads takes a few µs."
@@ -61,7 +61,7 @@ def _cpu_limit(trial: "Trial", share: float, time_us: float) -> str:
         return f"Idle cores: {reaches}, on {config.threads} of {trial.machine.sms} threads."
     if config.get("prefetch") == 0 and 4 * trial.memory_floor_us > time_us:
         return f"Waiting on memory: {reaches}, with no prefetching."
-    if not config.get("predecode", 1) and (passes := cdiv(trial.problem.m, config.get("tile_m", 1))) > 2:
+    if config.get("predecode") == 0 and (passes := cdiv(trial.problem.m, config.tile_m)) > 2:
         return f"Decoding: {reaches}, and decodes each weight {passes} times. Try a taller tile, or predecode."
     return f"Instructions: {reaches}. Decoding and loads share the vector units with the multiplications."
 

@@ -102,7 +102,7 @@ def operands(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> tuple[to
     return (x if args.order is None else x[..., args.order]).to(dtype), weight.to(dtype)
 
 
-def _up_branch(args: LinearArgs) -> LinearArgs:
+def up_branch(args: LinearArgs) -> LinearArgs:
     assert args.up is not None
     return args._replace(weight=args.up, weight_scales=args.up_scales, weight_zeros=args.up_zeros, bias=args.up_bias)
 
@@ -131,7 +131,7 @@ def compute(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Ten
     """The definition, in plain PyTorch, with every step in `dtype`."""
     total = activate(_before_activation(problem, args, dtype), args.activation)
     if args.up is not None:
-        total *= _before_activation(problem, _up_branch(args), dtype)
+        total *= _before_activation(problem, up_branch(args), dtype)
     if args.out_scale is None:
         return total
     largest = parse(problem.out).largest
@@ -206,8 +206,8 @@ def expected(problem: Problem, args: LinearArgs) -> Bounds:
     """Allows one rounding of the output, and what the sums can lose."""
     value, slack = compute(problem, args, torch.float64), _slack(problem, args)
     if args.up is not None:
-        gate, up = (_before_activation(problem, each, torch.float32).abs_() for each in (args, _up_branch(args)))
-        slack = slack * up + _slack(problem, _up_branch(args)) * (gate + slack)
+        gate, up = (_before_activation(problem, each, torch.float32).abs_() for each in (args, up_branch(args)))
+        slack = slack * up + _slack(problem, up_branch(args)) * (gate + slack)
     if args.out_scale is not None:
         slack /= args.out_scale
     number = torch.finfo(args.out.dtype)
