@@ -87,7 +87,7 @@ def _estimate(problem: Problem, machine: Machine, isa: Isa, knobs: Knobs) -> flo
     weights = problem.batch * (1 + problem.gated) * columns * problem.k
     computing = weights / isa.lanes * operations / isa.ops_per_clock / CLOCKS_PER_US
     # Wider tiles transpose more rows at once, which a cache's few ways hold less well.
-    reading = weights * parse(problem.weight).bits / 8 / BYTES_PER_US * (1 + max(knobs.tile_n - 16, 0) / 128)
+    reading = weights * parse(problem.weight).bits / 8 / BYTES_PER_US * (1 + max(knobs.tile_n - 16, 0) / 48)
     return max(computing, reading) + min(computing, reading) * (0.3 if knobs.prefetch else 1)
 
 

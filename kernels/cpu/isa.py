@@ -61,7 +61,7 @@ def _x86(bits: int, gather: str) -> dict[str, str]:
 
 
 def _piece(index: int) -> str:
-    return f"load<__m128i>(row + {index} * step)"
+    return f"_mm_loadu_si128((const __m128i*)(row + {index} * step))"  # GCC 15 would split a memcpy in two
 
 
 def _two_pieces(first: int) -> str:

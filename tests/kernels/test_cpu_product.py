@@ -107,7 +107,9 @@ def test_under_address_sanitizer():
     ]
     if not all(map(os.path.isabs, runtime)):
         pytest.skip("the compiler has no AddressSanitizer")
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtime), "ASAN_OPTIONS": "detect_leaks=0:protect_shadow_gap=0"}
+    # For use after return, GCC moves the stack to memory that is not aligned for 512-bit vectors, and then faults.
+    options = "detect_leaks=0:protect_shadow_gap=0:detect_stack_use_after_return=0"
+    environment = os.environ | {"LD_PRELOAD": " ".join(runtime), "ASAN_OPTIONS": options}
 
     def run(*arguments):
         command = [sys.executable, "-m", "tests.support.sanitized", *arguments]
