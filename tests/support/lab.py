@@ -58,9 +58,11 @@ def opened(name, folder, height=1400):
         page = browser.new_page(viewport={"width": 1180, "height": height})
         page.set_default_timeout(120_000)
         page.goto(address.format(name))
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        # A widget that is made before the page listens for widgets is never shown.
+        page.wait_for_function("""() => {
+            const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
+            return kernel?.status == 'idle' && kernel._targetRegistry['jupyter.widget'];
+        }""")
         page.evaluate("jupyterapp.shell.collapseLeft()")
         page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
         page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
