@@ -1,10 +1,14 @@
-"""Native packing and unpacking of narrow codes, written from the tables in formats/packing.py."""
+"""Native packing and unpacking of narrow codes, written from the tables in formats/packing.py.
+
+With no compiler, that module does the work.
+"""
 
 from functools import cache
 
 import torch
 
 from workbench.backends.cpp_caller import call
+from workbench.backends.cpp_compiler import lack
 from workbench.core import CppFunction, Launch
 from workbench.core.machine import machine_of
 from workbench.formats import packing
@@ -41,12 +45,16 @@ def _convert(codes: torch.Tensor, packed: torch.Tensor, bits: int, layout: Layou
 
 
 def pack(codes: torch.Tensor, bits: int, layout: Layout) -> torch.Tensor:
+    if lack():
+        return packing.pack(codes, bits, layout)
     packed = codes.new_empty((*codes.shape[:-1], packing.row_bytes(codes.shape[-1], bits)), dtype=torch.uint8)
     _convert(codes.contiguous(), packed, bits, layout, False)
     return packed
 
 
 def unpack(packed: torch.Tensor, bits: int, length: int, dtype: torch.dtype, layout: Layout) -> torch.Tensor:
+    if lack():
+        return packing.unpack(packed, bits, length, dtype, layout)
     codes = packed.new_empty((*packed.shape[:-1], length), dtype=dtype)
     _convert(codes, packed[..., : packing.row_bytes(length, bits)].contiguous(), bits, layout, True)
     return codes

@@ -11,14 +11,12 @@ from typing import Any
 
 import torch
 
-from workbench.backends.cpp_compiler import lack
 from workbench.core import Config, Launch, Machine, Problem, cdiv, kernel
 from workbench.core.kernel import CPU
 from workbench.core.problem import PRODUCTS
 from workbench.formats import packing, parse
 from workbench.formats.names import INTEGERS
-from workbench.formats.reference import Quantized, dequantize
-from workbench.ops.linear import LinearArgs, activate, operands, up_branch
+from workbench.ops.linear import LinearArgs, activate, operands, up_branch, x_values
 
 from ..cpu import codes as native_codes
 from .pytorch import by_definition
@@ -43,19 +41,6 @@ def _not_in_groups(problem: Problem, machine: Machine, bits: tuple[int, ...]) ->
     return "" if fits else f"it takes one layer, of {bits} bits in whole groups of {GROUPS}"
 
 
-def _x_values(problem: Problem, args: LinearArgs) -> torch.Tensor:
-    x = (
-        args.x
-        if args.x_scales is None
-        else dequantize(Quantized(args.x, args.x_scales), parse(problem.x), torch.float32)
-    )
-    return (x if args.order is None else x[:, args.order]).float().contiguous()
-
-
-def _packers() -> Any:
-    return packing if lack() else native_codes
-
-
 def _unsigned(problem: Problem, args: LinearArgs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes, fp32 scales and zero points."""
     form, scales, zeros = parse(problem.weight), args.weight_scales, args.weight_zeros
@@ -64,7 +49,7 @@ def _unsigned(problem: Problem, args: LinearArgs) -> tuple[torch.Tensor, torch.T
     codes = (
         args.weight
         if form.bits == 8
-        else _packers().unpack(args.weight, form.bits, problem.k, form.dtype, packing.lanes)
+        else native_codes.unpack(args.weight, form.bits, problem.k, form.dtype, packing.lanes)
     )
     codes = codes.view(torch.uint8) + raised
     return codes, scales.float(), torch.full_like(scales, raised, dtype=torch.uint8) if zeros is None else zeros
@@ -98,7 +83,7 @@ def torch_fp32(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
 def _int4(problem: Problem, args: LinearArgs) -> Call:
     codes, scales, zeros = _unsigned(problem, args)
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
-    x, group = _x_values(problem, args).bfloat16(), parse(problem.weight).block_cols
+    x, group = x_values(problem, args, torch.bfloat16).contiguous(), parse(problem.weight).block_cols
     affine = torch.stack([scales.T, ((8 - zeros.float()) * scales).T], -1).bfloat16()  # (code - 8) · scale + offset
     return lambda: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, affine)
 
@@ -129,7 +114,7 @@ def _runtime() -> Any:
 def _as_stream(codes: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 8:
         return codes
-    return _packers().pack(codes, bits, packing.stream)[:, : cdiv(codes.shape[1] * bits, 8)]
+    return native_codes.pack(codes, bits, packing.stream)[:, : cdiv(codes.shape[1] * bits, 8)]
 
 
 def matmul_nbits(problem: Problem, args: LinearArgs) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -153,7 +138,7 @@ def matmul_nbits(problem: Problem, args: LinearArgs) -> Callable[[torch.Tensor],
 
 
 def _nbits(problem: Problem, args: LinearArgs) -> Call:
-    multiply, x = matmul_nbits(problem, args), _x_values(problem, args)
+    multiply, x = matmul_nbits(problem, args), x_values(problem, args, torch.float32).contiguous()
     return lambda: multiply(x)
 
 

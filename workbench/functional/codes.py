@@ -2,7 +2,6 @@
 
 import torch
 
-from ..backends.cpp_compiler import lack
 from ..formats import packing
 from ..formats.packing import Layout
 from ..kernels.cpu import codes as native
@@ -10,7 +9,7 @@ from .calls import is_plain
 
 
 def _runs_natively(tensor: torch.Tensor) -> bool:
-    return is_plain((tensor,)) and tensor.is_cpu and not lack()
+    return is_plain((tensor,)) and tensor.is_cpu
 
 
 def pack(codes: torch.Tensor, bits: int, layout: Layout = packing.lanes) -> torch.Tensor:

@@ -54,13 +54,19 @@ def _prepare(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> 
     return choice.choose(problem, machine, make)
 
 
-def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None:
-    pointers = [tensor.data_ptr() for tensor in tensors]
+def _prepared(
+    op: str, tensors: list[torch.Tensor], pointers: list[int], form: Format, rule: Rule
+) -> tuple[choice.Choice, Plan] | None:
     layouts = [
         (t.shape, t.stride(), t.dtype, pointer % ALIGNMENT) for t, pointer in zip(tensors, pointers, strict=True)
     ]
     key = op, form.name, rule, tensors[0].device, *layouts
-    prepared = calls.known.get(key) or calls.remember(key, _prepare(op, tensors, form, rule))
+    return calls.known.get(key) or calls.remember(key, _prepare(op, tensors, form, rule))
+
+
+def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None:
+    pointers = [tensor.data_ptr() for tensor in tensors]
+    prepared = _prepared(op, tensors, pointers, form, rule)
     if prepared is None:
         _run(op, [tensor.contiguous() for tensor in tensors], form, rule)
     else:
@@ -71,7 +77,9 @@ def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None
 def repeater(tensor: torch.Tensor, stored: reference.Quantized, form: Format, rule: Rule) -> Repeater | None:
     """Quantizes more tensors of this one's layout as it was, with all that depends only on layout done."""
     outputs = [part for part in stored if part is not None]
-    prepared = _prepare("quantize", [tensor, *outputs], form, rule) if tensor.numel() else None
+    operands = [tensor, *outputs]
+    pointers = [each.data_ptr() for each in operands]
+    prepared = _prepared("quantize", operands, pointers, form, rule) if tensor.numel() else None
     if prepared is None:
         return None
     (chosen, plan), kinds = prepared, [(part.shape, part.dtype) for part in outputs]

@@ -91,15 +91,19 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
     return args._replace(up=up, up_scales=up_scales, up_zeros=up_zeros, up_bias=up_bias, out_scale=out_scale)
 
 
+def x_values(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
+    """In the weight's order of K."""
+    x = args.x if args.x_scales is None else dequantize(Quantized(args.x, args.x_scales), parse(problem.x), dtype)
+    return (x if args.order is None else x[..., args.order]).to(dtype)
+
+
 def operands(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The values of x and of the weight, both in the weight's order of K."""
-    x, weight, form = args.x, args.weight, parse(problem.weight)
-    if args.x_scales is not None:
-        x = dequantize(Quantized(x, args.x_scales), parse(problem.x), dtype)
+    weight, form = args.weight, parse(problem.weight)
     if args.weight_scales is not None:
-        codes = packing.restored(weight, form, x.shape[-1])
+        codes = packing.restored(weight, form, args.x.shape[-1])
         weight = dequantize(Quantized(codes, args.weight_scales, args.weight_zeros), form, dtype)
-    return (x if args.order is None else x[..., args.order]).to(dtype), weight.to(dtype)
+    return x_values(problem, args, dtype), weight.to(dtype)
 
 
 def up_branch(args: LinearArgs) -> LinearArgs:
