@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,14 @@ import torch
 from .analysis import cpu_benchmark
 from .core import Trial
 from .core.machine import machine_of
-from .functional import linear
+from .functional import linear, quantize
 from .kernels.cpu.isa import widest
 from .measure import recordings
 from .measure.ceilings import ceilings
 from .tuning import benchmark
+from .tuning.results import row
 
+FEW_ROWS = 16
 HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
 
 
@@ -26,23 +29,40 @@ def _line(*cells: object) -> str:
 
 
 def speed_table(title: str, trials: Sequence[Trial]) -> str:
-    """In Markdown."""
+    """In Markdown. Weight-only products, which are about bytes, also get their GB/s."""
     ratios = [trial.speedup for trial in trials if trial.ours and trial.speedup]
-    summary = (
-        f"mean {geometric_mean(ratios):.3f}×, worst {min(ratios):.3f}×" if len(ratios) == len(trials) else "FAILED"
-    )
-    peers = ", ".join(dict.fromkeys(trial.peer for trial in trials))
-    lines = [f"### {title}: {summary}", ""]
-    lines += [
-        _line("Problem", "Kernel", "Ours, µs", f"{peers}, µs", "Ratio", "Roofline"),
-        _line(*["---"] * 2, *["--:"] * 4),
-    ]
+    weight_only, summary = trials[0].problem.weight_only, "FAILED"
+    if len(ratios) == len(trials):
+        summary = f"mean {geometric_mean(ratios):.3f}×, worst {min(ratios):.3f}×"
+        few = [ratio for ratio, trial in zip(ratios, trials, strict=True) if trial.problem.m <= FEW_ROWS]
+        if weight_only and 0 < len(few) < len(ratios):
+            summary += f"; up to M = {FEW_ROWS}, mean {geometric_mean(few):.3f}×"
+    peers = " or ".join(dict.fromkeys(trial.peer for trial in trials))
+    columns = ["Ours, µs", f"{peers}, µs", "Ratio", *["GB/s"] * weight_only, "Roofline"]
+    lines = [f"### {title}: {summary}", "", _line("Problem", "Kernel", *columns)]
+    lines.append(_line("---", "---", *["--:"] * len(columns)))
     for trial in trials:
-        figures = [trial.status, trial.reason, "", ""]
+        figures = [trial.status, trial.reason, *[""] * (len(columns) - 2)]
         if trial.speedup:
             figures = [f"{trial.time_us:.1f}", f"{trial.peer_us:.1f}", f"{trial.speedup:.2f}×"]
-            figures.append(f"{trial.roofline_share or 0:.0%}")
+            figures += [*[f"{row(trial)['gbs']:,.0f}"] * weight_only, f"{trial.roofline_share or 0:.0%}"]
         lines.append(_line(trial.problem.label, trial.kernel, *figures))
+    return "\n".join(lines)
+
+
+def _packing_table() -> str:
+    weight = torch.randn(28672, 4096, device="cuda", dtype=torch.bfloat16)
+    lines = ["### Quantizing and packing a 28672×4096 weight", ""]
+    lines += [_line("Format", "First call, ms", "Second, ms", "Bits a weight"), _line("---", *["--:"] * 3)]
+    for name in ("int4/g128", "int3/g128/asym", "int2/g64/asym", "int8/row"):
+        times = []
+        for _ in range(2):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            packed = quantize(weight, name)
+            torch.cuda.synchronize()
+            times.append(f"{1e3 * (time.perf_counter() - start):.1f}")
+        lines.append(_line(name, *times, f"{8 * packed.nbytes / weight.numel():.3f}"))
     return "\n".join(lines)
 
 
@@ -86,19 +106,20 @@ def _report_cpu() -> int:
 def _report(names: Sequence[str], folder: Path | None) -> int:
     """With a folder, it tunes and records first."""
     machine = machine_of("cuda")
-    tables = [benchmark.TABLES[name] for name in names if name != "host"]
+    tables = [benchmark.TABLES[name] for name in names if name in benchmark.TABLES]
     print(f"{machine.name}; {machine.software}")
-    measured = benchmark.record(folder) if folder else benchmark.measure(tables)
+    measured = benchmark.record(folder, tables) if folder else benchmark.measure(tables)
     for table, trials in zip(tables, measured, strict=True):
         print(f"\n{speed_table(table.title, trials)}")
-    if "host" in names:
-        print(f"\n{_host_table()}")
+    for name, make in (("packing", _packing_table), ("host", _host_table)):
+        if name in names:
+            print(f"\n{make()}")
     return int(not all(trial.ours and trial.speedup for trials in measured for trial in trials))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """0 on success, 1 if a measurement failed, 2 for bad usage or a missing GPU."""
-    for_gpu = [*benchmark.TABLES, "host"]
+    for_gpu = [*benchmark.TABLES, "packing", "host"]
     parser = argparse.ArgumentParser(prog="workbench", description="Measures GEMM kernels on this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
     bench = commands.add_parser("bench", help="time our kernels against their peers, and print the tables")
@@ -106,9 +127,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument("--table", action="append", choices=[*for_gpu, "cpu"], help=about)
     record = commands.add_parser("record", help="tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
+    record.add_argument("--table", action="append", choices=for_gpu, help="only this table; may be repeated")
     options = parser.parse_args(argv)
     has_gpu, recording = torch.cuda.is_available(), options.command == "record"
-    names = for_gpu if recording else options.table or (for_gpu if has_gpu else ["cpu"])
+    names = options.table or (for_gpu if has_gpu or recording else ["cpu"])
     on_gpu = [name for name in names if name != "cpu"]
     if on_gpu and not has_gpu:
         parser.error(

@@ -12,6 +12,7 @@ from workbench.ops.linear import LinearArgs
 
 HEADERS = Path(__file__).parent
 MAX_GRID = 2**31 - 1  # along x; the other axes end at 65535, so no kernel uses them
+ABSENT = (None,) * 5
 
 
 def four_axes(args: LinearArgs) -> LinearArgs:
@@ -28,6 +29,11 @@ def matrices(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     if tensor is None:
         return None
     return tensor, *(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def members(*tensors: torch.Tensor | None) -> list[Any]:
+    """For a struct of several `Matrices`. An absent one has a null pointer."""
+    return [member for tensor in tensors for member in matrices(tensor) or ABSENT]
 
 
 def type_name(tensor: torch.Tensor | None) -> str:
@@ -75,8 +81,9 @@ def tiling(args: LinearArgs, block_m: int, block_n: int, splits: int = 1, cluste
     n = args.weight.shape[-2]
     span_m, span_n = block_m * cluster[0], block_n * cluster[1]
     rows, cols, count = cdiv(m, span_m), cdiv(n, span_n), math.prod(batch)
+    weight_row_bytes = (1 + (args.up is not None)) * args.weight.shape[-1] * args.weight.element_size()
     return Tiling(
         tiles=count * rows * cols * math.prod(cluster) * splits,
         padding=1 - m * n / (rows * span_m * cols * span_n),
-        loaded_bytes=count * (m * cols + n * rows * (1 + (args.up is not None))) * k * args.x.element_size(),
+        loaded_bytes=count * (m * cols * k * args.x.element_size() + n * rows * weight_row_bytes),
     )

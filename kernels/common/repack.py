@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Launch, cdiv
+from workbench.core import Launch, Machine, cdiv
 from workbench.ops.linear import LinearArgs
 
 from .operands import grid, matrices, without_broadcast
@@ -52,20 +52,35 @@ def repack_tiles(
 ROWS = 32
 
 
-def _terms(tensor: torch.Tensor) -> int:
-    return 128 if tensor.element_size() == 1 else 64
+class Repacker:
+    """Collects copies of tensors whose elements are equally wide."""
 
+    def __init__(self, machine: Machine) -> None:
+        self._overlap, self._terms = machine.arch >= 90, 0
+        self._jobs: list[tuple[Any, ...]] = []  # the kernel's three arguments
+        self._tiles: list[int] = []
 
-def _job(source: torch.Tensor) -> tuple[torch.Tensor, tuple[Any, ...], int]:
-    """The copy, the kernel's three arguments, and the number of tiles."""
-    *batch, count, k = source.shape
-    # Rows that start on a cache line load fastest; short ones are not worth that padding.
-    padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
-    target = source.new_empty((*batch, count, padded_k))
-    # Triton cannot make an FP8 zero from an integer, and a copy needs only the bytes.
-    moved = (tensor.view(torch.int8) if tensor.element_size() == 1 else tensor for tensor in (source, target))
-    job = *map(matrices, moved), (batch[1], count, k, padded_k)
-    return target[..., :k], job, math.prod(batch) * cdiv(count, ROWS) * cdiv(k, _terms(source))
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What the launches will fill. Its rows are followed by zeros, up to a multiple of 16 bytes."""
+        source = without_broadcast(tensor)
+        *batch, count, k = source.shape
+        # Rows that start on a cache line load fastest; short ones are not worth that padding.
+        padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
+        target = source.new_empty((*batch, count, padded_k))
+        # Triton cannot make an FP8 zero from an integer, and a copy needs only the bytes.
+        moved = (each.view(torch.int8) if each.element_size() == 1 else each for each in (source, target))
+        self._terms = 128 if source.element_size() == 1 else 64
+        self._jobs.append((*map(matrices, moved), (batch[1], count, k, padded_k)))
+        self._tiles.append(math.prod(batch) * cdiv(count, ROWS) * cdiv(k, self._terms))
+        return target[..., :k]
+
+    def launches(self) -> list[Launch]:
+        constants, found = {"ROWS": ROWS, "TERMS": self._terms, "OVERLAP": self._overlap}, []
+        for first in range(0, len(self._jobs), 2):
+            jobs, tiles = [*self._jobs[first : first + 2], (None,) * 3], self._tiles[first : first + 2]
+            values = *jobs[0], *jobs[1], tiles[0]
+            found.append(Launch(repack_tiles, grid(sum(tiles)), values, constants, overlap=self._overlap))
+        return found
 
 
 def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[torch.Tensor, bool]], list[Launch]]:
@@ -74,22 +89,13 @@ def tma_operands(args: LinearArgs, *, transposed_too: bool) -> tuple[list[tuple[
     Each comes with whether K is its contiguous axis. If it is not, which only `transposed_too` allows,
     the view is [..., K, rows].
     """
-    operands, jobs, tiles = [], [], []
+    operands, repacker = [], Repacker(args.machine)
     for tensor in (args.x, args.weight, *([] if args.up is None else [args.up])):
         view, k_major = addressable(tensor), True
         if view is None and transposed_too:
             view, k_major = addressable(tensor.mT), False
         if view is None:
-            copy, job, count = _job(without_broadcast(tensor))
-            view, k_major = addressable(copy), True
-            jobs.append(job)
-            tiles.append(count)
+            view, k_major = addressable(repacker.copy(tensor)), True
         assert view is not None
         operands.append((view, k_major))
-    overlap, launches = args.machine.arch >= 90, []
-    constants = {"ROWS": ROWS, "TERMS": _terms(args.x), "OVERLAP": overlap}
-    for first in range(0, len(jobs), 2):
-        second = jobs[first + 1] if first + 1 < len(jobs) else (None,) * 3
-        values = (*jobs[first], *second, tiles[first])
-        launches.append(Launch(repack_tiles, grid(sum(tiles[first : first + 2])), values, constants, overlap=overlap))
-    return operands, launches
+    return operands, repacker.launches()

@@ -24,3 +24,20 @@ template <int Add, int TransposeA, int TransposeB> DEVICE void wgmma({sum_type} 
 }}
 """
     return "wgmma_instruction.cuh", text
+
+
+@cache
+def register_instruction_header(element: str, cols: int) -> tuple[str, str]:
+    """With A in registers: each thread holds four pairs of it, laid out like the sums."""
+    count, ptx_type = cols // 2, PTX_TYPES[element]
+    registers, a = (", ".join(f"%{i}" for i in places) for places in (range(count), range(count, count + 4)))
+    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    text = f"""// sums += A * B^T, for 64 x {cols} x 16.
+DEVICE void wgmma(float (&sums)[{count}], const int (&a)[4], u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{ptx_type}.{ptx_type}"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0;"
+               : {sums}
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+"""
+    return "wgmma_instruction.cuh", text

@@ -13,72 +13,22 @@ split_k                     splits K through a workspace, for more splits than a
 """
 
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from workbench.core import Config, CudaFunction, Launch, OutOfResources, Problem, Refusal, TensorMap, cdiv, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
-from ..common.hopper_block import Block, plan_block
-from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, tiling, type_name
+from ..common.hopper_block import plan_block
+from ..common.hopper_operands import GROUP_ROWS, addends, operand_map, output_map
+from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, members, tiling
 from ..common.repack import tma_operands
 from ..common.split_k import split_k
-from ..common.tma import addressable, check_extents, storable
+from ..common.tma import check_extents
 from ..common.wgmma import instruction_header
 from .hopper_knobs import checked_tile, declines, scaling
 from .hopper_model import estimate
 from .hopper_space import space
-
-GROUP_ROWS = 2048  # of tiles walked together: a wave of the largest tiles is then about square
-ABSENT = (None,) * 5
-
-
-def _access(addend: torch.Tensor | None) -> str:
-    """The cheapest `Access` that reads this bias or residual rightly."""
-    if addend is None:
-        return "absent"
-    _, outer, inner, row, col = matrices(addend) or ABSENT
-    if outer == inner == 0 and 0 in (row, col):
-        return "per_col" if row == 0 else "per_row"
-    even = (addend.data_ptr() // addend.element_size(), outer, inner, row, addend.shape[-1])
-    return "pairs" if col == 1 and not any((count or 0) % 2 for count in even) else "any"
-
-
-def _operand_map(view: torch.Tensor, k_major: bool, extent: int, depth: int, sharers: int) -> tuple[TensorMap, int]:
-    """The map, and the bytes that it brings into a stage."""
-    width = view.element_size()
-    if not k_major:
-        return TensorMap(view, (1, 1, depth // sharers, 64), swizzle=128), cdiv(extent, 64) * 128 * depth
-    if sharers == 1:
-        # TMA is slow to fill missing rows with zeros. Stale rows will do: they reach only outputs never stored.
-        extent = min(extent, view.shape[-2])
-    return TensorMap(view, (1, 1, extent // sharers, 128 // width), swizzle=128), extent * width * depth
-
-
-def _output(out: torch.Tensor, block: Block) -> tuple[TensorMap | None, dict[str, Any]]:
-    """How chunks reach `out`: along which axis, and by TMA if it can."""
-    *_, row_stride, col_stride = out.stride()
-    view = storable(out)
-    transposed = view is None and (addressable(out.mT) is not None or row_stride < col_stride)
-    if transposed:
-        view = storable(out.mT)
-    box = (block.chunk_cols, 16) if transposed else (16, block.chunk_cols)
-    line_bytes = box[1] * out.element_size()
-    tensor_map = None if view is None else TensorMap(view, (1, 1, *box), swizzle=line_bytes * (line_bytes > 16))
-    return tensor_map, {"OUT": type_name(out), "OUT_TRANSPOSED": transposed, "OUT_BY_TMA": view is not None}
-
-
-def _side_inputs(args: LinearArgs, swap: int) -> tuple[tuple[Any, ...], dict[str, str]]:
-    """The device code's `SideInputs`, and the macros for their types."""
-    addends = {"BIAS": args.bias, "UP_BIAS": args.up_bias, "RESIDUAL": args.residual}
-    addends = {name: tensor.mT if swap and tensor is not None else tensor for name, tensor in addends.items()}
-    scales = (args.x_scales, args.weight_scales)[:: -1 if swap else 1]
-    members = [member for each in (*scales, args.up_scales, *addends.values()) for member in matrices(each) or ABSENT]
-    macros = {name: type_name(tensor) for name, tensor in addends.items()}
-    return (*members, args.out_scale), macros | {f"{name}_ACCESS": _access(tensor) for name, tensor in addends.items()}
 
 
 @kernel(
@@ -121,13 +71,14 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     clusters = units if config.cluster_k > 1 else min(units, args.machine.sms * block.per_sm // cluster_size)
     group = min(unit_rows, cdiv(GROUP_ROWS, tile.rows * cluster_rows))
 
-    map_a, a_bytes = _operand_map(a, a_k_major, tile.rows, config.block_k, cluster_cols)
-    map_b, b_bytes = _operand_map(b, b_k_major, tile.out_cols, config.block_k, cluster_rows)
+    map_a, a_bytes = operand_map(a, a_k_major, tile.rows, config.block_k, cluster_cols)
+    map_b, b_bytes = operand_map(b, b_k_major, tile.out_cols, config.block_k, cluster_rows)
     map_up = TensorMap(operands[2][0], map_b.box, map_b.swizzle) if problem.gated else None
     if map_up and map_up.tensor.shape != b.shape:
         raise Refusal("gate and up are broadcast along different batch axes")
-    map_out, output_macros = _output(out, block)
-    side, side_macros = _side_inputs(args, config.swap)
+    map_out, output_macros = output_map(out, block.chunk_cols)
+    addend_members, addend_macros = addends(args, bool(config.swap))
+    side = *members(*(args.x_scales, args.weight_scales)[::order], args.up_scales), *addend_members, args.out_scale
     macros = {
         "ELEMENT": a_form.element,
         "SUM": "int" if a_form.is_integer else "float",
@@ -147,7 +98,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "THREADS": block.threads,
         **{name.upper(): value for name, value in block._asdict().items()},
         "ACTIVATION": args.activation or "none",
-        **side_macros,
+        **addend_macros,
         **output_macros,
     }
     generated = (instruction_header(a_form.element, b_form.element, tile.cols),)

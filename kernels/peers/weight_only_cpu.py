@@ -16,14 +16,12 @@ from workbench.core.kernel import CPU
 from workbench.core.problem import PRODUCTS
 from workbench.formats import packing, parse
 from workbench.formats.names import INTEGERS
-from workbench.ops.linear import LinearArgs, activate, operands, up_branch, x_values
+from workbench.ops.linear import LinearArgs, x_values
 
 from ..cpu import codes as native_codes
+from .integer_weights import Call, dense_product, int4_affine, not_in_groups, unsigned, with_epilogue
 from .pytorch import by_definition
 
-Call = Callable[[], torch.Tensor]
-
-GROUPS = (32, 64, 128, 256)
 TRAITS: dict[str, Any] = {
     "formats": ("fp32", "fp16", "bf16", *INTEGERS),
     "any_integers": True,
@@ -34,41 +32,8 @@ TRAITS: dict[str, Any] = {
 }
 
 
-def _not_in_groups(problem: Problem, machine: Machine, bits: tuple[int, ...]) -> str:
-    form = parse(problem.weight)
-    grouped = form.block_rows == 1 and form.block_cols in GROUPS and problem.k % form.block_cols == 0
-    fits = form.is_integer and form.bits in bits and grouped and problem.batch == 1
-    return "" if fits else f"it takes one layer, of {bits} bits in whole groups of {GROUPS}"
-
-
-def _unsigned(problem: Problem, args: LinearArgs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Codes, fp32 scales and zero points."""
-    form, scales, zeros = parse(problem.weight), args.weight_scales, args.weight_zeros
-    assert scales is not None
-    raised = packing.offset(form.bits, form.dtype)
-    codes = (
-        args.weight
-        if form.bits == 8
-        else native_codes.unpack(args.weight, form.bits, problem.k, form.dtype, packing.lanes)
-    )
-    codes = codes.view(torch.uint8) + raised
-    return codes, scales.float(), torch.full_like(scales, raised, dtype=torch.uint8) if zeros is None else zeros
-
-
-def _with_epilogue(product: Callable[[Problem, LinearArgs], Call], problem: Problem, args: LinearArgs) -> None:
-    total = product(problem, args)().float() * args.alpha
-    for addend, factor in ((args.bias, 1.0), (args.residual, args.beta)):
-        if addend is not None:
-            total.add_(addend, alpha=factor)
-    args.out.copy_(activate(total, args.activation))
-
-
 def _dense(problem: Problem, args: LinearArgs) -> Call:
-    """Only the product. Gated, it is one product for both weights."""
-    x, weight = operands(problem, args, torch.float32)
-    if problem.gated:
-        weight = torch.cat([weight, operands(problem, up_branch(args), torch.float32)[1]], -2)
-    return lambda: x @ weight.mT
+    return dense_product(problem, args, torch.float32)
 
 
 def _not_integers(problem: Problem, machine: Machine) -> str:
@@ -81,20 +46,20 @@ def torch_fp32(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
 
 
 def _int4(problem: Problem, args: LinearArgs) -> Call:
-    codes, scales, zeros = _unsigned(problem, args)
+    codes, scales, zeros = unsigned(problem, args)
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
     x, group = x_values(problem, args, torch.bfloat16).contiguous(), parse(problem.weight).block_cols
-    affine = torch.stack([scales.T, ((8 - zeros.float()) * scales).T], -1).bfloat16()  # (code - 8) · scale + offset
+    affine = int4_affine(scales, zeros)
     return lambda: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, affine)
 
 
 def _whole_int4(problem: Problem, args: LinearArgs) -> None:
-    _with_epilogue(_int4, problem, args)
+    with_epilogue(_int4, problem, args)
 
 
 def _int4_declines(problem: Problem, machine: Machine) -> str:
     fits = problem.x == problem.out == "bf16" and problem.n % 16 == 0
-    return _not_in_groups(problem, machine, (4,)) or ("" if fits else "it is timed in bf16, for N in multiples of 16")
+    return not_in_groups(problem, (4,)) or ("" if fits else "it is timed in bf16, for N in multiples of 16")
 
 
 @kernel("linear", declines=_int4_declines, bare=_int4, **TRAITS)
@@ -121,7 +86,7 @@ def matmul_nbits(problem: Problem, args: LinearArgs) -> Callable[[torch.Tensor],
     """A function of fp32 x."""
     from onnx import TensorProto, helper, numpy_helper
 
-    form, (codes, scales, zeros) = parse(problem.weight), _unsigned(problem, args)
+    form, (codes, scales, zeros) = parse(problem.weight), unsigned(problem, args)
     blocks = _as_stream(codes, form.bits).unflatten(1, (scales.shape[1], -1))
     constants = {"weight": blocks, "scales": scales} | ({"zeros": _as_stream(zeros, form.bits)} if form.asym else {})
     level = 4 if parse(problem.x).block_cols == form.block_cols else 0
@@ -143,12 +108,12 @@ def _nbits(problem: Problem, args: LinearArgs) -> Call:
 
 
 def _whole_nbits(problem: Problem, args: LinearArgs) -> None:
-    _with_epilogue(_nbits, problem, args)
+    with_epilogue(_nbits, problem, args)
 
 
 def _nbits_declines(problem: Problem, machine: Machine) -> str:
     installed = find_spec("onnx") and find_spec("onnxruntime")
-    return _not_in_groups(problem, machine, (2, 4, 8)) if installed else "onnx and onnxruntime are not installed"
+    return not_in_groups(problem, (2, 4, 8)) if installed else "onnx and onnxruntime are not installed"
 
 
 @kernel("linear", declines=_nbits_declines, bare=_nbits, own_threads=True, **TRAITS)

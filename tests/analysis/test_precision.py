@@ -25,7 +25,7 @@ def test_format_error_by_hand(device):
     assert row.sqnr_db == pytest.approx(20 * math.log10(19))
     assert (row.largest_format_error, row.kernel_error) == (0.5, 0)
     assert (row.weight_flushed, row.weight_clipped, row.x_flushed) == (0.25, 0, 0)
-    assert (row.emulated, row.ours) == (device == "cuda", device == "cpu")
+    assert (row.emulated, row.ours) == (False, True)
 
 
 def test_rounding_the_output_is_kernel_error_and_not_format_error(device):

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 OURS = [
     pytest.param(kernel.name, marks=[] if 80 in kernel.archs else [pytest.mark.hopper])
     for kernel in catalog().values()
-    if not kernel.peer and "bf16" in kernel.formats and 90 in kernel.archs
+    if not kernel.peer and "bf16" in kernel.formats and 90 in kernel.archs and not kernel.any_integers
 ]
 CHOICES = [
     *(pytest.param({"kernel": each.values[0]}, marks=each.marks, id=each.values[0]) for each in OURS),

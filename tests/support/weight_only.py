@@ -19,13 +19,17 @@ from .cases import LAYOUTS, SENTINEL, laid_out
 VECTOR_BITS = list(supported(machine_of("cpu")))
 
 
-def drawn(shape, name, scale_dtype=torch.float32, act_order=False, layout="plain"):
-    """A QTensor of uniform codes and zero points, and its values, worked out without it."""
+def drawn(shape, name, scale_dtype=torch.float32, act_order=False, layout="plain", dyadic=False):
+    """A QTensor of uniform codes and zero points, and its values, worked out without it.
+
+    `dyadic` scales are powers of two, so that the values are exact in 16 bits.
+    """
     form = parse(name)
     low = 0 if form.asym else -(2 ** (form.bits - 1))
     codes = torch.randint(low, low + 2**form.bits, shape).to(form.dtype)
     blocks = form.scale_shape(shape)
-    scales = ((torch.rand(blocks) + 0.5) / 2**form.bits).to(scale_dtype)
+    sizes = 2.0 ** torch.randint(-2, 3, blocks) if dyadic else torch.rand(blocks) + 0.5
+    scales = (sizes / 2**form.bits).to(scale_dtype)
     zeros = torch.randint(2**form.bits, blocks).byte() if form.asym else None
     places = torch.randperm(shape[-1]) if act_order else torch.arange(shape[-1])
     scale, zero = (

@@ -28,6 +28,7 @@ TYPES = STORAGE_NAMES | {
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
     torch.int8: "i8",
+    torch.uint8: "u8",
     torch.int32: "i32",
 }
 SWIZZLE_BYTES = (0, 32, 64, 128)  # by the driver's code for them

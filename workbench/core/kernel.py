@@ -24,7 +24,7 @@ class Kernel:
     ops: tuple[str, ...]
     configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
     formats: Collection[str] = tuple(DTYPES)  # the elements that it takes
-    any_integers: bool = False  # also packed codes and zero points, and integer weights with unquantized x
+    any_integers: bool = False  # also packed codes and zero points, and quantized weights with unquantized x
     archs: Container[int] = ANYWHERE
     needs: str = ""  # `archs` in words
     priority: int = 0  # with nothing tuned, the highest that applies runs
@@ -58,8 +58,7 @@ class Kernel:
             if form.element not in self.formats or not usual:
                 return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"
         alike = (x.quantized, x.is_integer) == (weight.quantized, weight.is_integer)
-        mixed = self.any_integers and weight.is_integer and not x.quantized
-        if not (alike or mixed) or (x.quantized and not x.is_plain_byte):
+        if not (alike or (self.any_integers and problem.weight_only)) or (x.quantized and not x.is_plain_byte):
             return f"{self.name} does not multiply {x.name} by {weight.name}"
         return self.declines(problem, machine) if self.declines else ""
 

@@ -103,6 +103,10 @@ class Problem:
         return self.op == "gated_linear"
 
     @property
+    def weight_only(self) -> bool:
+        return self.op in PRODUCTS and parse(self.weight).quantized and not parse(self.x).quantized
+
+    @property
     def scaled_along_k(self) -> bool:
         """Whether a scale changes within a sum, so that it cannot wait for the epilogue."""
         return bool(parse(self.x).block_cols or parse(self.weight).block_cols)

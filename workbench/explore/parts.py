@@ -15,6 +15,7 @@ import plotly.graph_objects as go
 from ..core import Problem, Trial
 from ..core.problem import PRODUCTS, check_one_of
 from ..formats import DTYPES
+from ..tuning.benchmark import WIDTHS
 from ..tuning.results import Results
 from ..tuning.search import check_problem
 from .job import Job, TrialJob, Work
@@ -31,7 +32,8 @@ QUANTIZED = (
     ("e5m2/row", "e5m2/row"),
     ("int8/row", "int8/row"),
 )
-WEIGHT_ONLY = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") for bits in (4, 3, 2, 8))
+WEIGHT_ONLY = tuple(("bf16", weight) for weight in (*WIDTHS, "int4/g128/asym", "int4/g32/asym"))
+FOR_THE_CPU = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") for bits in (4, 3, 2, 8))
 
 
 def number(description: str, value: int) -> widgets.IntText:
@@ -73,13 +75,18 @@ def formats_of(problem: Problem) -> str:
 def format_menu(problem: Problem) -> widgets.Dropdown:
     """Its value is x's format and the weight's."""
     given = problem.x, problem.weight
-    pairs = dict.fromkeys([*((name, name) for name in DTYPES), *QUANTIZED, *WEIGHT_ONLY * (not problem.on_gpu), given])
+    usual = *((name, name) for name in DTYPES), *QUANTIZED, *WEIGHT_ONLY
+    pairs = dict.fromkeys([*usual, *FOR_THE_CPU * (not problem.on_gpu), given])
     return menu("Format", [(" × ".join(dict.fromkeys(pair)), pair) for pair in pairs], value=given)
 
 
 def in_formats(problem: Problem, pair: tuple[str, str], **changes: Any) -> Problem:
     """The output's format follows x's, once that changes."""
     return replace(problem, x=pair[0], weight=pair[1], out=problem.out if pair[0] == problem.x else "", **changes)
+
+
+def doubling_up_to(largest: Problem) -> list[Problem]:
+    return [replace(largest, m=m) for m in sorted({largest.m, *(2**power for power in range(largest.m.bit_length()))})]
 
 
 def check_product(given: object) -> Problem:
@@ -147,6 +154,10 @@ class Explorer(Panel):
 
     def redraw(self) -> None:
         raise NotImplementedError
+
+    def show_first_failure(self) -> None:
+        if failed := next((trial for trial in self.trials if not trial.ok), None):
+            self.job.show_error(f"{failed.problem.label} is left out. {failed.status}: {failed.reason}")
 
     def _take(self, trials: list[Trial]) -> None:
         self.trials = trials

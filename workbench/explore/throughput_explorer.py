@@ -1,5 +1,6 @@
 """The throughput explorer: one layer, from one token to a full batch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core import Problem, Trial
@@ -12,6 +13,7 @@ from .parts import (
     RECORDED,
     Explorer,
     check_product,
+    doubling_up_to,
     format_menu,
     formats_of,
     in_formats,
@@ -21,6 +23,7 @@ from .parts import (
     provenance,
     row,
 )
+from .payoff_explorer import PayoffExplorer
 
 
 def _layer(problem: Problem) -> Problem:
@@ -76,10 +79,8 @@ class ThroughputExplorer(Explorer):
             self.shown_source = RECORDED
             return lambda session: session.replay(self._curves[self.recording.value])
         largest = in_formats(self._given, self.format.value, m=self.m.value, n=self.n.value, k=self.k.value)
-        counts = sorted({largest.m, *(2**power for power in range(largest.m.bit_length()))})
-        problems = [replace(largest, m=m) for m in counts]
         self.shown_source = LIVE
-        return lambda session: session.compare(problems, None)
+        return lambda session: session.compare(doubling_up_to(largest), None)
 
     def redraw(self) -> None:
         title = "Press Run"
@@ -87,10 +88,13 @@ class ThroughputExplorer(Explorer):
             title = f"{_name(self.trials[0].problem)}, {provenance(self.trials, self.shown_source)}"
         curves.fill(self.figure, self.trials, title)
         keep_for_reload(self.figure)
-        if failed := next((trial for trial in self.trials if not trial.ok), None):
-            self.job.show_error(f"{failed.problem.label} is left out. {failed.status}: {failed.reason}")
+        self.show_first_failure()
 
 
-def throughput(largest: Problem | None = None) -> ThroughputExplorer:
-    """Times ours and the peer at each power of two up to the given problem's M."""
-    return ThroughputExplorer(Problem(4096, 4096, 4096) if largest is None else check_product(largest))
+def throughput(largest: Problem | None = None, weights: Sequence[str] | None = None) -> Explorer:
+    """Times ours and the peer at each power of two up to the given problem's M.
+
+    With `weights`, a list of formats, it times each against the unquantized weight, and shows where it stops paying.
+    """
+    problem = Problem(4096, 4096, 4096) if largest is None else check_product(largest)
+    return ThroughputExplorer(problem) if weights is None else PayoffExplorer(problem, weights)

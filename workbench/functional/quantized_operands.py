@@ -30,8 +30,10 @@ def _takes_as_bytes(operand: Any) -> bool:
 
 
 def goes_with_any_x(weight: Any) -> bool:
-    """Whether it is multiplied as it is stored, whatever x is: so are integers on the CPU."""
-    return isinstance(weight, QTensor) and weight._form.is_integer and weight._stored.is_cpu and weight.shape[-1] > 0
+    """Whether it is multiplied as it is stored, whatever x is: so are integers, and FP8 on a GPU."""
+    if not isinstance(weight, QTensor) or weight.shape[-1] == 0:
+        return False
+    return weight._form.is_integer or (weight._form.is_plain_byte and not weight._stored.is_cpu)
 
 
 def native(x: Any, weight: Any, up: Any = None) -> Native | None:
@@ -41,7 +43,8 @@ def native(x: Any, weight: Any, up: Any = None) -> Native | None:
     if up is not None and not (isinstance(up, QTensor) and up.format == weight.format and up._order is weight._order):
         return None
     any_x = goes_with_any_x(weight)
-    if _takes_as_bytes(x) and x._form.is_integer == weight._form.is_integer and (any_x or _takes_as_bytes(weight)):  # noqa: SIM102
+    meets_bytes = _takes_as_bytes(weight) or (any_x and weight._stored.is_cpu)
+    if _takes_as_bytes(x) and x._form.is_integer == weight._form.is_integer and meets_bytes:  # noqa: SIM102
         if weight._order is None or not x._form.block_cols:  # act-order would scatter x's groups
             x_scales, x_format = by_rows(x)
             return Native(x.codes, x_scales, (x_format, weight.format), x.dtype)

@@ -14,7 +14,7 @@ from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Re
 from ..ops import OPS
 from . import bench
 from .bench import Outcome
-from .catalog import rivals
+from .catalog import find, rivals
 from .compilers import Compilers
 from .timer import SWEEP, Method
 from .worker import Worker, WorkerLost
@@ -34,8 +34,8 @@ class Runner(Protocol):
     def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         """Times each alone against the peers, in the order in which they become ready."""
 
-    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
-        """Times them all and the peers in turns, as one heat. The peers' trials come last."""
+    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
+        """Times them all and the peers, or just the named one, in turns, as one heat. The peers' trials come last."""
 
     def inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         """Compiles each, and runs none."""
@@ -109,13 +109,13 @@ class LocalRunner:
             for job in waiting:
                 job.cancel()
 
-    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Trial]:
-        peers = [Candidate(kernel, Config()) for kernel in rivals(problem, self.machine)]
+    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
+        peers = [Candidate(kernel, Config()) for kernel in ([find(peer)] if peer else rivals(problem, self.machine))]
         self.expect(problem, candidates)
         jobs = {each: self._compile(problem, each) for each in (*candidates, *peers)}
         outcomes = {each: job.result() for each, job in jobs.items()}
         self._measure(problem, outcomes, peers, method)
-        timed = [(median(outcomes[peer].times_us), peer.kernel.name) for peer in peers if outcomes[peer].times_us]
+        timed = [(median(outcomes[each].times_us), each.kernel.name) for each in peers if outcomes[each].times_us]
         peer_us, peer_name = min(timed) if timed else (None, "")
         shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "heat": time.time()}
         return [self._trial(problem, candidate, outcome, **shared) for candidate, outcome in outcomes.items()]
@@ -178,9 +178,8 @@ class LocalRunner:
         seconds = (
             self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
         )
-        seconds += FIRST_TRIAL_SECONDS * (
-            first and (problem.op != "linear" or not problem.on_gpu) and not self._timeout
-        )
+        peers_are_ready = problem.op == "linear" and problem.on_gpu and not problem.weight_only
+        seconds += FIRST_TRIAL_SECONDS * (first and not peers_are_ready and not self._timeout)
         outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
         if any(outcome.status == "wrong" for outcome in outcomes):
             self._prepared = None  # it may have damaged the inputs too

@@ -62,6 +62,11 @@ def outputs(problem: Problem) -> tuple[str, ...]:
     return ("out",)
 
 
+def scale_dtype(problem: Problem, name: str) -> torch.dtype:
+    """As `wb.quantize` gives them, for a weight of x's dtype."""
+    return parse(problem.x).dtype if problem.weight_only and parse(name).bits < 8 else torch.float32
+
+
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> LinearArgs:
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     m, n, k = problem.mnk
@@ -71,6 +76,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
         # Outputs near 1 keep fp16 in range, and let the bias and the activation matter.
         values, *blocks = random_operand((*batch, rows, k), parse(name), device, generator, k**-0.25)
         assert values is not None
+        if blocks[0] is not None:
+            blocks[0] = blocks[0].to(scale_dtype(problem, name))
         laid_out = values if k_major else values.mT.contiguous().mT
         return [laid_out, *(None if each is None else each.expand(*batch, -1, -1) for each in blocks)]
 
@@ -142,14 +149,18 @@ def compute(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Ten
     return (total / args.out_scale).clamp(-largest, largest).masked_fill(total.isinf(), math.nan)
 
 
-def slabs(problem: Problem, args: LinearArgs) -> Iterator[LinearArgs]:
-    """The product a few columns at a time, so that a quantized weight is never held whole in fp32."""
+def slabs(problem: Problem, args: LinearArgs, width: int = 0) -> Iterator[LinearArgs]:
+    """The product a few columns at a time, so that a quantized weight is never held whole in fp32.
+
+    A given `width` must hold whole blocks.
+    """
     form, (*batch, n, _) = parse(problem.weight), args.weight.shape
     height = form.block_rows or 1
-    width = cdiv(DEQUANTIZED_AT_ONCE, max(1, math.prod(batch)) * problem.k * height) * height if form.quantized else n
+    usual = cdiv(DEQUANTIZED_AT_ONCE, max(1, math.prod(batch)) * problem.k * height) * height if form.quantized else n
+    width = width or usual
     for start in range(0, n, width):
         columns = slice(start, start + width)
-        blocks = slice(start // height, (start + width) // height) if form.block_rows else slice(None)
+        blocks = slice(start // height, cdiv(start + width, height)) if form.block_rows else slice(None)
         indices: dict[str, tuple[Any, ...]] = dict.fromkeys(("out", "residual", "bias", "up_bias"), (..., columns))
         for name in ("weight", "up"):
             indices[name] = ..., columns, slice(None)
@@ -185,6 +196,8 @@ def _summing_error(problem: Problem) -> float:
     k, element = problem.k, parse(problem.x).element
     # Rounding errors add up as the root of K. Tensor cores truncate, and that error adds up as K.
     error = 2**-22 * (4 + math.sqrt(k)) + (0 if element in ("fp32", "int8") else 2**-27 * k)
+    if problem.weight_only and problem.on_gpu and element in ("fp16", "bf16"):
+        return error + torch.finfo(parse(problem.x).dtype).eps / 2  # tensor cores take the weights rounded to x's dtype
     if element == "tf32":
         return error + 2**-9  # both operands are cut to 11 bits
     if element in ("e4m3", "e5m2"):
@@ -225,10 +238,10 @@ def flops(problem: Problem) -> int:
 
 
 def traffic(problem: Problem) -> int:
-    """Scales count, as fp32, for integer weights in groups. Beside FP8 they add at most 3%, and are left out."""
+    """Scales count for integer weights in groups. Beside FP8 they add at most 3%, and are left out."""
     (m, n, k), weight = problem.mnk, parse(problem.weight)
     blocks = math.prod(weight.scale_shape((n, k))) if weight.is_integer and weight.block_cols else 0
-    weight_bits = n * k * weight.bits + blocks * (32 + 8 * weight.asym)
+    weight_bits = n * k * weight.bits + blocks * 8 * (scale_dtype(problem, weight.name).itemsize + weight.asym)
     read = m * k * parse(problem.x).bits + (1 + problem.gated) * weight_bits
     return problem.batch * (read + (1 + problem.residual) * m * n * parse(problem.out).bits) // 8
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..measure import recordings
-from ..measure.store import latest_heats
 from .search import likeliest_first, tune_in
 from .session import Session
 
@@ -19,6 +18,8 @@ on_gpu = partial(Problem, device="cuda")
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and K of qkv, o, gate_up and down
 QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 SUITE_M = (1, 16, 64, 256, 1024, 4096)
+WIDTHS = ("int4/g128", "int3/g128", "int2/g128", "int8/row", "e4m3/row")
+UNQUANTIZED = "cublas_unquantized"
 
 
 class Table(NamedTuple):
@@ -26,18 +27,26 @@ class Table(NamedTuple):
     problems: list[Problem]
     kernel: str | None = None
     tuned: bool = True  # False: never recorded, and never shown to the cost model
+    peer: str = ""  # in place of the fastest that applies
+    curves: Sequence[Problem] = ()  # recorded with it, for the throughput explorer
 
 
 def _suite(*formats: str) -> list[Problem]:
     return [on_gpu(m, n, k, *formats) for n, k in LLAMA_3_8B for m in SUITE_M]
 
 
+def _untuned(*formats: str) -> list[Problem]:
+    return [on_gpu(m, n, k, *formats) for n, k in QWEN2_7B for m in (3, 40, 600)]
+
+
 TABLES = {
-    "suite": Table("bf16, Llama-3-8B's layers", _suite("bf16")),
-    "square": Table("The CUDA kernel alone", [on_gpu(size, size, size) for size in (4096, 8192)], "cuda_hopper"),
-    "untuned": Table(
-        "Untuned: Qwen2-7B's layers", [on_gpu(m, n, k) for n, k in QWEN2_7B for m in (3, 40, 600)], tuned=False
+    "suite": Table(
+        "bf16, Llama-3-8B's layers",
+        _suite("bf16"),
+        curves=[on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in (4, 128, 512, 2048)],
     ),
+    "square": Table("The CUDA kernel alone", [on_gpu(size, size, size) for size in (4096, 8192)], "cuda_hopper"),
+    "untuned": Table("Untuned: Qwen2-7B's layers", _untuned("bf16"), tuned=False),
     "unaligned": Table("Unaligned sizes", [on_gpu(4096, 50257, 768), on_gpu(1000, 1001, 1003)]),
     "batched": Table(
         "Split-K and batches",
@@ -56,6 +65,14 @@ TABLES = {
     "gated": Table(
         "Gated FP8", [on_gpu(m, 14336, 4096, "e4m3", op="gated_linear", activation="silu") for m in (16, 256, 4096)]
     ),
+    "int4": Table("int4 weights", _suite("bf16", "int4/g128")),
+    "int4-untuned": Table("int4 weights, untuned: Qwen2-7B's layers", _untuned("bf16", "int4/g128"), tuned=False),
+    "widths": Table(
+        "Other widths",
+        [on_gpu(1, 28672, 4096, "bf16", weight) for weight in (*WIDTHS, "int8/g128")],
+        peer=UNQUANTIZED,
+        curves=[on_gpu(m, 14336, 4096, "bf16", w) for w in WIDTHS for m in (1, 4, 16, 32, 64, 128, 256, 1024, 4096)],
+    ),
     "quantize": Table(
         "Quantizers",
         [
@@ -66,8 +83,7 @@ TABLES = {
         tuned=False,
     ),
 }
-CURVES = [on_gpu(m, n, k) for n, k in LLAMA_3_8B for m in sorted((*SUITE_M, 4, 128, 512, 2048))]
-SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)]
+SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(16, 4096, 4096, "bf16", "int4/g128")]
 BREADTH = 18  # configurations recorded for each of the other problems
 
 
@@ -75,7 +91,7 @@ def _compare(session: Session, tables: Sequence[Table]) -> list[list[Trial]]:
     found = []
     for table in tables:
         before = len(session.trials)
-        session.compare(table.problems, table.kernel)
+        session.compare(table.problems, table.kernel, table.peer)
         found.append(session.trials[before:])
     return found
 
@@ -105,24 +121,36 @@ def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], No
     return [median(times) for times in rounds]
 
 
-def record(folder: Path) -> list[list[Trial]]:
-    """Tunes, measures every table, and replaces this card's files in the folder. Like any sweep, it resumes."""
+def recorded_problems(tables: Sequence[Table]) -> list[Problem]:
+    return list(dict.fromkeys(each for table in tables if table.tuned for each in (*table.problems, *table.curves)))
+
+
+def merge(folder: Path, card: str, problems: Sequence[Problem], trials: Sequence[Trial]) -> None:
+    """Replaces what this card's files say about these problems, and keeps the rest."""
+    keys = {problem.key for problem in problems}
+    for method in ("sweep", "final", "compare"):
+        path = folder / f"{card}-{method}.jsonl.gz"
+        kept = [trial for trial in recordings.read(path) if trial.problem.key not in keys] if path.exists() else []
+        new = [trial for trial in trials if trial.method == method and trial.problem.key in keys]
+        # Where two tables compare one problem, the first has its usual peer.
+        firsts = {trial.problem.key: trial for trial in reversed(new)}
+        recordings.write(path, kept + [each for each in new if method != "compare" or firsts[each.problem.key] is each])
+
+
+def record(folder: Path, tables: Sequence[Table]) -> list[list[Trial]]:
+    """Tunes and measures the tables, and keeps their trials in the folder. Like any sweep, it resumes."""
     card = machine_of("cuda").name.removeprefix("NVIDIA ").lower().replace(" ", "-")
     folder.mkdir(parents=True, exist_ok=True)
-    tabled = [problem for table in TABLES.values() if table.tuned for problem in table.problems]
-    problems = dict.fromkeys(CURVES + tabled)
+    problems = recorded_problems(tables)
 
     def work(session: Session) -> list[list[Trial]]:
         tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE], breadth=BREADTH)
-        for problem in SWEPT_WHOLE:
+        for problem in (each for each in SWEPT_WHOLE if each in problems):
             session.search(problem, likeliest_first(problem))
-        session.compare([problem for problem in problems if problem not in tabled], None)
-        found = _compare(session, list(TABLES.values()))
-        for method in ("sweep", "final", "compare"):
-            trials = [trial for trial in session.trials if trial.method == method and trial.problem in problems]
-            recordings.write(
-                folder / f"{card}-{method}.jsonl.gz", latest_heats(trials) if method == "compare" else trials
-            )
+        for table in tables:
+            session.compare(table.curves, None, table.peer)
+        found = _compare(session, tables)
+        merge(folder, card, problems, session.trials)
         return found
 
     return _finished(work)

@@ -128,13 +128,13 @@ class Session:
         for trial in runner.inspect(problem, candidates):
             self._report([trial])
 
-    def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None) -> None:
+    def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> None:
         """Always measures: a ratio means something only within one run."""
         self.total += len(problems)
         chosen = {problem: [current_choice(problem, machine_of(problem.device), kernel)] for problem in problems}
         for problem, ours in chosen.items():
             self._runner(problem).expect(problem, ours)
         for problem, ours in chosen.items():
-            heat = self._runner(problem).race(problem, ours, COMPARE)
+            heat = self._runner(problem).race(problem, ours, COMPARE, peer)
             user_store().add(heat)
             self._report(heat[:1])

@@ -1,0 +1,1 @@
+"""GPU products of unquantized x by quantized weights."""

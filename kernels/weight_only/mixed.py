@@ -1,0 +1,93 @@
+"""The weight-only kernel for Hopper's tensor cores, from a handful of rows of x to thousands.
+
+It computes the transposed product, so that decoded weights go from registers straight into wgmma, and never return to
+shared memory. The rest is the dense Hopper kernel's: a producer thread and a ring of TMA stages, persistent blocks,
+and the same epilogue. Weights in groups are rounded to x's dtype; a scale for the whole row waits for the epilogue.
+
+block_m, block_n, block_k   the tile
+warpgroups                  that share its block_n rows of the weight, 64 or 128 each
+cluster_n                   neighbouring blocks load their common tile of x once, by multicast
+cluster_k                   splits K across a cluster, which adds up through shared memory
+prefetch                    MiB of the weight that are fetched into L2 while the previous kernel ends
+"""
+
+from pathlib import Path
+
+import torch
+
+from workbench.core import Config, CudaFunction, Launch, Problem, Refusal, TensorMap, cdiv
+from workbench.formats import parse
+from workbench.ops.linear import LinearArgs
+
+from ..common.hopper_operands import GROUP_ROWS, addends, operand_map, output_map
+from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, members, tiling
+from ..common.tma import addressable, check_extents
+from ..common.wgmma import register_instruction_header
+from .mixed_block import checked, plan_block, strips
+from .mixed_space import space
+from .operands import aligned, declines_narrow_groups, format_macros, weight_only_kernel
+
+
+def _addressed(tensor: torch.Tensor) -> torch.Tensor:
+    view = addressable(tensor)
+    assert view is not None
+    return view
+
+
+@weight_only_kernel(space, archs=(90,), needs="an sm_90 GPU", priority=30, declines=declines_narrow_groups)
+def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    knobs = checked(problem, config)
+    block = plan_block(problem, knobs)
+    check_extents(args)
+    args, before = aligned(four_axes(args))
+    (outer, inner, m, k), n = args.x.shape, args.weight.shape[-2]
+
+    unit_rows, unit_cols = cdiv(n, knobs.block_n * knobs.cluster_n), cdiv(m, knobs.block_m)
+    units, cluster_size = unit_rows * unit_cols * inner * outer, knobs.cluster_n * knobs.cluster_k
+    grid(2 * units * cluster_size)  # the kernel counts units in 32 bits, one stride past the last
+    at_once = min(units, args.machine.sms * block.per_sm // cluster_size)
+    # A cluster that splits K reuses its stages for the sum, so it cannot run on into a next unit.
+    clusters = units if knobs.cluster_k > 1 else at_once
+    group = min(unit_rows, cdiv(GROUP_ROWS, knobs.block_n * knobs.cluster_n))
+
+    x, codes, line = _addressed(args.x), _addressed(args.weight), knobs.block_k * parse(problem.weight).bits // 8
+    map_x, x_bytes = operand_map(x, True, knobs.block_m, knobs.block_k, knobs.cluster_n)
+    map_codes = TensorMap(codes, (1, 1, knobs.block_n, line), swizzle=line if line in (32, 64, 128) else 0)
+    map_up = None if args.up is None else TensorMap(_addressed(args.up), map_codes.box, map_codes.swizzle)
+    if map_up and map_up.tensor.shape != codes.shape:
+        raise Refusal("gate and up are broadcast along different batch axes")
+    map_out, output_macros = output_map(args.out.mT, block.chunk_cols)
+    addend_members, addend_macros = addends(args, transposed=True)
+    blocks = members(args.weight_scales, args.weight_zeros, args.up_scales, args.up_zeros)
+
+    code_bytes = knobs.block_n * line * (1 + problem.gated)
+    warm_terms = (knobs.prefetch << 20) // (at_once * cluster_size * code_bytes) * knobs.block_k
+    shape = n, m, k, x_bytes + code_bytes, *batch_steps(codes, x), warm_terms, knobs.lead * knobs.block_k
+    schedule = units, unit_rows, unit_cols, inner, outer, 1, cdiv(k, knobs.block_k), group
+    macros = {
+        **format_macros(problem, args),
+        "TOKENS": knobs.block_m,
+        "STRIPS": strips(problem, knobs),
+        "TILE_K": knobs.block_k,
+        "BATCH": knobs.batch,
+        "STAGES": knobs.stages,
+        "SHARERS": knobs.cluster_n,
+        "CLUSTER_K": knobs.cluster_k,
+        "THREADS": block.threads,
+        **{name.upper(): value for name, value in block._asdict().items()},
+        **addend_macros,
+        **output_macros,
+    }
+    generated = (register_instruction_header(problem.x, knobs.block_m),)
+    side = *blocks, *addend_members, args.out_scale
+    product = Launch(
+        CudaFunction(Path(__file__).with_suffix(".cu"), "mixed_gemm", (HEADERS,), generated),
+        (clusters * cluster_size,),
+        (map_x, map_codes, map_up, map_out, matrices(args.out.mT), side, shape, schedule, args.alpha, args.beta),
+        macros,
+        threads=block.threads,
+        shared_bytes=block.shared_bytes,
+        overlap=True,
+        tiling=tiling(args, knobs.block_m, knobs.block_n, knobs.cluster_k, (1, knobs.cluster_n)),
+    )
+    return [*before, product]

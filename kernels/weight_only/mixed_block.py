@@ -1,0 +1,86 @@
+"""The mixed kernel's knobs, and how a block of it divides an SM's shared memory and registers."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from workbench.core import Config, OutOfResources, Problem, Refusal, cdiv
+from workbench.formats import parse
+
+from ..common.hopper_block import AFTER_HANDOVER, RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
+from ..common.operands import require
+
+MAX_CLUSTER = 8
+
+
+class Knobs(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    warpgroups: int
+    cluster_n: int
+    cluster_k: int
+    prefetch: int
+    lead: int
+    batch: int
+
+    @classmethod
+    def of(cls, config: Config) -> "Knobs":
+        return cls(*(config[knob] for knob in cls._fields))
+
+
+def depths(bits: int) -> list[int]:
+    """TMA moves lines of 16 to 128 bytes, in steps of 16."""
+    return [depth for depth in (64, 128, 256) if depth * bits % 128 == 0 and depth * bits <= 1024]
+
+
+def checked(problem: Problem, config: Config) -> Knobs:
+    require(config, warpgroups=(1, 2, 3, 4), cluster_n=(1, 2), cluster_k=range(1, MAX_CLUSTER + 1))
+    require(config, block_n=[64 * config.warpgroups * strips for strips in ((1,) if problem.gated else (1, 2))])
+    require(config, block_m=range(8 * config.cluster_n, 257, 8 * config.cluster_n))
+    require(config, block_k=depths(parse(problem.weight).bits), stages=range(2, 33), prefetch=range(65))
+    if config.block_n > 256 or config.cluster_n * config.cluster_k > MAX_CLUSTER:
+        raise Refusal(f"block_n can be 256 at most, and a cluster can have {MAX_CLUSTER} blocks")
+    return Knobs.of(config)
+
+
+def strips(problem: Problem, knobs: Knobs) -> int:
+    """Of 64 rows of the weight, for each warpgroup."""
+    return knobs.block_n * (1 + problem.gated) // (64 * knobs.warpgroups)
+
+
+def stage_bytes(problem: Problem, knobs: Knobs) -> int:
+    return knobs.block_k * (16 * knobs.block_m + knobs.block_n * (1 + problem.gated) * parse(problem.weight).bits) // 8
+
+
+def _at_launch(warps: int) -> int:
+    """Each of an SM's four quarters holds 512 registers a lane."""
+    return min(248, 512 // cdiv(warps, 4) // 8 * 8)
+
+
+@lru_cache(maxsize=16384)
+def plan_block(problem: Problem, knobs: Knobs) -> Block:
+    """As many blocks share an SM as can. What the stages leave of shared memory buffers the output."""
+    warps, count = 4 * knobs.warpgroups, strips(problem, knobs)
+    wanted = SPARE_REGISTERS + count * (knobs.block_m // 2 + knobs.batch // 2 + 14)
+    row_bytes = knobs.block_m * parse(problem.out).bits // 8
+    staged = knobs.stages * stage_bytes(problem, knobs)
+    if (inbox := cdiv(warps, knobs.cluster_k) * (knobs.cluster_k - 1) * count * 64 * knobs.block_m) > staged:
+        raise OutOfResources(f"the cluster's partial sums need {inbox:,} bytes, more than its stages hold")
+    fixed = staged + 16 * knobs.stages + 8
+    for per_sm in (4, 3, 2, 1):
+        handover, registers = (0, 0), _at_launch(per_sm * (warps + 1))
+        if per_sm == 1 and wanted + SPARE_REGISTERS > registers and (knobs.warpgroups, 1) in AFTER_HANDOVER:
+            handover = AFTER_HANDOVER[knobs.warpgroups, 1]
+        # ptxas wants each single wgmma to fit in the registers at launch, whatever is handed over later.
+        if wanted > max(registers, handover[1]) or knobs.block_m // 2 + SPARE_REGISTERS > registers:
+            continue
+        room = SM_SHARED_BYTES // per_sm - RESERVED_BYTES - fixed
+        for line in (128, 64, 32, 16, 8):
+            if row_bytes % line == 0 and line * knobs.block_m >= 8 * row_bytes and room >= (slot := warps * 16 * line):
+                slots = min(room // slot, count * row_bytes // line)
+                chunk_cols = line * knobs.block_m // row_bytes
+                return Block(knobs.warpgroups, per_sm, *handover, chunk_cols, slots, fixed + slots * slot)
+    raise OutOfResources(
+        f"{wanted} registers for each thread, or {fixed:,} bytes of stages beside the output's, do not fit on an SM"
+    )

@@ -1,0 +1,95 @@
+"""The idea of a weight-only product, in Triton, for sm_80 onward and for blocks of any shape.
+
+Each step loads a tile of codes, takes them apart with shifts, scales them and multiplies. The product is transposed,
+so that the decoded tile is the operand that tensor cores take from registers. x may also be fp32.
+"""
+
+from dataclasses import replace
+
+import triton
+import triton.language as tl
+
+from workbench.core import Config, Launch, Machine, Problem, Space
+from workbench.formats import DTYPES
+from workbench.ops.linear import LinearArgs
+
+from ..common.operands import four_axes, grid, matrices, require, tiling
+from ..common.split_k import split_k
+from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
+from ..dense import triton_space
+from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
+from .triton_decode import format_constants, load_weights
+
+
+@triton.jit(do_not_specialize=["inner_batch", "outer_batch", "splits"])
+def mixed_gemm(
+    x: tl.tuple, weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, up: tl.tuple, up_scales: tl.tuple,
+    up_zeros: tl.tuple, out: tl.tuple, bias: tl.tuple, up_bias: tl.tuple, residual: tl.tuple, out_scale: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor, inner_batch: tl.tensor,
+    outer_batch: tl.tensor, splits: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, PRECISION: tl.constexpr,
+    ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    # In 64 bits, because rounding up can pass 2³¹ where the size does not.
+    tiles_m = tl.cdiv(tl.cast(m, tl.int64), BLOCK_M).to(tl.int32)
+    tiles_n = tl.cdiv(tl.cast(n, tl.int64), BLOCK_N).to(tl.int32)
+    k_tiles = tl.cdiv(tl.cast(k, tl.int64), TERMS).to(tl.int32)
+    tile_m, tile_n, inner, outer, split = find_unit(tl.program_id(0), tiles_m, tiles_n, inner_batch, outer_batch, 8)
+    tokens = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    rows = tile_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    follow_previous_grid(OVERLAP)
+
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_sums = sums
+    for k_tile in range(split, k_tiles, splits):
+        start = tl.cast(k_tile, tl.int64) * TERMS
+        terms = start + tl.arange(0, TERMS)[:, None]
+        values = tl.load(pointers(x, outer, inner, tokens, terms), mask=(tokens < m) & (terms < k), other=0.0)
+        # A scale that does not change along K waits for the sums, which are then exact.
+        weights = load_weights(
+            weight, scales if GROUP else None, zeros, outer, inner, rows, start, n, k,
+            TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
+        )  # fmt: skip
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
+        if up is not None:
+            weights = load_weights(
+                up, up_scales if GROUP else None, up_zeros, outer, inner, rows, start, n, k,
+                TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
+            )  # fmt: skip
+            up_sums = tl.dot(weights.to(values.dtype), values, up_sums, input_precision=PRECISION)
+
+    if GROUP == 0:
+        sums *= block_scales(scales, outer, inner, rows, n, 0, BLOCK_ROWS, 0).to(tl.float32)
+    result = finish(sums, bias, residual, alpha, beta, outer, inner, tokens, rows, m, n, ACTIVATION)
+    if up is not None:
+        if GROUP == 0:
+            up_sums *= block_scales(up_scales, outer, inner, rows, n, 0, BLOCK_ROWS, 0).to(tl.float32)
+        result *= finish(up_sums, up_bias, None, alpha, beta, outer, inner, tokens, rows, m, n, None)
+    if out_scale is not None:
+        result = result / tl.load(out_scale) + 0 * result  # 0 · infinity is NaN, which survives the saturation
+    tl.store(pointers(out, split * outer_batch + outer, inner, tokens, rows), result, mask=(tokens < m) & (rows < n))
+
+
+def _space(problem: Problem, machine: Machine) -> Space:
+    """The dense kernels', with at least a unit of codes in each step."""
+    dense = triton_space.space(replace(problem, weight=problem.x), machine)
+    return Space.of({**config, "block_k": max(32, config.block_k)} for config in dense)
+
+
+@weight_only_kernel(_space, formats=(*DTYPES, *WEIGHTS), priority=10, declines=declines)
+def triton_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    triton_space.check(config)
+    require(config, block_k=triton_space.SIDES[1:], **{"split_k": (1,)} if problem.gated else {})
+    args, gather = in_weight_order(four_axes(args))
+    args, repack = with_whole_words(problem, args)
+    a, total = split_k(args, config.split_k)
+    outer, inner, m, k = a.x.shape
+    tiles = tiling(a, config.block_m, config.block_n, config.split_k)
+    weights = a.weight, a.weight_scales, a.weight_zeros, a.up, a.up_scales, a.up_zeros
+    tensors = *map(matrices, (a.x, *weights, a.out, a.bias, a.up_bias, a.residual)), a.out_scale
+    values = *tensors, a.alpha, a.beta, m, a.out.shape[-1], k, inner, outer, config.split_k
+    fixed = triton_space.constants(problem, a, config)
+    fixed |= format_constants(problem, fixed.pop("BLOCK_K"))
+    product = Launch(mixed_gemm, grid(tiles.tiles), values, fixed, overlap=fixed["OVERLAP"], tiling=tiles)
+    return [*gather, *repack, product, *total]

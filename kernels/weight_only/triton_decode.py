@@ -1,0 +1,83 @@
+"""Decodes a tile of a quantized weight, in Triton. formats/packing.py describes the words that it takes apart."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from workbench.core import Problem
+from workbench.formats import packing, parse
+
+from ..common.triton_parts import pointers
+
+
+@triton.jit
+def load_codes(
+    weight: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, start: tl.tensor, n: tl.tensor, k: tl.tensor,
+    TERMS: tl.constexpr, BITS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[rows, TERMS] of them as they are stored, in fp32. `rows` is a column."""
+    if BITS == 8:
+        terms = start + tl.arange(0, TERMS)[None, :]
+        places = pointers(weight, outer, inner, rows, terms)
+        codes = tl.load(places.to(tl.pointer_type(tl.uint8)), mask=(rows < n) & (terms < k), other=0)
+        return codes.to(places.dtype.element_ty, bitcast=True).to(tl.float32)
+    else:
+        lines = pointers(weight, outer, inner, rows, start // 8 * BITS).to(tl.pointer_type(tl.int32))
+        EACH: tl.constexpr = 32 if BITS == 3 else 32 // BITS  # codes that one word, or for 3 bits three, hold
+        runs = tl.arange(0, TERMS // EACH)[None, :]
+        inside = (rows < n) & (start // 32 + runs * EACH // 32 < tl.cdiv(k, 32))
+        code = tl.arange(0, EACH)[None, None, :]
+        byte, place = code % 4 * 8, code // 4
+        if BITS == 3:
+            first = tl.load(lines + 3 * runs, mask=inside, other=0)[:, :, None]
+            second = tl.load(lines + 3 * runs + 1, mask=inside, other=0)[:, :, None]
+            third = tl.load(lines + 3 * runs + 2, mask=inside, other=0)[:, :, None]
+            whole = tl.where(place < 2, first, tl.where(place < 4, second, third)) >> (byte + place % 2 * 3) & 7
+            # The last eight codes lie in the two bits that the others leave of each byte.
+            low = tl.where(place == 6, first, second) >> (byte + 6) & 3
+            codes = tl.where(place < 6, whole, low | (third >> (byte + place) & 1) << 2)
+        else:
+            codes = tl.load(lines + runs, mask=inside, other=0)[:, :, None] >> (byte + place * BITS) & (1 << BITS) - 1
+        return tl.reshape(codes, (rows.shape[0], TERMS)).to(tl.float32)
+
+
+@triton.jit
+def load_blocks(
+    blocks: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, start: tl.tensor, n: tl.tensor, k: tl.tensor,
+    TERMS: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Each code's scale or zero point. It is loaded once for every SPAN terms, within which it cannot change."""
+    terms = start + tl.arange(0, TERMS // SPAN)[None, :] * SPAN
+    places = pointers(blocks, outer, inner, rows // max(BLOCK_ROWS, 1), terms // max(GROUP, 1))
+    values = tl.load(places, mask=(rows < n) & (terms < k), other=0).to(tl.float32)
+    return tl.reshape(tl.broadcast_to(values[:, :, None], (rows.shape[0], TERMS // SPAN, SPAN)), (rows.shape[0], TERMS))
+
+
+@triton.jit
+def load_weights(
+    weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor,
+    start: tl.tensor, n: tl.tensor, k: tl.tensor,
+    TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """(code - zero) · scale, in fp32; with no `scales`, just the difference."""
+    values = load_codes(weight, outer, inner, rows, start, n, k, TERMS, BITS) - RAISED
+    if zeros is not None:
+        values -= load_blocks(zeros, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
+    if scales is not None:
+        values *= load_blocks(scales, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
+    return values
+
+
+def format_constants(problem: Problem, terms: int) -> dict[str, Any]:
+    form = parse(problem.weight)
+    return {
+        "TERMS": terms,
+        "BITS": form.bits,
+        "RAISED": packing.offset(form.bits, form.dtype) if form.bits < 8 else 0,
+        "BLOCK_ROWS": form.block_rows,
+        "GROUP": form.block_cols,
+        "SPAN": math.gcd(terms, form.block_cols),
+    }

@@ -1,0 +1,176 @@
+"""What every GPU kernel for unquantized x and a quantized weight must get right."""
+
+import random
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.support.mixed import MixedCase, at_random
+from tests.support.targets import takers
+from workbench.formats import DTYPES, parse
+from workbench.formats.names import INTEGERS
+from workbench.ops import linear
+
+BLOCKS = ("row", "g32", "g64", "g128")
+FORMATS = [f"{element}/{block}{mode}" for element in INTEGERS for block in BLOCKS for mode in ("", "/asym")]
+FORMATS += [f"e4m3/{block}" for block in (*BLOCKS, "128x128")]
+FORMATS += ["e5m2/g64", "int4/tensor/asym", "int4/g96", "int3/g256", "int2/32x384/asym", "int4/g20/asym", "int8/column"]
+
+
+def gpu_targets(problem):
+    """FP8 weights on the CPU are emulated before any kernel is chosen, so the interpreter never sees them."""
+    for name, (kernel, device), marks in takers(problem):
+        if device == "cuda" or (name.endswith("interpreted") and parse(problem.weight).is_integer):
+            yield name, (kernel, device), marks
+
+
+def targets(problem):
+    return [pytest.param(target, id=name, marks=marks) for name, target, marks in gpu_targets(problem)]
+
+
+def by_case(cases):
+    return [
+        pytest.param(target, case, id=f"{name}-{case}", marks=marks)
+        for case in cases
+        for name, target, marks in gpu_targets(case.problem)
+    ]
+
+
+def format_cases():
+    """K ends in a short group, and for the widest in a short step too."""
+    chance = random.Random(0)
+    for place, weight in enumerate(FORMATS):
+        yield at_random(chance, {"m": (1, 3, 8, 2, 5)[place % 5], "n": 75, "k": (1184, 1240, 1089)[place % 3]}, weight)
+
+
+def shape_cases():
+    chance = random.Random(1)
+    for shape in [*linear.awkward_shapes(), {"m": 2, "n": 33, "k": 192, "batch": 5}]:
+        for x in ("bf16", "fp16", "fp32"):
+            yield at_random(chance, shape, chance.choice(FORMATS), x)
+
+
+@pytest.mark.parametrize(("target", "case"), by_case(format_cases()))
+def test_every_width_block_and_zero_point_mode(target, case):
+    case.check(*target)
+
+
+@pytest.mark.parametrize(("target", "case"), by_case(shape_cases()))
+def test_awkward_shapes_and_layouts(target, case):
+    case.check(*target)
+
+
+def mixed_knobs(block_m, block_n, warpgroups, block_k=128, stages=3, cluster_n=1, cluster_k=1):
+    return dict(locals())
+
+
+MIXED_CONFIGS = [
+    mixed_knobs(256, 128, 2, block_k=64, cluster_n=2),
+    mixed_knobs(128, 256, 2),
+    mixed_knobs(144, 192, 3),
+    mixed_knobs(16, 256, 4, block_k=256, cluster_k=3),
+    mixed_knobs(40, 128, 1, block_k=256, stages=2),
+    mixed_knobs(64, 64, 1, cluster_n=2, cluster_k=4),
+    mixed_knobs(8, 128, 2, cluster_k=8),
+]
+
+
+def mechanism_cases():
+    for weight in ("int4/g32/asym", "int2/g128", "int4/row"):
+        for config in MIXED_CONFIGS:
+            yield "cuda_mixed", MixedCase(wb.Problem(600, 8392, 704, "bf16", weight, out="fp32", bias=True), config)
+    gated = {"op": "gated_linear", "activation": "silu", "bias": True}
+    for config in (mixed_knobs(128, 128, 2, cluster_n=2), mixed_knobs(24, 64, 1, cluster_k=2)):
+        yield "cuda_mixed", MixedCase(wb.Problem(600, 4200, 704, "fp16", "int3/g64/asym", **gated), config)
+    for block_n, warps, stages in ((16, 1, 1), (32, 3, 2), (64, 2, 3), (16, 16, 1)):
+        config = {"block_n": block_n, "warps": warps, "stages": stages}
+        yield "cuda_decode", MixedCase(wb.Problem(1, 200, 7000, "bf16", "int4/g128/asym", out="fp32"), config)
+    yield "cuda_decode", MixedCase(wb.Problem(7, 200, 7000, "fp16", "int3/g64", **gated), {"block_n": 8})
+    yield "dequantize_first", MixedCase(wb.Problem(70, 1100, 2000, "bf16", "int4/96x64/asym", **gated), {"slab": 1})
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("kernel", "case"), list(mechanism_cases()), ids=str)
+def test_every_mechanism(kernel, case):
+    case.check(kernel, "cuda")
+
+
+def every_code(element):
+    form = parse(element)
+    if form.is_integer:
+        return (torch.arange(2**form.bits) - (0 if form.asym else 2 ** (form.bits - 1))).to(form.dtype)
+    codes = torch.arange(256).byte().view(form.dtype)
+    return codes[codes.float().isfinite()]
+
+
+@pytest.mark.parametrize(
+    ("target", "weight", "x"),
+    [
+        pytest.param(target, weight, x, id=f"{name}-{weight}-{x}", marks=marks)
+        for weight in ("int2/row", "int3/row/asym", "int4/row", "int8/row", "int8/row/asym", "e4m3/row", "e5m2/row")
+        for x in ("bf16", "fp16")
+        for name, target, marks in gpu_targets(wb.Problem(8, 8, 8, x, weight))
+    ],
+)
+def test_every_code_decodes_exactly_in_every_place(target, weight, x):
+    """Rows of the identity read the weight back. Three-bit codes straddle words, so each place is its own case."""
+    (kernel, device), values = target, every_code(weight)
+    codes = values[(torch.arange(len(values))[:, None] + 5 * torch.arange(32)) % len(values)]
+    zeros = torch.arange(len(values)).flip(0)[:, None] if "asym" in weight else None
+    q = wb.QTensor.from_codes(codes, 1.0, weight, zeros).to(device)
+    rows = torch.eye(32, dtype=DTYPES[x], device=device).split(8)
+    read = torch.cat([wb.linear(each, q, out_dtype=torch.float32, kernel=kernel) for each in rows]).T.cpu()
+    assert torch.equal(read, codes.float() - (0 if zeros is None else zeros))
+
+
+def ways_to_cut_k():
+    """For each kernel: tiles wider than a group, splits that straddle groups, and more splits than K has tiles."""
+    ways = {
+        "cuda_decode": [{"warps": 1}, {"warps": 8}],
+        "cuda_mixed": [mixed_knobs(8, 64, 1, block_k, 3, 1, splits) for block_k, splits in ((256, 1), (64, 4), (64, 8))],
+        "triton_mixed": [{"block_k": 128, "split_k": 1}, {"block_k": 64, "split_k": 4}, {"block_k": 32, "split_k": 8}],
+    }
+    for name, (kernel, device), marks in gpu_targets(wb.Problem(1, 8, 8, "bf16", "int4/g32")):
+        for config in ways.get(name.removesuffix("-interpreted"), [None]):
+            yield pytest.param(kernel, device, config, id=f"{name}-{[*(config or {}).values()]}", marks=marks)
+
+
+@pytest.mark.parametrize(("kernel", "device", "config"), list(ways_to_cut_k()))
+@pytest.mark.parametrize(("group", "k"), [(32, 320), (64, 16), (128, 192), (256, 1408)])
+def test_each_group_meets_its_own_scale_and_the_epilogue_runs_once(kernel, device, config, group, k):
+    """Every other group counts against the sum, so a relu, or a bias, in each split would show."""
+    groups = torch.arange(k) // group
+    scales = (-1.0) ** groups.unique() * (groups.unique() + 1)
+    weight = wb.QTensor.from_codes(torch.ones(40, k).char(), scales.repeat(40, 1).bfloat16(), f"int4/g{group}")
+    x, bias = torch.ones(1, k, device=device).bfloat16(), torch.full((40,), 1000.0, device=device)
+    torch.full((1 << 16,), torch.nan, device=device)  # for a workspace to be made of
+    options = {"activation": "relu", "out_dtype": torch.float32, "kernel": kernel, "config": config}
+    assert wb.linear(x, weight.to(device), bias, **options).unique().tolist() == [scales[groups].sum() + 1000]
+
+
+@pytest.mark.parametrize("target", targets(wb.Problem(8, 8, 8, "bf16", "int4/g32")))
+@pytest.mark.parametrize("form", ["int4/g128/asym", "int3/g32", "int8/row"])
+def test_zeros_stay_zeros_and_nan_stays_in_its_row_or_column(target, form):
+    kernel, device = target
+    torch.manual_seed(0)
+    x, weight = (torch.randn(rows, 328).to(device, torch.bfloat16) for rows in (7, 24))
+    x[3, 327], x[1, 0], weight[17, 327], x[5], weight[9] = torch.nan, torch.inf, torch.inf, 0, 0
+    out = wb.linear(x, wb.quantize(weight, form), kernel=kernel)
+    affected = torch.zeros_like(out, dtype=torch.bool)
+    affected[[1, 3]], affected[:, 17] = True, True
+    assert torch.equal(~out.isfinite(), affected)
+    assert not out[5, :17].any()
+    assert not out[4:, 9].any()
+
+
+@pytest.mark.parametrize("target", targets(wb.Problem(8, 8, 8, "fp16", "int8/g32")))
+@pytest.mark.parametrize(("x", "size"), [("fp16", 1e-3), ("fp16", 1e4), ("bf16", 1e-30), ("bf16", 1e30)])
+def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(target, x, size):
+    """At 1e-3, an int8 scale is a subnormal of fp16."""
+    kernel, device = target
+    torch.manual_seed(0)
+    weight = wb.quantize(torch.randn(24, 64).to(device) * size, "int8/g32")
+    out = wb.linear(torch.eye(8, 64).to(device, DTYPES[x]), weight, out_dtype=torch.float32, kernel=kernel)
+    number = torch.finfo(DTYPES[x])
+    torch.testing.assert_close(out, weight.dequantize().T[:8], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
