@@ -32,12 +32,12 @@ def register_instruction_header(element: str, cols: int) -> tuple[str, str]:
     count, ptx_type = cols // 2, PTX_TYPES[element]
     registers, a = (", ".join(f"%{i}" for i in places) for places in (range(count), range(count, count + 4)))
     sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    text = f"""// sums += A * B^T, for 64 x {cols} x 16.
-DEVICE void wgmma(float (&sums)[{count}], const int (&a)[4], u64 b) {{
+    text = f"""// sums (+)= A * B^T, for 64 x {cols} x 16.
+template <int Add> DEVICE void wgmma(float (&sums)[{count}], const int (&a)[4], u64 b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{ptx_type}.{ptx_type}"
-               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 0;"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, %{count + 5}, 1, 1, 0;"
                : {sums}
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add));
 }}
 """
     return "wgmma_instruction.cuh", text

@@ -3,7 +3,7 @@
 Humming is optional. Where neither int4 kernel applies, the peer is cuBLAS on the weight in x's dtype.
 """
 
-from collections.abc import Callable
+import json
 from importlib.util import find_spec
 from typing import Any
 
@@ -68,8 +68,9 @@ def torch_int4_cuda(problem: Problem, args: LinearArgs, config: Config) -> list[
     return [Launch(_whole_int4, (), (problem, args))]
 
 
-def _humming(problem: Problem, args: LinearArgs) -> Callable[[], torch.Tensor]:
+def _humming(problem: Problem, args: LinearArgs) -> Call:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     (codes, scales, _), dtype = unsigned(problem, args), args.x.dtype
     weight_config = {"dtype": "int4", "group_size": parse(problem.weight).block_cols}
@@ -77,9 +78,13 @@ def _humming(problem: Problem, args: LinearArgs) -> Callable[[], torch.Tensor]:
         layer = HummingLayer(shape_n=problem.n, shape_k=problem.k, weight_config=weight_config, torch_dtype=dtype)
     words = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
     layer.load_from_tensors({"weight": words, "weight_scale": scales.to(dtype)})
+    # Codes that happen to leave -8 out would be converted to sign and magnitude, for which its kernels are slower.
+    layer.weight_schema.convert_symmetric_integer_weight = lambda tensors, **_: (layer.weight_schema, tensors)
     layer.transform()
+    # Its own choice for this M. Left to itself, it first compiles its choices for every M.
+    chosen = json.dumps(get_heuristics_config(layer.humming_config, problem.m))
     x, out = x_values(problem, args, dtype).contiguous(), args.out.new_empty(args.out.shape)
-    return lambda: layer(x, out)
+    return lambda: layer(x, out, tuning_config=chosen)
 
 
 def _whole_humming(problem: Problem, args: LinearArgs) -> None:

@@ -41,8 +41,8 @@ struct Group {
   // That of another lane among the four that share a row. Shuffles are never dropped, so only what is used is sent.
   template <bool Scaled> DEVICE Group from_neighbour(int which) const {
     Group sent = *this;
-    if (!Scaled || !kInteger) sent.scale = __shfl_sync(~0u, scale, which, 4);
     if (Scaled && kInteger) sent.high = __shfl_sync(~0u, high, which, 4);
+    else sent.scale = __shfl_sync(~0u, scale, which, 4);
     if (Scaled && kTwoPartScale) sent.low = __shfl_sync(~0u, low, which, 4);
     if (ZEROS) sent.minus_zero = __shfl_sync(~0u, minus_zero, which, 4);
     return sent;
@@ -50,7 +50,22 @@ struct Group {
 };
 
 // 32 neighbouring codes of a row. Byte b of every word belongs to the codes 4j + b.
-struct alignas(BITS == 3 ? 4 : BITS == 2 ? 8 : 16) Codes { u32 words[BITS]; };
+struct Codes {
+  u32 words[BITS];
+
+  // From shared memory, where TMA's swizzle may have swapped the two halves of 8-bit codes.
+  static DEVICE Codes read(const u8* lines, u32 offset) {
+    struct alignas(BITS == 3 ? 4 : BITS == 2 ? 8 : 16) Piece { u32 words[BITS == 8 ? 4 : BITS]; };
+    Codes codes;
+#pragma unroll
+    for (int first = 0; first < BITS; first += 4) {
+      Piece piece = *reinterpret_cast<const Piece*>(lines + (offset ^ 4 * first));
+#pragma unroll
+      for (int i = 0; i < sizeof(piece) / 4; ++i) codes.words[first + i] = piece.words[i];
+    }
+    return codes;
+  }
+};
 
 // Which two of every eight codes to take, and the constants that follow from it.
 struct Pair {

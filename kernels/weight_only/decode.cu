@@ -1,32 +1,28 @@
 // A few rows of x by a quantized weight. decode.py explains the design and defines the macros.
 //
-// The weight's rows lie on mma's 16-row axis, and x's on its 8 columns. A sum does not care for the order of K, so
-// each of the four lanes that share a row takes 32 neighbouring terms, of the weight and of x alike.
+// The weight's rows lie on mma's 16-row axis. A sum does not care for the order of K, so each of the four lanes that
+// share a row takes 32 neighbouring terms, of the weight and of x alike. mma's 8 columns hold two rows of x for each
+// quarter of a step. So x is loaded just once a step, and each quarter's sums land in the lane that has its scale.
 #include "activation.cuh"
 #include "blocks.cuh"
-#include "sync.cuh"
+#include "wgmma.cuh"
 
 constexpr int kStep = 512;  // terms of K
-constexpr int kHalves = 1 + GATED;
-constexpr int kOutRows = 16 * STRIPS / kHalves;
-constexpr bool kOverlaps = __CUDA_ARCH__ >= 900;
-// Where the 128 terms that a row's lanes hold together share a scale, it can wait for their exact sum.
+constexpr int kHalves = 1 + GATED, kTileRows = 16 * STRIPS / kHalves, kPasses = (TOKENS + 1) / 2;
+// Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
 
-// A stage: the rows of the weight, then those of x. The padding keeps the lanes' reads on different banks.
-constexpr int kRowBytes = kStep * BITS / 8, kPitch = kRowBytes + (BITS % 2 || BITS == 8 ? 16 : 16 * BITS);
-constexpr int kTermsPitch = 64 + 16, kTokenPitch = kStep / 32 * kTermsPitch + 64, kTokensAt = 16 * STRIPS * kPitch;
-constexpr int kStageBytes = kTokensAt + TOKENS * kTokenPitch;
-static_assert(WARPS * STAGES * kStageBytes == SHARED_BYTES, "the host laid shared memory out otherwise");
-
-struct Half {  // the weight, or the up projection
-  Matrices<const u8> codes;
-  Blocks blocks;
-};
+// Shared memory: each warp's stages, then their barriers, then the partial sums. A stage is boxes side by side.
+constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
+constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
+constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 8;
+// Warps take runs of steps one after another, so a tile's index and a warp's add up to a slot of their own.
+using Partials = float[MOST_ROWS / kTileRows + WARPS][TOKENS][16 * STRIPS];
+static_assert(kPartialsAt + sizeof(Partials) == SHARED_BYTES, "the host laid shared memory out otherwise");
 
 struct Operands {
   Matrices<const ELEMENT> x;
-  Half halves[2];
+  Blocks blocks[2];  // of the weight and the up projection
   Matrices<const BIAS> bias;
   Matrices<const UP_BIAS> up_bias;
   Matrices<const RESIDUAL> residual;
@@ -35,18 +31,46 @@ struct Operands {
 };
 
 struct Shape {
-  int m, n, k, row_bytes, tiles, inner_batch;
-  int warm_blocks, warm_bytes;  // so many blocks fetch so much of each row into L2 while the previous grid still runs
-  int last_steps;               // the next grid may start when so many steps are left
+  int m, n, k, steps;
+  int blocks, block_rows, longer_blocks;  // of one matrix; the first few own one row more
+  int inner_batch, outer_step, inner_step;  // the last two are 0 where one weight serves a batch axis
+  int warm_steps;  // each warp fetches so many into L2 while the previous grid still runs
+  int last_steps;  // the next grid may start when so many are left
 };
 
-struct Place { int outer, inner, row; };
+// The rows that a block owns, and the length of each warp's run of steps through their tiles.
+struct Share {
+  int outer, inner, row, rows, steps, run;
 
-// Zeros unless `inside`.
-DEVICE void copy_async(u32 target, const void* source, bool inside) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip;}"
-               ::"r"(target), "l"(source), "r"(u32(inside)) : "memory");
+  DEVICE Share(const Shape& shape) {
+    u32 matrix = blockIdx.x / shape.blocks, block = blockIdx.x % shape.blocks;
+    outer = matrix / shape.inner_batch, inner = matrix % shape.inner_batch;
+    row = block * shape.block_rows + min(block, shape.longer_blocks), rows = shape.block_rows + (block < shape.longer_blocks);
+    steps = ceil_div(rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
+  }
+};
+
+struct Cursor {
+  int tile, step;
+
+  DEVICE void advance(const Shape& shape) {
+    if (++step == shape.steps) step = 0, ++tile;
+  }
+  DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
+    return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.inner * shape.inner_step,
+            share.outer * shape.outer_step};
+  }
+};
+
+// One lane of the warp, chosen so that the compiler knows it is just one.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
 }
+
+// Which of eight rows a lane takes. With its bits reversed, neighbouring lanes read different banks.
+DEVICE int own_row() { return __brev(lane_index() / 4) >> 29; }
 
 DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(type)                                                                                                      \
@@ -57,92 +81,111 @@ DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   else MMA("f16");
 }
 
-DEVICE void warm_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
+// Where a lane's loads start.
+struct Sources {
+  const uint4* x[kPasses];
+  int terms[kPasses];  // from there to the end of K; none for a row past the last
+  Blocks blocks[kHalves];
+  int row, term;
+  u32 codes;  // in a stage
 
-// The previous grid may still be writing these. L2 is where its writes land, so a prefetch cannot read stale data.
-DEVICE void warm(const Operands& in, const Shape& shape, const Place& at) {
-  for (int i = threadIdx.x; i < 16 * STRIPS; i += 32 * WARPS) {
-    const Half& half = in.halves[i / kOutRows];
-    int row = at.row + i % kOutRows;
-    if (row >= shape.n) continue;
-    for (u32 term = 0; term < shape.k; term += Blocks::kWarmTerms) half.blocks.warm(at.outer, at.inner, row, term);
-    warm_bytes(half.codes.at(at.outer, at.inner, row, 0), shape.warm_bytes);
-  }
-  if (at.row == 0 && threadIdx.x < shape.m) warm_bytes(in.x.at(at.outer, at.inner, threadIdx.x, 0), ceil_div(shape.k, 8) * 16);
-}
-
-DEVICE void fetch(const Operands& in, const Shape& shape, const Place& at, int step, u32 stage) {
-  constexpr int kLanes = BITS == 3 ? 16 : kRowBytes / 16;  // along a row
-  int lane = lane_index(), first = lane / kLanes, byte = lane % kLanes * 16, start = step * kRowBytes + byte;
-  int rows_left = start < shape.row_bytes ? shape.n - at.row - first : 0;
+  DEVICE Sources(const Operands& in, const Shape& shape, const Share& share) {
+    int lane = lane_index(), first = lane / 8 * 128 + lane % 4 * 32;
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    const Matrices<const u8>& codes = in.halves[half].codes;
-    const u8* source = codes.at(at.outer, at.inner, at.row + first, 0) + start;
-    if (byte >= kRowBytes) break;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      int token = 2 * pass + lane / 4 % 2;
+      x[pass] = kept(reinterpret_cast<const uint4*>(in.x.at(share.outer, share.inner, token, 0) + first));
+      terms[pass] = kept(token < shape.m ? shape.k - first : 0);
+    }
 #pragma unroll
-    for (int row = 0; row < kOutRows; row += 32 / kLanes)
-      copy_async(stage + (half * kOutRows + first + row) * kPitch + byte, source + row * codes.row_stride, row < rows_left);
+    for (int half = 0; half < kHalves; ++half) blocks[half] = in.blocks[half].of(share.outer, share.inner);
+    row = kept(share.row + own_row()), term = kept(lane % 4 * (kScaled ? 32 : 128));
+    codes = own_row() * kLineBytes + lane % 4 * sizeof(Codes);
+    codes = kept(BITS == 3 ? codes : swizzled<128>(codes));
   }
+
+  DEVICE Codes read_codes(const u8* stage, int eight_rows, int quarter) const {
+    int first = quarter * 16 * BITS, row = 8 * eight_rows;
+    const u8* lines = stage + (row / kTileRows * kBoxes + first / kLineBytes) * kBoxBytes + row % kTileRows * kLineBytes;
+    return Codes::read(lines, BITS == 3 ? codes + first % kLineBytes : codes ^ first % kLineBytes);
+  }
+};
+
+// What a lane loads by itself for one step, a step ahead.
+struct Inputs {
+  uint4 x[kPasses][4];
+  StoredGroup groups[2 * STRIPS][kScaled ? 4 : 1];
+
+  DEVICE void load(const Sources& from, const Shape& shape, Cursor at) {
+    int start = at.step * kStep;
 #pragma unroll
-  for (int i = 0; i < 2 * TOKENS; ++i) {
-    int token = i / 2, term = i % 2 * 256 + lane * 8;
-    copy_async(stage + kTokensAt + token * kTokenPitch + term / 32 * kTermsPitch + term % 32 * 2,
-               in.x.at(at.outer, at.inner, token, 0) + step * kStep + term, token < shape.m && step * kStep + term < shape.k);
-  }
-}
-
-// A lane's scales for one step. Unless `kScaled`, the four lanes of a row load one each, and trade them.
-struct StepGroups {
-  StoredGroup stored[STRIPS][2][kScaled ? 4 : 1];
-
-  DEVICE void load(const Operands& in, const Shape& shape, const Place& at, int step) {
+    for (int i = 0; i < 4 * kPasses; ++i) {
+      const uint4* terms = from.x[i / 4] + u32(start) / 8 + i % 4;
+      __builtin_assume(__isGlobal(terms));
+      x[i / 4][i % 4] = from.terms[i / 4] - start > i % 4 * 8 ? *terms : uint4{};
+    }
 #pragma unroll
     for (int i = 0; i < 2 * STRIPS; ++i) {
-      int row = min(at.row + 8 * i % kOutRows + lane_index() / 4, shape.n - 1);
+      int row = min(from.row + at.tile * kTileRows + 8 * i % kTileRows, shape.n - 1);
 #pragma unroll
       for (int quarter = 0; quarter < (kScaled ? 4 : 1); ++quarter) {
-        int term = min(step * kStep + quarter * 128 + lane_index() % 4 * (kScaled ? 32 : 128), shape.k - 1);
-        stored[i / 2][i % 2][quarter] = in.halves[8 * i / kOutRows].blocks.load(at.outer, at.inner, row, term);
+        int term = min(start + quarter * 128 + from.term, shape.k - 1);
+        groups[i][quarter] = from.blocks[8 * i / kTileRows].load(row, term);
       }
     }
   }
 
-  DEVICE Group at(int strip, int side, int quarter) const {
-    if constexpr (kScaled) return stored[strip][side][quarter].ready();
-    else return stored[strip][side][0].ready().from_neighbour<false>(quarter);
+  // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
+  DEVICE Group group(int eight_rows, int quarter) const {
+    if constexpr (kScaled) return groups[eight_rows][quarter].ready();
+    Group own = groups[eight_rows][0].ready();
+    if (ZEROS) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
+    return own;
   }
 };
 
-DEVICE void multiply(float (&sums)[STRIPS][4], const u8* stage, const StepGroups& groups) {
-  int row = lane_index() / 4, turn = lane_index() % 4;
+using Sums = float[STRIPS][kPasses][4];
+
+DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
-    struct alignas(16) Terms { u32 pairs[16]; };
-    Terms x = *reinterpret_cast<const Terms*>(stage + kTokensAt + row % TOKENS * kTokenPitch + (4 * quarter + turn) * kTermsPitch);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
-      const u8* rows = stage + (16 * strip + row) * kPitch;
-      Codes upper = reinterpret_cast<const Codes*>(rows)[4 * quarter + turn];
-      Codes lower = reinterpret_cast<const Codes*>(rows + 8 * kPitch)[4 * quarter + turn];
-      Group group[] = {groups.at(strip, 0, quarter), groups.at(strip, 1, quarter)};
-      float part[4] = {};
+      Codes codes[] = {from.read_codes(stage, 2 * strip, quarter), from.read_codes(stage, 2 * strip + 1, quarter)};
+      Group groups[] = {inputs.group(2 * strip, quarter), inputs.group(2 * strip + 1, quarter)};
+      float part[kPasses][4] = {};
 #pragma unroll
       for (int pair = 0; pair < 16; pair += 2) {
         u32 a[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = decode<kScaled>(i % 2 ? lower : upper, pair / 4, pair % 4 + i / 2, group[i % 2]);
-        mma(part, a, x.pairs[pair], x.pairs[pair + 1]);
+        for (int i = 0; i < 4; ++i) a[i] = decode<kScaled>(codes[i % 2], pair / 4, pair % 4 + i / 2, groups[i % 2]);
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          const uint4& x = inputs.x[pass][pair / 4];
+          mma(part[pass], a, pair % 4 ? x.z : x.x, pair % 4 ? x.w : x.y);
+        }
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[strip][i] += part[i] * (kScaled ? 1.f : group[i / 2].scale);
+      for (int i = 0; i < 4 * kPasses; ++i)
+        if (from.term == quarter * (kScaled ? 32 : 128)) sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * (kScaled ? 1.f : groups[i / 2 % 2].scale);
     }
   }
 }
 
-template <class T> DEVICE float addend(const Matrices<const T>& values, const Place& at, int token, int row) {
+// Adds up the four lanes of each row, and starts the sums afresh.
+DEVICE void hand_in(Sums& sums, float (&slot)[TOKENS][16 * STRIPS]) {
+#pragma unroll
+  for (int i = 0; i < 2 * STRIPS * TOKENS; ++i) {
+    int token = i % TOKENS, eight_rows = i / TOKENS;
+    float& sum = sums[eight_rows / 2][token / 2][eight_rows % 2 * 2 + token % 2];
+    sum += __shfl_xor_sync(~0u, sum, 1);
+    sum += __shfl_xor_sync(~0u, sum, 2);
+    if (lane_index() % 4 == 0) slot[token][8 * eight_rows + own_row()] = sum;
+    sum = 0.f;
+  }
+}
+
+template <class T> DEVICE float addend(const Matrices<const T>& values, const Share& at, int token, int row) {
   return values.data ? to_float(*values.at(at.outer, at.inner, token, row)) : 0.f;
 }
 
@@ -152,63 +195,101 @@ template <class T> DEVICE void store(T* target, float value, const float* out_sc
   else *target = from_float<T>(value);
 }
 
-// Adds the warps' sums in a fixed order. Each warp left [token][row] of them where its stages were.
-DEVICE void finish(const Operands& in, const Shape& shape, const Place& at, const u8* shared, float alpha, float beta) {
-  for (int i = threadIdx.x; i < shape.m * kOutRows; i += 32 * WARPS) {
-    int token = i / kOutRows, row = at.row + i % kOutRows;
-    if (row >= shape.n) continue;
+// Adds the warps' sums in a fixed order, and runs the epilogue.
+DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, const Partials& partials, float alpha, float beta) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < share.rows * TOKENS; i += 32 * WARPS) {
+    int token = i % TOKENS, tile = i / TOKENS / kTileRows, row = share.row + i / TOKENS;
+    if (token >= shape.m) break;
     float totals[kHalves] = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) {
-      const float* sums = reinterpret_cast<const float*>(shared + warp * STAGES * kStageBytes);
+      if (warp * share.run >= (tile + 1) * shape.steps || (warp + 1) * share.run <= tile * shape.steps) continue;
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) totals[half] += sums[token * 16 * STRIPS + half * kOutRows + i % kOutRows];
+      for (int half = 0; half < kHalves; ++half) totals[half] += partials[tile + warp][token][half * kTileRows + i / TOKENS % kTileRows];
     }
-    float value = alpha * totals[0] + addend(in.bias, at, token, row) + beta * addend(in.residual, at, token, row);
+    float value = alpha * totals[0] + addend(in.bias, share, token, row) + beta * addend(in.residual, share, token, row);
     value = activate<Activation::ACTIVATION>(value);
-    if constexpr (GATED) value *= alpha * totals[GATED] + addend(in.up_bias, at, token, row);
-    store(in.out.at(at.outer, at.inner, token, row), value, in.out_scale);
+    if constexpr (GATED) value *= alpha * totals[GATED] + addend(in.up_bias, share, token, row);
+    store(in.out.at(share.outer, share.inner, token, row), value, in.out_scale);
   }
 }
 
+// All but the codes is small, so all of it is fetched.
+DEVICE void warm_side_inputs(const Operands& in, const Sources& from, const Shape& shape, const Share& share) {
+  int sectors = (shape.k - 1) / Blocks::kWarmTerms + 1;
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < share.rows * sectors; i += 32 * WARPS) {
+    int row = share.row + i / sectors;
+    for (int half = 0; half < kHalves; ++half) from.blocks[half].warm(row, i % sectors * Blocks::kWarmTerms);
+    if (in.bias.data) warm(in.bias.at(0, 0, 0, row));
+    if (in.up_bias.data) warm(in.up_bias.at(0, 0, 0, row));
+  }
+  u32 token = threadIdx.x % TOKENS, term = (blockIdx.x % shape.blocks + threadIdx.x / TOKENS * shape.blocks) * 16;
+  if (token < shape.m && term < shape.k) warm(in.x.at(share.outer, share.inner, token, 0) + term);
+}
+
 extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
-decode_gemm(const __grid_constant__ Operands in, const Shape shape, float alpha, float beta) {
-  extern __shared__ __align__(128) u8 shared[];
-  int warp = warp_index(), steps = ceil_div(shape.k, kStep), matrix = blockIdx.x / shape.tiles;
-  Place at{matrix / shape.inner_batch, matrix % shape.inner_batch, int(blockIdx.x % shape.tiles) * kOutRows};
-  u8* ring = shared + warp * STAGES * kStageBytes;
-  if constexpr (kOverlaps) {
-    if (blockIdx.x < shape.warm_blocks) warm(in, shape, at);
-    wait_for_previous_grid();
-  }
-
-  auto refill = [&](int step, int slot) {
-    if (step < steps) fetch(in, shape, at, step, __cvta_generic_to_shared(ring) + slot * kStageBytes);
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-  StepGroups next;
-  next.load(in, shape, at, warp);
-#pragma unroll 1
-  for (int slot = 0; slot < STAGES; ++slot) refill(warp + slot * WARPS, slot);
-
-  float sums[STRIPS][4] = {};
-#pragma unroll 1
-  for (int step = warp, slot = 0; step < steps; step += WARPS, slot = slot + 1 == STAGES ? 0 : slot + 1) {
-    if (kOverlaps && steps - step <= shape.last_steps) let_next_grid_start();
-    StepGroups groups = next;
-    if (step + WARPS < steps) next.load(in, shape, at, step + WARPS);
-    asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 1) : "memory");
-    __syncwarp();
-    multiply(sums, ring + slot * kStageBytes, groups);
-    __syncwarp();
-    refill(step + STAGES * WARPS, slot);
-  }
-
+decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
+            const __grid_constant__ Operands in, const Shape shape, float alpha, float beta) {
+  extern __shared__ __align__(1024) u8 shared[];
+  Share share(shape);
+  int warp = warp_index(), first = warp * share.run, count = min(share.run, share.steps - first);
+  Cursor next{int(u32(first) / shape.steps), int(u32(first) % shape.steps)}, fetched = next;
+  const u8* ring = shared + warp * STAGES * kStageBytes;
+  Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
+  auto landed = [&](int slot) { return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)}; };
+  auto map_of = [&](int box) -> const TensorMap& { return box < kBoxes ? map_codes : map_up; };
+  auto fetch = [&](int slot) {
+    if (is_elected()) {
+      landed(slot).arrive_expecting(kStageBytes);
 #pragma unroll
-  for (int i = 0; i < 4 * STRIPS; ++i) {
-    int token = lane_index() % 4 * 2 + i % 2, row = i / 2 * 8 + lane_index() / 4;
-    if (token < TOKENS) reinterpret_cast<float*>(ring)[token * 16 * STRIPS + row] = sums[i / 4][i % 4];
+      for (int box = 0; box < kHalves * kBoxes; ++box)
+        map_of(box).load(fetched.corner(shape, share, box % kBoxes),
+                         __cvta_generic_to_shared(ring) + slot * kStageBytes + box * kBoxBytes, landed(slot));
+    }
+    fetched.advance(shape);
+  };
+
+  if (is_elected()) {
+    map_codes.prefetch_self();
+    if (GATED) map_up.prefetch_self();
+    for (int slot = 0; slot < STAGES; ++slot) landed(slot).init(1);
+    fence_async_proxy();
+    Cursor at = next;
+#pragma unroll 1
+    for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) {
+#pragma unroll
+      for (int box = 0; box < kHalves * kBoxes; ++box) warm(map_of(box), at.corner(shape, share, box % kBoxes));
+    }
+  }
+  __syncwarp();
+  Sources sources(in, shape, share);
+  warm_side_inputs(in, sources, shape, share);
+  wait_for_previous_grid();
+
+  Inputs coming;
+  if (count > 0) fetch(0), coming.load(sources, shape, next);
+#pragma unroll 1
+  for (int slot = 1; slot < min(count, STAGES); ++slot) fetch(slot);
+
+  Sums sums = {};
+#pragma unroll 1
+  for (int left = count, slot = 0, phase = 0; left > 0; --left) {
+    if (left <= shape.last_steps) let_next_grid_start();
+    Inputs inputs = coming;
+    int tile = next.tile;
+    next.advance(shape);
+    if (left > 1) coming.load(sources, shape, next);
+    landed(slot).wait(phase);
+    multiply(sums, ring + slot * kStageBytes, sources, inputs);
+#pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip][0][0]);  // so the stage has been read
+    __syncwarp();
+    if (left > STAGES) fetch(slot);
+    if (++slot == STAGES) slot = 0, phase ^= 1;
+    if (left == 1 || next.tile != tile) hand_in(sums, partials[tile + warp]);
   }
   __syncthreads();
-  finish(in, shape, at, shared, alpha, beta);
+  finish(in, shape, share, partials, alpha, beta);
 }

@@ -15,6 +15,7 @@
 constexpr int kClusterSize = SHARERS * CLUSTER_K;
 constexpr int kConsumerWarps = 4 * CONSUMERS;
 constexpr int kOutStrips = STRIPS / (1 + GATED), kOutRows = 64 * CONSUMERS * kOutStrips;
+constexpr bool kScaled = GROUP > 0 && !PROMOTED;  // the weights, before the tensor cores take them
 constexpr int kLineBytes = TILE_K * BITS / 8;  // of one row's codes, in a stage
 
 using TileX = OperandTile<ELEMENT, TOKENS, TILE_K, true, SHARERS>;
@@ -62,11 +63,6 @@ struct Tile {
   }
 };
 
-// The previous grid may still be writing this. L2 is where its writes land, so a prefetch cannot read stale data.
-DEVICE void warm(const TensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), CORNER(at));
-}
-
 DEVICE void produce(const TensorMap& map_x, const TensorMap& map_codes, const TensorMap& map_up, const Shape& shape,
                     const Schedule& schedule, Ring ring, u32 stages, int rank) {
   int first = blockIdx.x / kClusterSize, stride = gridDim.x / kClusterSize, sharer = rank % SHARERS;
@@ -106,66 +102,88 @@ DEVICE int staged_row(int warp, int strip) { return strip / kOutStrips * kOutRow
 struct GroupFeed {
   static constexpr int kSpan = GROUP % TILE_K == 0 ? TILE_K : GROUP & -GROUP;
 
+  Blocks blocks[1 + GATED];
   StoredGroup next[2 * STRIPS];
   Group held[2 * STRIPS], now[2 * STRIPS];
-  int turn;
+  int row, turn;
 
-  DEVICE void load(const SideInputs& side, const Shape& shape, const Tile& tile, int warp, int k) {
+  DEVICE void aim(const SideInputs& side, const Tile& tile, int warp) {
+#pragma unroll
+    for (int half = 0; half <= GATED; ++half) blocks[half] = side.blocks[half].of(tile.outer, tile.inner);
+    row = kept(tile.row + output_row(warp, 0) + lane_index() / 4);
+  }
+
+  DEVICE int row_of(int half_strip, const Shape& shape) const {
+    return min(row + output_row(0, half_strip / 2) + half_strip % 2 * 8, shape.n - 1);
+  }
+
+  DEVICE void warm(const Shape& shape, const Tile& tile) const {
+    constexpr u64 kApart = Blocks::kWarmTerms;
+#pragma unroll 1
+    for (u64 term = tile.k_begin + lane_index() % 4 * kApart; term < min(tile.k_end, shape.k); term += 4 * kApart) {
+#pragma unroll
+      for (int i = 0; i < 2 * STRIPS; ++i) blocks[i / 2 / kOutStrips].warm(row_of(i, shape), term);
+    }
+  }
+
+  DEVICE void load(const Shape& shape, int k) {
     int term = min(k + lane_index() % 4 * kSpan, shape.k - 1);
 #pragma unroll
-    for (int i = 0; i < 2 * STRIPS; ++i) {
-      int row = min(tile.row + output_row(warp, i / 2) + i % 2 * 8 + lane_index() / 4, shape.n - 1);
-      next[i] = side.blocks[i / 2 / kOutStrips].load(tile.outer, tile.inner, row, term);
-    }
+    for (int i = 0; i < 2 * STRIPS; ++i) next[i] = blocks[i / 2 / kOutStrips].load(row_of(i, shape), term);
     turn = 0;
   }
 
-  DEVICE void advance(const SideInputs& side, const Shape& shape, const Tile& tile, int warp, int k) {
+  DEVICE void advance(const Shape& shape, int k) {
     if (GROUP == 0 || turn % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < 2 * STRIPS; ++i) held[i] = next[i].ready();
-      if (GROUP > 0) load(side, shape, tile, warp, k + 4 * kSpan);
+      if (GROUP > 0) load(shape, k + 4 * kSpan);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * STRIPS; ++i) now[i] = GROUP ? held[i].from_neighbour<true>(turn) : held[i];
+    for (int i = 0; i < 2 * STRIPS; ++i) now[i] = GROUP ? held[i].from_neighbour<kScaled>(turn) : held[i];
     ++turn;
   }
 };
-
-// Hides where a value came from. The compiler would rather work it out again in every step than keep a register.
-DEVICE void keep(u32& value) { value = __shfl_sync(~0u, value, lane_index()); }
 
 // Four lanes read the same 32 codes, and each decodes its own pairs of them.
 struct CodeReader {
   Pair pair{lane_index() % 4};
   u32 first_row;  // its offset in a stage
 
-  DEVICE CodeReader(int warp) : first_row((staged_row(warp, 0) + lane_index() / 4) * kLineBytes) {
-    first_row = TileX::kBytes + (BITS == 3 ? first_row : swizzled<kLineBytes>(first_row));
-    keep(first_row), keep(pair.selector);
+  DEVICE CodeReader(int warp) {
+    u32 offset = (staged_row(warp, 0) + lane_index() / 4) * kLineBytes;
+    first_row = kept(TileX::kBytes + (BITS == 3 ? offset : swizzled<kLineBytes>(offset)));
+    pair.selector = kept(pair.selector);
 #pragma unroll
-    for (int odd = 0; kInteger && odd < (BITS < 4 ? 2 : BITS == 4); ++odd) keep(pair.masks[odd]), keep(pair.factors[odd]);
+    for (int odd = 0; odd < (BITS < 4 ? 2 : BITS == 4); ++odd)
+      pair.masks[odd] = kept(pair.masks[odd]), pair.factors[odd] = kept(pair.factors[odd]);
   }
 
   // Of the upper or lower half of a strip. Rows that are 8 apart are swizzled alike.
   DEVICE Codes read(const u8* stage, int half_strip, int term) const {
-    constexpr int kPiece = alignof(Codes);
-    struct alignas(kPiece) Piece { u32 words[kPiece / 4]; };
     const u8* row = stage + (staged_row(0, half_strip / 2) + half_strip % 2 * 8) * kLineBytes;
-    Codes codes;
-#pragma unroll
-    for (int i = 0; i < sizeof(Codes) / kPiece; ++i) {
-      u32 byte = term * BITS / 8 + i * kPiece;
-      reinterpret_cast<Piece*>(&codes)[i] = *reinterpret_cast<const Piece*>(row + (BITS == 3 ? first_row + byte : first_row ^ byte));
-    }
-    return codes;
+    return Codes::read(row, BITS == 3 ? first_row + term * BITS / 8 : first_row ^ term * BITS / 8);
   }
 };
 
-// While the tensor cores work on one BATCH of terms, the next is decoded into other registers.
-DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, const SideInputs& side, const Shape& shape,
-                     const Tile& tile, Ring& ring, const u8* shared, int warp) {
-  pin(sums);
+// sums += the exact sums of one span of K, times their scales.
+DEVICE void promote(Sums& sums, Sums& part, const float (&scales)[2 * STRIPS]) {
+  pin(part);
+#pragma unroll
+  for (int i = 0; i < STRIPS * TOKENS / 2; ++i) {
+    int strip = i / (TOKENS / 2), place = i % (TOKENS / 2);
+    sums[strip][place] += part[strip][place] * scales[2 * strip + place / 2 % 2];
+  }
+}
+
+// While the tensor cores work on one BATCH of terms, the next is decoded into other registers. If PROMOTED, which
+// pays when a thread has fewer sums than weights, the sums are scaled instead of the weights.
+DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, const Shape& shape, const Tile& tile, Ring& ring,
+                     const u8* shared) {
+  Sums part = {};
+  Sums& target = PROMOTED ? part : sums;
+  float part_scales[2 * STRIPS] = {};
+  pin(target);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
     const u8* stage = shared + ring.stage * kStageBytes;
@@ -182,29 +200,38 @@ DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, cons
       int weights[STRIPS][BATCH / 16][4];
 #pragma unroll
       for (int term = 0; term < BATCH; term += 32) {
-        if ((start + term) % GroupFeed::kSpan == 0) feed.advance(side, shape, tile, warp, k + start + term);
+        if ((start + term) % GroupFeed::kSpan == 0) feed.advance(shape, k + start + term);
 #pragma unroll
         for (int i = 0; i < 2 * STRIPS; ++i) {
 #pragma unroll
           for (int octet = 0; octet < 4; ++octet)
-            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] =
-                decode<(GROUP > 0)>(codes[i], octet, reader.pair, feed.now[i]);
+            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] = decode<kScaled>(codes[i], octet, reader.pair, feed.now[i]);
         }
         if (start + term + 32 < TILE_K) read(start + term + 32);
       }
       pin(weights);
+      bool afresh = PROMOTED && start % GroupFeed::kSpan == 0;
+      if (afresh) {
+        wgmma_wait<0>();
+        promote(sums, part, part_scales);
+#pragma unroll
+        for (int i = 0; i < 2 * STRIPS; ++i) part_scales[i] = feed.now[i].scale;
+      }
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < BATCH / 16 * STRIPS; ++i)
-        wgmma(sums[i % STRIPS], weights[i % STRIPS][i / STRIPS],
-              x_tile + (TileX::descriptor(0, 0, start + i / STRIPS * 16) - TileX::descriptor(0, 0, 0)));
+      for (int i = 0; i < BATCH / 16 * STRIPS; ++i) {
+        u64 x_terms = x_tile + (TileX::descriptor(0, 0, start + i / STRIPS * 16) - TileX::descriptor(0, 0, 0));
+        if (afresh && i < STRIPS) wgmma<false>(target[i], weights[i][0], x_terms);
+        else wgmma<true>(target[i % STRIPS], weights[i % STRIPS][i / STRIPS], x_terms);
+      }
       wgmma_commit();
-      wgmma_wait<1>();
+      if (!afresh) wgmma_wait<1>();
       if (start == 0 && k > tile.k_begin) ring.release(ring.previous());
     }
   }
   wgmma_wait<0>();
-  pin(sums);
+  if constexpr (PROMOTED) promote(sums, part, part_scales);
+  else pin(sums);
   if (tile.k_end > tile.k_begin) ring.release(ring.previous());
 }
 
@@ -265,15 +292,11 @@ mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ Tens
     Writer writer{map_out, out, stages + kChunksAt + warp * Writer::kWarpBytes};
     int index = blockIdx.x / kClusterSize;
     Tile tile(schedule, index, rank);
-    for (int i = lane_index(); i < 16 * STRIPS; i += 32) {
-      int row = min(tile.row + output_row(warp, i / 16) + i % 16, shape.n - 1);
-      for (u32 term = tile.k_begin; term < min(tile.k_end, shape.k); term += Blocks::kWarmTerms)
-        side.blocks[i / 16 / kOutStrips].warm(tile.outer, tile.inner, row, term);
-    }
     CodeReader reader(warp);
-    wait_for_previous_grid();
     GroupFeed feed;
-    feed.load(side, shape, tile, warp, tile.k_begin);
+    feed.aim(side, tile, warp), feed.warm(shape, tile);
+    wait_for_previous_grid();
+    feed.load(shape, tile.k_begin);
 
     for (bool more = true; more;) {
       auto strip_at = [&, done = tile](int strip, int col) {
@@ -285,7 +308,7 @@ mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ Tens
         side.residual.prefetch<TOKENS>(strip_at(strip, 0));
       }
       Sums sums = {};
-      multiply(sums, feed, reader, side, shape, tile, ring, shared, warp);
+      multiply(sums, feed, reader, shape, tile, ring, shared);
       RowScales scales[STRIPS];
 #pragma unroll
       for (int i = 0; i < STRIPS; ++i) scales[i] = {feed.next[2 * i].ready().scale, feed.next[2 * i + 1].ready().scale};
@@ -293,7 +316,7 @@ mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ Tens
       // A cluster that splits K has one unit only. Otherwise the next tile's scales load during the epilogue.
       index += gridDim.x / kClusterSize;
       more = CLUSTER_K == 1 && index < schedule.units;
-      if (more) tile = Tile(schedule, index, rank), feed.load(side, shape, tile, warp, tile.k_begin);
+      if (more) tile = Tile(schedule, index, rank), feed.aim(side, tile, warp), feed.load(shape, tile.k_begin);
       if constexpr (CLUSTER_K > 1) {
         cluster_sync();  // every block is now done with its stages
         if (!cluster_sum.reduce(sums, warp)) break;

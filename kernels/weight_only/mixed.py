@@ -25,13 +25,7 @@ from ..common.tma import addressable, check_extents
 from ..common.wgmma import register_instruction_header
 from .mixed_block import checked, plan_block, strips
 from .mixed_space import space
-from .operands import aligned, declines_narrow_groups, format_macros, weight_only_kernel
-
-
-def _addressed(tensor: torch.Tensor) -> torch.Tensor:
-    view = addressable(tensor)
-    assert view is not None
-    return view
+from .operands import addressed, aligned, code_maps, declines_narrow_groups, format_macros, group_members, weight_only_kernel
 
 
 @weight_only_kernel(space, archs=(90,), needs="an sm_90 GPU", priority=30, declines=declines_narrow_groups)
@@ -50,25 +44,22 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
     clusters = units if knobs.cluster_k > 1 else at_once
     group = min(unit_rows, cdiv(GROUP_ROWS, knobs.block_n * knobs.cluster_n))
 
-    x, codes, line = _addressed(args.x), _addressed(args.weight), knobs.block_k * parse(problem.weight).bits // 8
+    x, line = addressed(args.x), knobs.block_k * parse(problem.weight).bits // 8
     map_x, x_bytes = operand_map(x, True, knobs.block_m, knobs.block_k, knobs.cluster_n)
-    map_codes = TensorMap(codes, (1, 1, knobs.block_n, line), swizzle=line if line in (32, 64, 128) else 0)
-    map_up = None if args.up is None else TensorMap(_addressed(args.up), map_codes.box, map_codes.swizzle)
-    if map_up and map_up.tensor.shape != codes.shape:
-        raise Refusal("gate and up are broadcast along different batch axes")
+    map_codes, map_up = code_maps(args, knobs.block_n, line)
     map_out, output_macros = output_map(args.out.mT, block.chunk_cols)
     addend_members, addend_macros = addends(args, transposed=True)
-    blocks = members(args.weight_scales, args.weight_zeros, args.up_scales, args.up_zeros)
 
     code_bytes = knobs.block_n * line * (1 + problem.gated)
     warm_terms = (knobs.prefetch << 20) // (at_once * cluster_size * code_bytes) * knobs.block_k
-    shape = n, m, k, x_bytes + code_bytes, *batch_steps(codes, x), warm_terms, knobs.lead * knobs.block_k
+    shape = n, m, k, x_bytes + code_bytes, *batch_steps(map_codes.tensor, x), warm_terms, 1024
     schedule = units, unit_rows, unit_cols, inner, outer, 1, cdiv(k, knobs.block_k), group
     macros = {
         **format_macros(problem, args),
         "TOKENS": knobs.block_m,
         "STRIPS": strips(problem, knobs),
         "TILE_K": knobs.block_k,
+        "PROMOTED": knobs.exact,
         "BATCH": knobs.batch,
         "STAGES": knobs.stages,
         "SHARERS": knobs.cluster_n,
@@ -79,7 +70,7 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         **output_macros,
     }
     generated = (register_instruction_header(problem.x, knobs.block_m),)
-    side = *blocks, *addend_members, args.out_scale
+    side = *group_members(args), *addend_members, args.out_scale
     product = Launch(
         CudaFunction(Path(__file__).with_suffix(".cu"), "mixed_gemm", (HEADERS,), generated),
         (clusters * cluster_size,),

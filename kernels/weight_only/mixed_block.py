@@ -21,7 +21,7 @@ class Knobs(NamedTuple):
     cluster_n: int
     cluster_k: int
     prefetch: int
-    lead: int
+    exact: int
     batch: int
 
     @classmethod
@@ -62,7 +62,7 @@ def _at_launch(warps: int) -> int:
 def plan_block(problem: Problem, knobs: Knobs) -> Block:
     """As many blocks share an SM as can. What the stages leave of shared memory buffers the output."""
     warps, count = 4 * knobs.warpgroups, strips(problem, knobs)
-    wanted = SPARE_REGISTERS + count * (knobs.block_m // 2 + knobs.batch // 2 + 14)
+    wanted = SPARE_REGISTERS + count * (knobs.block_m // 2 * (1 + knobs.exact) + knobs.batch // 2 + 14) - 6
     row_bytes = knobs.block_m * parse(problem.out).bits // 8
     staged = knobs.stages * stage_bytes(problem, knobs)
     if (inbox := cdiv(warps, knobs.cluster_k) * (knobs.cluster_k - 1) * count * 64 * knobs.block_m) > staged:

@@ -11,6 +11,6 @@ def space(problem, machine):
         cluster_n=1,
         cluster_k=1,
         prefetch=8,
-        lead=8,
+        exact=0,
         batch=32,
     )

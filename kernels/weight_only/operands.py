@@ -8,16 +8,16 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Launch, Machine, Problem, cdiv, kernel
+from workbench.core import Launch, Machine, Problem, Refusal, TensorMap, cdiv, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.names import INTEGERS
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import grid, matrices, type_name, without_broadcast
+from ..common.operands import grid, matrices, members, type_name, without_broadcast
 from ..common.repack import Repacker
-from ..common.tma import storable
+from ..common.tma import addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
 
 WEIGHTS = (*INTEGERS, "e4m3", "e5m2")
@@ -112,3 +112,26 @@ def with_whole_words(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, li
     codes = [each for each in (args.weight, args.up) if each is not None and parse(problem.weight).bits < 8]
     whole = all(each.stride(-1) == 1 and math.gcd(each.data_ptr(), *each.stride()[:-1]) % 4 == 0 for each in codes)
     return (args, []) if whole else _realigned(args, "weight", "up")
+
+
+def group_members(args: LinearArgs) -> list[Any]:
+    """For two `Blocks`."""
+    tensors = args.weight_scales, args.weight_zeros, args.up_scales, args.up_zeros
+    if any(stride >= 2**32 for each in tensors for stride in (matrices(each) or ())[-2:]):
+        raise Refusal("neighbouring scales or zero points lie 2³² elements or more apart")
+    return members(*tensors)
+
+
+def code_maps(args: LinearArgs, rows: int, line_bytes: int) -> tuple[TensorMap, TensorMap | None]:
+    """Of the weight and the up projection, once they are `aligned`."""
+    views = [addressed(each) for each in (args.weight, args.up) if each is not None]
+    if views[0].shape != views[-1].shape:
+        raise Refusal("gate and up are broadcast along different batch axes")
+    maps = [TensorMap(view, (1, 1, rows, line_bytes), line_bytes * (line_bytes in (32, 64, 128))) for view in views]
+    return maps[0], None if args.up is None else maps[1]
+
+
+def addressed(tensor: torch.Tensor) -> torch.Tensor:
+    view = addressable(tensor)
+    assert view is not None
+    return view

@@ -1,7 +1,8 @@
 """The idea of a weight-only product, in Triton, for sm_80 onward and for blocks of any shape.
 
-Each step loads a tile of codes, takes them apart with shifts, scales them and multiplies. The product is transposed,
-so that the decoded tile is the operand that tensor cores take from registers. x may also be fp32.
+Each step loads a tile of codes, takes them apart with shifts, and multiplies. The product is transposed, so that the
+decoded tile is the operand that tensor cores take from registers. Where a step lies within one group, the codes go in
+exact, and their sums are scaled. Otherwise the weights are scaled, and rounded to x's dtype. x may also be fp32.
 """
 
 from dataclasses import replace
@@ -18,7 +19,25 @@ from ..common.split_k import split_k
 from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
 from ..dense import triton_space
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
-from .triton_decode import format_constants, load_weights
+from .triton_decode import format_constants, load_blocks, load_weights
+
+
+@triton.jit
+def add_step(
+    sums: tl.tensor, values: tl.tensor, weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, outer: tl.tensor,
+    inner: tl.tensor, rows: tl.tensor, start: tl.tensor, n: tl.tensor, k: tl.tensor,
+    TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    SPAN: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    weights = load_weights(
+        weight, scales if SPAN < TERMS else None, zeros, outer, inner, rows, start, n, k,
+        TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
+    ).to(values.dtype)  # fmt: skip
+    if SPAN < TERMS:
+        return tl.dot(weights, values, sums, input_precision=PRECISION)
+    else:
+        factors = load_blocks(scales, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
+        return sums + tl.dot(weights, values, input_precision=PRECISION) * factors
 
 
 @triton.jit(do_not_specialize=["inner_batch", "outer_batch", "splits"])
@@ -46,25 +65,18 @@ def mixed_gemm(
         start = tl.cast(k_tile, tl.int64) * TERMS
         terms = start + tl.arange(0, TERMS)[:, None]
         values = tl.load(pointers(x, outer, inner, tokens, terms), mask=(tokens < m) & (terms < k), other=0.0)
-        # A scale that does not change along K waits for the sums, which are then exact.
-        weights = load_weights(
-            weight, scales if GROUP else None, zeros, outer, inner, rows, start, n, k,
-            TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
+        sums = add_step(
+            sums, values, weight, scales, zeros, outer, inner, rows, start, n, k,
+            TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN, PRECISION,
         )  # fmt: skip
-        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision=PRECISION)
         if up is not None:
-            weights = load_weights(
-                up, up_scales if GROUP else None, up_zeros, outer, inner, rows, start, n, k,
-                TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
+            up_sums = add_step(
+                up_sums, values, up, up_scales, up_zeros, outer, inner, rows, start, n, k,
+                TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN, PRECISION,
             )  # fmt: skip
-            up_sums = tl.dot(weights.to(values.dtype), values, up_sums, input_precision=PRECISION)
 
-    if GROUP == 0:
-        sums *= block_scales(scales, outer, inner, rows, n, 0, BLOCK_ROWS, 0).to(tl.float32)
     result = finish(sums, bias, residual, alpha, beta, outer, inner, tokens, rows, m, n, ACTIVATION)
     if up is not None:
-        if GROUP == 0:
-            up_sums *= block_scales(up_scales, outer, inner, rows, n, 0, BLOCK_ROWS, 0).to(tl.float32)
         result *= finish(up_sums, up_bias, None, alpha, beta, outer, inner, tokens, rows, m, n, None)
     if out_scale is not None:
         result = result / tl.load(out_scale) + 0 * result  # 0 · infinity is NaN, which survives the saturation

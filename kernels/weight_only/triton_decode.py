@@ -15,9 +15,9 @@ from ..common.triton_parts import pointers
 @triton.jit
 def load_codes(
     weight: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, start: tl.tensor, n: tl.tensor, k: tl.tensor,
-    TERMS: tl.constexpr, BITS: tl.constexpr,
+    TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, TERMS] of them as they are stored, in fp32. `rows` is a column."""
+    """[rows, TERMS] of them, in fp32. `rows` is a column."""
     if BITS == 8:
         terms = start + tl.arange(0, TERMS)[None, :]
         places = pointers(weight, outer, inner, rows, terms)
@@ -28,19 +28,23 @@ def load_codes(
         EACH: tl.constexpr = 32 if BITS == 3 else 32 // BITS  # codes that one word, or for 3 bits three, hold
         runs = tl.arange(0, TERMS // EACH)[None, :]
         inside = (rows < n) & (start // 32 + runs * EACH // 32 < tl.cdiv(k, 32))
-        code = tl.arange(0, EACH)[None, None, :]
-        byte, place = code % 4 * 8, code // 4
         if BITS == 3:
-            first = tl.load(lines + 3 * runs, mask=inside, other=0)[:, :, None]
-            second = tl.load(lines + 3 * runs + 1, mask=inside, other=0)[:, :, None]
-            third = tl.load(lines + 3 * runs + 2, mask=inside, other=0)[:, :, None]
-            whole = tl.where(place < 2, first, tl.where(place < 4, second, third)) >> (byte + place % 2 * 3) & 7
+            first = tl.load(lines + 3 * runs, mask=inside, other=0)
+            second = tl.load(lines + 3 * runs + 1, mask=inside, other=0)
+            third = tl.load(lines + 3 * runs + 2, mask=inside, other=0)
             # The last eight codes lie in the two bits that the others leave of each byte.
-            low = tl.where(place == 6, first, second) >> (byte + 6) & 3
-            codes = tl.where(place < 6, whole, low | (third >> (byte + place) & 1) << 2)
+            fourth = first >> 6 & 0x03030303 | third >> 4 & 0x04040404 | second >> 3 & 0x18181818 | third >> 2 & 0x20202020
+            words = tl.join(tl.join(first, third), tl.join(second, fourth))
         else:
-            codes = tl.load(lines + runs, mask=inside, other=0)[:, :, None] >> (byte + place * BITS) & (1 << BITS) - 1
-        return tl.reshape(codes, (rows.shape[0], TERMS)).to(tl.float32)
+            words = tl.load(lines + runs, mask=inside, other=0)
+        # Each join adds a last axis of two. Unlike a broadcast, it keeps a word's codes in the thread that loaded it.
+        if BITS == 2:
+            words = tl.join(words, words >> 4)
+        words = tl.join(words, words >> BITS)
+        words = tl.join(words, words >> 16)
+        words = tl.reshape(tl.join(words, words >> 8), (rows.shape[0], TERMS))
+        # As the low bits of 2²³, an integer is a float already.
+        return (words & (1 << BITS) - 1 | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + RAISED)
 
 
 @triton.jit
@@ -52,7 +56,10 @@ def load_blocks(
     terms = start + tl.arange(0, TERMS // SPAN)[None, :] * SPAN
     places = pointers(blocks, outer, inner, rows // max(BLOCK_ROWS, 1), terms // max(GROUP, 1))
     values = tl.load(places, mask=(rows < n) & (terms < k), other=0).to(tl.float32)
-    return tl.reshape(tl.broadcast_to(values[:, :, None], (rows.shape[0], TERMS // SPAN, SPAN)), (rows.shape[0], TERMS))
+    if SPAN < TERMS:
+        values = tl.broadcast_to(values[:, :, None], (rows.shape[0], TERMS // SPAN, SPAN))
+        values = tl.reshape(values, (rows.shape[0], TERMS))
+    return values
 
 
 @triton.jit
@@ -63,7 +70,7 @@ def load_weights(
     SPAN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """(code - zero) · scale, in fp32; with no `scales`, just the difference."""
-    values = load_codes(weight, outer, inner, rows, start, n, k, TERMS, BITS) - RAISED
+    values = load_codes(weight, outer, inner, rows, start, n, k, TERMS, BITS, RAISED)
     if zeros is not None:
         values -= load_blocks(zeros, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
     if scales is not None:
@@ -76,7 +83,7 @@ def format_constants(problem: Problem, terms: int) -> dict[str, Any]:
     return {
         "TERMS": terms,
         "BITS": form.bits,
-        "RAISED": packing.offset(form.bits, form.dtype) if form.bits < 8 else 0,
+        "RAISED": packing.offset(form.bits, form.dtype),
         "BLOCK_ROWS": form.block_rows,
         "GROUP": form.block_cols,
         "SPAN": math.gcd(terms, form.block_cols),

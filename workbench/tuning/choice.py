@@ -1,10 +1,11 @@
 """Chooses a kernel and configuration for a problem, from what is already known. It never measures."""
 
+import heapq
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
-from itertools import islice
+from functools import cache, lru_cache, partial
+from itertools import groupby
 from typing import TypeVar
 
 from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
@@ -75,14 +76,30 @@ def _distance(a: Problem, b: Problem) -> float:
     return _size_distance(a, b) + OTHER_TRAIT * sum(getattr(a, trait) != getattr(b, trait) for trait in traits)
 
 
-def _carries_over(candidate: Candidate, problem: Problem, machine: Machine) -> bool:
+def tiers(problem: Problem, machine: Machine, kernels: Sequence[Kernel]) -> Iterator[list[Candidate]]:
+    """Each kernel's space in turn. Kernels of one priority that all predict their times share a list, in that order."""
+    for _, group in groupby(kernels, key=lambda kernel: kernel.priority):
+        equals = list(group)
+        spaces = ([Candidate(each, config) for config in each.space(problem, machine)] for each in equals)
+        if len(equals) > 1 and all(each.estimate for each in equals):
+            yield list(heapq.merge(*spaces, key=partial(_predicted_us, problem, machine)))
+        else:
+            yield from spaces
+
+
+def _predicted_us(problem: Problem, machine: Machine, candidate: Candidate) -> float:
+    assert candidate.kernel.estimate
+    return candidate.kernel.estimate(problem, machine, candidate.config)
+
+
+def _carries_over(candidate: Candidate, problem: Problem, machine: Machine, kernels: list[Kernel]) -> bool:
     """A tile that fills the card at one size can leave half of it idle at the next."""
-    kernel, config = candidate
-    if kernel.estimate is None:
+    if candidate.kernel.estimate is None:
         return True
-    default = next(iter(kernel.space(problem, machine)))
+    equals = [each for each in kernels if each.priority == candidate.kernel.priority and each.estimate]
+    default = next(tiers(problem, machine, equals))[0]
     try:
-        return kernel.estimate(problem, machine, config) <= TOLERATED_LOSS * kernel.estimate(problem, machine, default)
+        return _predicted_us(problem, machine, candidate) <= TOLERATED_LOSS * _predicted_us(problem, machine, default)
     except Refusal:
         return False
 
@@ -103,7 +120,7 @@ def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterato
                 # The kernel may have gained or lost a knob since.
                 known = {knob: value for knob, value in trial.config.items() if knob in kernel.knobs(problem, machine)}
                 candidate = Candidate(kernel, next(kernel.completions(problem, machine, known)))
-                if same_size or _carries_over(candidate, problem, machine):
+                if same_size or _carries_over(candidate, problem, machine, kernels):
                     yield candidate, grounds + f", for {tuned.label}" * (distance > 0)
 
 
@@ -121,9 +138,9 @@ def _options(
     if reason := kernels[0].refusal(problem, machine):
         raise Refusal(reason)
     yield from _tuned(problem, machine, kernels)
-    for each in kernels:
-        for default in islice(each.space(problem, machine), DEFAULTS_TRIED):
-            yield Candidate(each, default), "default" if kernel or not each.peer else "no kernel of ours applies"
+    for tier in tiers(problem, machine, kernels):
+        for default in tier[:DEFAULTS_TRIED]:
+            yield default, "default" if kernel or not default.kernel.peer else "no kernel of ours applies"
 
 
 def choose(

@@ -9,6 +9,7 @@ from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Space
 from ..core.machine import machine_of
 from ..measure.catalog import applicable, find, rivals
 from ..measure.worker import Cancelled
+from .choice import tiers
 from .results import Results
 from .session import Session, current_choice
 
@@ -84,9 +85,9 @@ def likeliest_first(problem: Problem) -> list[Candidate]:
     machine = machine_of(problem.device)
     ours = [kernel for kernel in applicable(problem, machine) if not kernel.peer]
     placed = [
-        ((place + 1) * (UNDERDOG_STEP * order or 1), Candidate(kernel, config))
-        for order, kernel in enumerate(ours)
-        for place, config in enumerate(kernel.space(problem, machine))
+        ((place + 1) * (UNDERDOG_STEP * order or 1), candidate)
+        for order, tier in enumerate(tiers(problem, machine, ours))
+        for place, candidate in enumerate(tier)
     ]
     placed.sort(key=lambda entry: entry[0])
     return list(dict.fromkeys([current_choice(problem, machine), *(candidate for _, candidate in placed)]))
