@@ -5,18 +5,16 @@ A call takes the longer of its main loop and its memory traffic, plus fixed cost
 from `fit`, on an H100.
 """
 
-import math
 from collections.abc import Sequence
-from statistics import median
 from typing import NamedTuple
 
 from workbench.core import Config, Machine, Problem, Trial, cdiv
 from workbench.formats import parse
 
+from ..common import cost_model
+from ..common.cost_model import bandwidth_share, clusters_at_once, soft_max
 from ..common.hopper_block import plan_block
 from .hopper_knobs import Knobs, tile_of
-
-H100_GBS = 3352
 
 
 class Coefficients(NamedTuple):
@@ -58,11 +56,6 @@ class Coefficients(NamedTuple):
 FITTED = Coefficients()
 
 
-def clusters_at_once(size: int, sms: int) -> int:
-    """A cluster must fit in one GPC. For clusters above two, an H100 acts like seven GPCs of 16 SMs and one of 8."""
-    return max(1, sms // size if size <= 2 else (7 * (16 // size) + 8 // size) * sms // 132)
-
-
 def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
     m, n, k = problem.mnk
     block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k = knobs
@@ -92,7 +85,7 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
         (c.issue + c.barrier / steps_per_stage + rows / 64 / block.consumers * (cols * 2 + promotion)) / together,
         c.latency / ((stages - 1) * steps_per_stage * together),
     )
-    step = sum(clocks**8 for clocks in units) ** 0.125 + c.power * lines + c.multicast * (cluster_m * cluster_n > 1)
+    step = soft_max(8, *units) + c.power * lines + c.multicast * (cluster_m * cluster_n > 1)
     step += c.promote_share * promotion * rows / 64
     per_output = c.output * out_width / 2 + c.swapped_output * swap + c.unaligned_output * (n % 8 > 0 and split_k == 1)
     busy = waves * (steps * step + (c.tile + rows * tile.out_cols * per_output) / together) / c.mhz
@@ -101,7 +94,7 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     # An operand that several clusters read is, in part, fetched by both halves of L2.
     x_again, weight_again = m * (1 - cluster_n / tiles_n), n * (1 - cluster_m / tiles_m)
     operands = problem.batch * ((m + n) * k * width + m * problem.n * parse(problem.out).bits // 8)
-    gbs = c.gbs * (machine.bandwidth_gbs or H100_GBS) / H100_GBS
+    gbs = c.gbs * bandwidth_share(machine)
     reread = problem.batch * (x_again + weight_again) * k * width
     memory = (operands * (1 + c.short_burst / steps_per_stage) + c.reread * reread) / gbs / 1e3
     fixed = c.launch_us + c.alone_us * (block.per_sm == 1)
@@ -109,7 +102,7 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
         fixed += waves / together * (c.cluster_sum_us + c.cluster_sum_us_per_kib * rows * cols / 256)
     if split_k > 1:
         fixed += c.workspace_us + c.workspace_us_per_mib * problem.batch * m * n * split_k / 2**18
-    return float((busy**c.sharpness + memory**c.sharpness) ** (1 / c.sharpness) + fixed)
+    return soft_max(c.sharpness, busy, memory) + fixed
 
 
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
@@ -117,33 +110,5 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> float:
 
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
-    """Least squares on the logarithm of the time, weighted toward each problem's fastest. Needs SciPy."""
-    from scipy.optimize import least_squares
-
-    sweeps: dict[Problem, list[Trial]] = {}
-    for trial in trials:
-        if trial.speedup and trial.kernel == "cuda_hopper":
-            sweeps.setdefault(trial.problem, []).append(trial)
-    samples = []
-    for sweep in sweeps.values():
-        # Going by the ratio to the peer takes out the drift of the clock.
-        peer_us = median(trial.peer_us or 0 for trial in sweep)
-        times = [peer_us / (trial.speedup or 1) for trial in sweep]
-        samples.append(
-            [(t, Knobs.of(t.config), us, (min(times) / us) ** 2) for t, us in zip(sweep, times, strict=True)]
-        )
-
-    def residuals(logs: Sequence[float]) -> list[float]:
-        c = Coefficients(*map(math.exp, logs))
-        found = [0.02 * (log - math.log(start)) for log, start in zip(logs, FITTED, strict=True)]
-        for sample in samples:
-            misses = [(math.log(microseconds(t.problem, t.machine, knobs, c) / us), w) for t, knobs, us, w in sample]
-            # Only the order within a problem matters, so most of a common offset is forgiven.
-            offset = 0.8 * sum(miss * weight for miss, weight in misses) / sum(weight for _, weight in misses)
-            found += [(miss - offset) * weight for miss, weight in misses]
-        return found
-
-    solution = least_squares(
-        residuals, [math.log(value) for value in FITTED], loss="soft_l1", f_scale=0.05, max_nfev=40
-    )
-    return Coefficients(*(float(f"{math.exp(log):.3g}") for log in solution.x))
+    ours = [trial for trial in trials if trial.kernel == "cuda_hopper"]
+    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, Knobs.of(t.config), c), FITTED)

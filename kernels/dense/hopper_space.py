@@ -7,9 +7,10 @@ from functools import cache, lru_cache
 from workbench.core import Machine, Problem, Space, cdiv
 from workbench.formats import parse
 
+from ..common.cost_model import clusters_at_once
 from ..common.hopper_block import CONSUMERS, Tile
 from .hopper_knobs import MAX_CLUSTER, Knobs, can_use_workspace, tile_fault, tile_of
-from .hopper_model import clusters_at_once, microseconds
+from .hopper_model import microseconds
 
 LIKELIEST = 64  # beside these, the space keeps the best of every tile, so that a map of tiles has no holes
 

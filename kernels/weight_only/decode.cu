@@ -16,8 +16,7 @@ constexpr bool kScaled = GROUP % 128 != 0;
 constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
 constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
 constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 8;
-// Warps take runs of steps one after another, so a tile's index and a warp's add up to a slot of their own.
-using Partials = float[MOST_ROWS / kTileRows + WARPS][TOKENS][16 * STRIPS];
+using Partials = float[MOST_ROWS / kTileRows][WARPS][TOKENS][16 * STRIPS];
 static_assert(kPartialsAt + sizeof(Partials) == SHARED_BYTES, "the host laid shared memory out otherwise");
 
 struct Operands {
@@ -32,29 +31,29 @@ struct Operands {
 
 struct Shape {
   int m, n, k, steps;
-  int blocks, block_rows, longer_blocks;  // of one matrix; the first few own one row more
+  int blocks, block_rows;  // of one matrix
   int inner_batch, outer_step, inner_step;  // the last two are 0 where one weight serves a batch axis
   int warm_steps;  // each warp fetches so many into L2 while the previous grid still runs
-  int last_steps;  // the next grid may start when so many are left
 };
 
-// The rows that a block owns, and the length of each warp's run of steps through their tiles.
+// The rows that a block owns.
 struct Share {
-  int outer, inner, row, rows, steps, run;
+  int outer, inner, row, rows;
 
   DEVICE Share(const Shape& shape) {
-    u32 matrix = blockIdx.x / shape.blocks, block = blockIdx.x % shape.blocks;
+    u32 matrix = blockIdx.x / shape.blocks;
     outer = matrix / shape.inner_batch, inner = matrix % shape.inner_batch;
-    row = block * shape.block_rows + min(block, shape.longer_blocks), rows = shape.block_rows + (block < shape.longer_blocks);
-    steps = ceil_div(rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
+    row = blockIdx.x % shape.blocks * shape.block_rows, rows = min(shape.block_rows, shape.n - row);
   }
 };
 
+// Warps take a tile's steps in turn, so that together they read whole rows, which DRAM serves best.
 struct Cursor {
   int tile, step;
 
-  DEVICE void advance(const Shape& shape) {
-    if (++step == shape.steps) step = 0, ++tile;
+  DEVICE void advance(const Shape& shape, int steps = WARPS) {
+#pragma unroll 1
+    for (step += steps; step >= shape.steps; step -= shape.steps) ++tile;
   }
   DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
     return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.inner * shape.inner_step,
@@ -203,10 +202,10 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
     if (token >= shape.m) break;
     float totals[kHalves] = {};
 #pragma unroll
-    for (int warp = 0; warp < WARPS; ++warp) {
-      if (warp * share.run >= (tile + 1) * shape.steps || (warp + 1) * share.run <= tile * shape.steps) continue;
+    for (int turn = 0; turn < WARPS; ++turn) {
+      if (turn >= shape.steps) break;
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) totals[half] += partials[tile + warp][token][half * kTileRows + i / TOKENS % kTileRows];
+      for (int half = 0; half < kHalves; ++half) totals[half] += partials[tile][turn][token][half * kTileRows + i / TOKENS % kTileRows];
     }
     float value = alpha * totals[0] + addend(in.bias, share, token, row) + beta * addend(in.residual, share, token, row);
     value = activate<Activation::ACTIVATION>(value);
@@ -234,8 +233,10 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
             const __grid_constant__ Operands in, const Shape shape, float alpha, float beta) {
   extern __shared__ __align__(1024) u8 shared[];
   Share share(shape);
-  int warp = warp_index(), first = warp * share.run, count = min(share.run, share.steps - first);
-  Cursor next{int(u32(first) / shape.steps), int(u32(first) % shape.steps)}, fetched = next;
+  int warp = warp_index(), count = ceil_div(ceil_div(share.rows, kTileRows) * shape.steps - warp, WARPS);
+  Cursor next{};
+  next.advance(shape, warp);
+  Cursor fetched = next;
   const u8* ring = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
   auto landed = [&](int slot) { return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)}; };
@@ -276,9 +277,9 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   Sums sums = {};
 #pragma unroll 1
   for (int left = count, slot = 0, phase = 0; left > 0; --left) {
-    if (left <= shape.last_steps) let_next_grid_start();
+    if (left < STAGES) let_next_grid_start();  // any sooner, and its prefetches would hold up our loads
     Inputs inputs = coming;
-    int tile = next.tile;
+    Cursor at = next;
     next.advance(shape);
     if (left > 1) coming.load(sources, shape, next);
     landed(slot).wait(phase);
@@ -288,7 +289,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     __syncwarp();
     if (left > STAGES) fetch(slot);
     if (++slot == STAGES) slot = 0, phase ^= 1;
-    if (left == 1 || next.tile != tile) hand_in(sums, partials[tile + warp]);
+    if (left == 1 || next.tile != at.tile) hand_in(sums, partials[at.tile][at.step % WARPS]);
   }
   __syncthreads();
   finish(in, shape, share, partials, alpha, beta);

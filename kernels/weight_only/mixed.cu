@@ -17,6 +17,8 @@ constexpr int kConsumerWarps = 4 * CONSUMERS;
 constexpr int kOutStrips = STRIPS / (1 + GATED), kOutRows = 64 * CONSUMERS * kOutStrips;
 constexpr bool kScaled = GROUP > 0 && !PROMOTED;  // the weights, before the tensor cores take them
 constexpr int kLineBytes = TILE_K * BITS / 8;  // of one row's codes, in a stage
+// The next grid may start when so much of K is left to load. Any sooner, and its prefetches would hold up our loads.
+constexpr int kLastTerms = 1024;
 
 using TileX = OperandTile<ELEMENT, TOKENS, TILE_K, true, SHARERS>;
 using Ring = Pipeline<STAGES, SHARERS>;
@@ -43,7 +45,6 @@ struct Shape {
   int loaded_bytes;  // into each stage: less than it holds if x has fewer rows than its tile
   int outer_step, inner_step, x_outer_step, x_inner_step;  // 0 along a broadcast batch axis, else 1
   int warm_terms;  // so much of a block's first tile is fetched into L2 while the previous grid still runs
-  int last_terms;  // the next grid may start when so much is left to load
 };
 
 // One block's share of a unit.
@@ -83,7 +84,7 @@ DEVICE void produce(const TensorMap& map_x, const TensorMap& map_codes, const Te
     }
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-      if (index + stride >= schedule.units && tile.k_end - k <= shape.last_terms) let_next_grid_start();
+      if (index + stride >= schedule.units && tile.k_end - k <= kLastTerms) let_next_grid_start();
       Barrier landed = ring.acquire(shape.loaded_bytes);
       u32 stage = stages + ring.stage * kStageBytes;
       map_codes.load(tile.codes_at(k, shape), stage + TileX::kBytes, landed);

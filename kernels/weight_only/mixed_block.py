@@ -1,5 +1,6 @@
 """The mixed kernel's knobs, and how a block of it divides an SM's shared memory and registers."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from workbench.formats import parse
 
 from ..common.hopper_block import AFTER_HANDOVER, RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
 from ..common.operands import require
+from .operands import is_grouped
 
 MAX_CLUSTER = 8
 
@@ -21,8 +23,6 @@ class Knobs(NamedTuple):
     cluster_n: int
     cluster_k: int
     prefetch: int
-    exact: int
-    batch: int
 
     @classmethod
     def of(cls, config: Config) -> "Knobs":
@@ -53,6 +53,17 @@ def stage_bytes(problem: Problem, knobs: Knobs) -> int:
     return knobs.block_k * (16 * knobs.block_m + knobs.block_n * (1 + problem.gated) * parse(problem.weight).bits) // 8
 
 
+def batch(knobs: Knobs) -> int:
+    """The terms that are decoded at once. Large tiles have few registers to spare, and hide the waits anyway."""
+    return 32 if knobs.block_k == 64 or (knobs.block_m > 64 and knobs.block_n > 64) else 64
+
+
+def promoted(problem: Problem, knobs: Knobs) -> bool:
+    """Whether to scale each group's sums, not its weights: where a thread has far fewer of those."""
+    span = math.gcd(parse(problem.weight).block_cols, knobs.block_k, 128)
+    return is_grouped(problem) and span >= max(batch(knobs), 4 * knobs.block_m)
+
+
 def _at_launch(warps: int) -> int:
     """Each of an SM's four quarters holds 512 registers a lane."""
     return min(248, 512 // cdiv(warps, 4) // 8 * 8)
@@ -62,7 +73,8 @@ def _at_launch(warps: int) -> int:
 def plan_block(problem: Problem, knobs: Knobs) -> Block:
     """As many blocks share an SM as can. What the stages leave of shared memory buffers the output."""
     warps, count = 4 * knobs.warpgroups, strips(problem, knobs)
-    wanted = SPARE_REGISTERS + count * (knobs.block_m // 2 * (1 + knobs.exact) + knobs.batch // 2 + 14) - 6
+    sums = knobs.block_m // 2 * (1 + promoted(problem, knobs))
+    wanted = SPARE_REGISTERS + count * (sums + batch(knobs) // 2 + 14) - 6
     row_bytes = knobs.block_m * parse(problem.out).bits // 8
     staged = knobs.stages * stage_bytes(problem, knobs)
     if (inbox := cdiv(warps, knobs.cluster_k) * (knobs.cluster_k - 1) * count * 64 * knobs.block_m) > staged:

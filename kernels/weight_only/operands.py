@@ -21,6 +21,7 @@ from ..common.tma import addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
 
 WEIGHTS = (*INTEGERS, "e4m3", "e5m2")
+WIDE = [128]
 GATHERED = 1024  # terms, by one program
 
 weight_only_kernel = partial(
@@ -48,6 +49,18 @@ def declines_narrow_groups(problem: Problem, machine: Machine) -> str:
     return declines(problem, machine) or reason
 
 
+def is_grouped(problem: Problem) -> bool:
+    return 0 < parse(problem.weight).block_cols < problem.k
+
+
+def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
+    """The instructions that codes.cuh spends on a pair of codes. Pairs that a thread takes together share permutes."""
+    form = parse(problem.weight)
+    if not form.is_integer:
+        return 2 + 3 * (scaled or problem.x == "bf16") + 2 * scaled
+    return 2 + {2: permutes / 2, 3: permutes + 0.75, 4: permutes, 8: 1}[form.bits] + scaled
+
+
 def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
     """For codes.cuh and blocks.cuh. A block that spans its axis is the same code whatever its length."""
     form = parse(problem.weight)
@@ -58,7 +71,7 @@ def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
         "ZEROS": form.asym,
         "SCALE": type_name(args.weight_scales),
         "BLOCK_ROWS": form.block_rows if form.block_rows < 2**31 else 0,
-        "GROUP": form.block_cols if form.block_cols < problem.k else 0,
+        "GROUP": form.block_cols * is_grouped(problem),
         "GATED": problem.gated,
         "ACTIVATION": args.activation or "none",
     }
@@ -127,7 +140,9 @@ def code_maps(args: LinearArgs, rows: int, line_bytes: int) -> tuple[TensorMap, 
     views = [addressed(each) for each in (args.weight, args.up) if each is not None]
     if views[0].shape != views[-1].shape:
         raise Refusal("gate and up are broadcast along different batch axes")
-    maps = [TensorMap(view, (1, 1, rows, line_bytes), line_bytes * (line_bytes in (32, 64, 128))) for view in views]
+    maps = [
+        TensorMap(view, (1, 1, rows, line_bytes), line_bytes * (line_bytes in (32, 64, 128)), WIDE[0]) for view in views
+    ]
     return maps[0], None if args.up is None else maps[1]
 
 

@@ -5,21 +5,24 @@ decoded tile is the operand that tensor cores take from registers. Where a step 
 exact, and their sums are scaled. Otherwise the weights are scaled, and rounded to x's dtype. x may also be fp32.
 """
 
-from dataclasses import replace
+import math
 
 import triton
 import triton.language as tl
 
-from workbench.core import Config, Launch, Machine, Problem, Space
-from workbench.formats import DTYPES
+from workbench.core import Config, Launch, Machine, Problem, Space, cdiv
+from workbench.formats import DTYPES, parse
 from workbench.ops.linear import LinearArgs
 
+from ..common.cost_model import soft_max
 from ..common.operands import four_axes, grid, matrices, require, tiling
 from ..common.split_k import split_k
-from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
+from ..common.triton_parts import find_unit, finish, follow_previous_grid, pointers
 from ..dense import triton_space
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
 from .triton_decode import format_constants, load_blocks, load_weights
+
+WEIGHTS_PER_CLOCK = 10  # that an SM decodes
 
 
 @triton.jit
@@ -83,13 +86,34 @@ def mixed_gemm(
     tl.store(pointers(out, split * outer_batch + outer, inner, tokens, rows), result, mask=(tokens < m) & (rows < n))
 
 
+def _estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    """Rough: enough to order the space, and to tell where dequantizing first is faster."""
+    tiles = problem.batch * cdiv(problem.m, config.block_m) * cdiv(problem.n, config.block_n) * config.split_k
+    rate = machine.architecture.fp32_flops if problem.x == "fp32" else machine.architecture.tensor_flops
+    weights = config.block_n * (1 + problem.gated) * cdiv(problem.k, config.block_k * config.split_k) * config.block_k
+    clocks = weights * (1 / WEIGHTS_PER_CLOCK + 4 * config.block_m / rate)
+    # A block alone on its SM mostly waits for its loads.
+    rounds = soft_max(2, cdiv(tiles, machine.sms), 2)
+    summing = (config.split_k > 1) * (2 + problem.batch * problem.m * problem.n * config.split_k / 4e5)
+    return 2 + rounds * clocks / (machine.clock_mhz or 1700) + summing
+
+
 def _space(problem: Problem, machine: Machine) -> Space:
-    """The dense kernels', with at least a unit of codes in each step."""
-    dense = triton_space.space(replace(problem, weight=problem.x), machine)
-    return Space.of({**config, "block_k": max(32, config.block_k)} for config in dense)
+    """A step is a whole group where it can be."""
+    block_k = max(32, math.gcd(parse(problem.weight).block_cols, 32 if problem.x == "fp32" else 128))
+    most_splits = 1 if problem.gated else max(1, problem.k // 512)
+    every = Space(
+        block_m=[side for side in (16, 32, 64) if side < max(32, 2 * problem.m)],
+        block_n=[64, 32] if problem.gated or problem.x == "fp32" else [64, 128],
+        block_k=block_k,
+        num_warps=4,
+        num_stages=3,
+        split_k=[splits for splits in (1, 2, 4, 8, 16) if splits <= most_splits],
+    )
+    return Space.of(sorted(every, key=lambda config: _estimate(problem, machine, config)))
 
 
-@weight_only_kernel(_space, formats=(*DTYPES, *WEIGHTS), priority=10, declines=declines)
+@weight_only_kernel(_space, formats=(*DTYPES, *WEIGHTS), priority=10, declines=declines, estimate=_estimate)
 def triton_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     triton_space.check(config)
     require(config, block_k=triton_space.SIDES[1:], **{"split_k": (1,)} if problem.gated else {})

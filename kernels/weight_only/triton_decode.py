@@ -33,7 +33,9 @@ def load_codes(
             second = tl.load(lines + 3 * runs + 1, mask=inside, other=0)
             third = tl.load(lines + 3 * runs + 2, mask=inside, other=0)
             # The last eight codes lie in the two bits that the others leave of each byte.
-            fourth = first >> 6 & 0x03030303 | third >> 4 & 0x04040404 | second >> 3 & 0x18181818 | third >> 2 & 0x20202020
+            fourth = (
+                first >> 6 & 0x03030303 | third >> 4 & 0x04040404 | second >> 3 & 0x18181818 | third >> 2 & 0x20202020
+            )
             words = tl.join(tl.join(first, third), tl.join(second, fourth))
         else:
             words = tl.load(lines + runs, mask=inside, other=0)

@@ -17,6 +17,7 @@ from workbench.core import Config, Kernel, Launch, Machine, Problem, Space, cdiv
 from workbench.formats import DTYPES, parse
 from workbench.ops.linear import LinearArgs, slabs
 
+from ..common.cost_model import H100_GBS, bandwidth_share
 from ..common.operands import four_axes, grid, matrices, require, without_broadcast
 from ..common.triton_parts import follow_previous_grid, pointers
 from ..dense import hopper, portable
@@ -72,7 +73,16 @@ def _space(problem: Problem, machine: Machine) -> Space:
     return Space.of(config for _, config in sorted(placed, key=lambda entry: entry[0]))
 
 
-@weight_only_kernel(_space, formats=(*DTYPES, *WEIGHTS), priority=5, declines=declines)
+def _estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    """As rough as the Triton kernel's, which it is set against. It does not tell its own configurations apart."""
+    weights = problem.batch * problem.n * problem.k * (1 + problem.gated)
+    moved = weights * (parse(problem.weight).bits + 2 * parse(problem.x).bits) / 8
+    rate = machine.architecture.fp32_flops if problem.x == "fp32" else machine.architecture.tensor_flops
+    arithmetic = 3 * weights * problem.m / (rate * machine.sms * (machine.clock_mhz or 1700))
+    return 5 + moved / (0.8e3 * H100_GBS * bandwidth_share(machine)) + arithmetic
+
+
+@weight_only_kernel(_space, formats=(*DTYPES, *WEIGHTS), priority=10, declines=declines, estimate=_estimate)
 def dequantize_first(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     require(config, slab=range(1, 1025))
     kernel, dense = _dense(problem, args.machine, config.slab)

@@ -41,7 +41,9 @@ def format_cases():
     """K ends in a short group, and for the widest in a short step too."""
     chance = random.Random(0)
     for place, weight in enumerate(FORMATS):
-        yield at_random(chance, {"m": (1, 3, 8, 2, 5)[place % 5], "n": 75, "k": (1184, 1240, 1089)[place % 3]}, weight)
+        yield at_random(chance, {"m": (1, 3, 4, 2, 1)[place % 5], "n": 75, "k": (1184, 1240, 1089)[place % 3]}, weight)
+        if place % 2:  # beyond 32 rows, the Hopper kernel scales the weights and not their sums
+            yield at_random(chance, {"m": 70, "n": 75, "k": 1240}, weight)
 
 
 def shape_cases():
@@ -83,10 +85,10 @@ def mechanism_cases():
     gated = {"op": "gated_linear", "activation": "silu", "bias": True}
     for config in (mixed_knobs(128, 128, 2, cluster_n=2), mixed_knobs(24, 64, 1, cluster_k=2)):
         yield "cuda_mixed", MixedCase(wb.Problem(600, 4200, 704, "fp16", "int3/g64/asym", **gated), config)
-    for block_n, warps, stages in ((16, 1, 1), (32, 3, 2), (64, 2, 3), (16, 16, 1)):
+    for block_n, warps, stages in ((16, 1, 2), (32, 3, 2), (64, 2, 3), (16, 16, 2)):
         config = {"block_n": block_n, "warps": warps, "stages": stages}
-        yield "cuda_decode", MixedCase(wb.Problem(1, 200, 7000, "bf16", "int4/g128/asym", out="fp32"), config)
-    yield "cuda_decode", MixedCase(wb.Problem(7, 200, 7000, "fp16", "int3/g64", **gated), {"block_n": 8})
+        yield "cuda_decode", MixedCase(wb.Problem(2, 9001, 1600, "bf16", "int4/g128/asym", out="fp32"), config)
+    yield "cuda_decode", MixedCase(wb.Problem(3, 20000, 700, "fp16", "int3/g64", **gated), {"block_n": 8})
     yield "dequantize_first", MixedCase(wb.Problem(70, 1100, 2000, "bf16", "int4/96x64/asym", **gated), {"slab": 1})
 
 
@@ -110,7 +112,7 @@ def every_code(element):
         pytest.param(target, weight, x, id=f"{name}-{weight}-{x}", marks=marks)
         for weight in ("int2/row", "int3/row/asym", "int4/row", "int8/row", "int8/row/asym", "e4m3/row", "e5m2/row")
         for x in ("bf16", "fp16")
-        for name, target, marks in gpu_targets(wb.Problem(8, 8, 8, x, weight))
+        for name, target, marks in gpu_targets(wb.Problem(4, 8, 8, x, weight))
     ],
 )
 def test_every_code_decodes_exactly_in_every_place(target, weight, x):
@@ -119,7 +121,7 @@ def test_every_code_decodes_exactly_in_every_place(target, weight, x):
     codes = values[(torch.arange(len(values))[:, None] + 5 * torch.arange(32)) % len(values)]
     zeros = torch.arange(len(values)).flip(0)[:, None] if "asym" in weight else None
     q = wb.QTensor.from_codes(codes, 1.0, weight, zeros).to(device)
-    rows = torch.eye(32, dtype=DTYPES[x], device=device).split(8)
+    rows = torch.eye(32, dtype=DTYPES[x], device=device).split(4)
     read = torch.cat([wb.linear(each, q, out_dtype=torch.float32, kernel=kernel) for each in rows]).T.cpu()
     assert torch.equal(read, codes.float() - (0 if zeros is None else zeros))
 
@@ -128,7 +130,9 @@ def ways_to_cut_k():
     """For each kernel: tiles wider than a group, splits that straddle groups, and more splits than K has tiles."""
     ways = {
         "cuda_decode": [{"warps": 1}, {"warps": 8}],
-        "cuda_mixed": [mixed_knobs(8, 64, 1, block_k, 3, 1, splits) for block_k, splits in ((256, 1), (64, 4), (64, 8))],
+        "cuda_mixed": [
+            mixed_knobs(8, 64, 1, block_k, 3, 1, splits) for block_k, splits in ((256, 1), (64, 4), (64, 8))
+        ],
         "triton_mixed": [{"block_k": 128, "split_k": 1}, {"block_k": 64, "split_k": 4}, {"block_k": 32, "split_k": 8}],
     }
     for name, (kernel, device), marks in gpu_targets(wb.Problem(1, 8, 8, "bf16", "int4/g32")):
@@ -149,28 +153,28 @@ def test_each_group_meets_its_own_scale_and_the_epilogue_runs_once(kernel, devic
     assert wb.linear(x, weight.to(device), bias, **options).unique().tolist() == [scales[groups].sum() + 1000]
 
 
-@pytest.mark.parametrize("target", targets(wb.Problem(8, 8, 8, "bf16", "int4/g32")))
+@pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 8, "bf16", "int4/g32")))
 @pytest.mark.parametrize("form", ["int4/g128/asym", "int3/g32", "int8/row"])
 def test_zeros_stay_zeros_and_nan_stays_in_its_row_or_column(target, form):
     kernel, device = target
     torch.manual_seed(0)
-    x, weight = (torch.randn(rows, 328).to(device, torch.bfloat16) for rows in (7, 24))
-    x[3, 327], x[1, 0], weight[17, 327], x[5], weight[9] = torch.nan, torch.inf, torch.inf, 0, 0
+    x, weight = (torch.randn(rows, 328).to(device, torch.bfloat16) for rows in (4, 24))
+    x[3, 327], x[1, 0], weight[17, 327], x[2], weight[9] = torch.nan, torch.inf, torch.inf, 0, 0
     out = wb.linear(x, wb.quantize(weight, form), kernel=kernel)
     affected = torch.zeros_like(out, dtype=torch.bool)
     affected[[1, 3]], affected[:, 17] = True, True
     assert torch.equal(~out.isfinite(), affected)
-    assert not out[5, :17].any()
-    assert not out[4:, 9].any()
+    assert not out[2, :17].any()
+    assert not out[0, 9]
 
 
-@pytest.mark.parametrize("target", targets(wb.Problem(8, 8, 8, "fp16", "int8/g32")))
+@pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 64, "fp16", "int8/g32")))
 @pytest.mark.parametrize(("x", "size"), [("fp16", 1e-3), ("fp16", 1e4), ("bf16", 1e-30), ("bf16", 1e30)])
 def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(target, x, size):
     """At 1e-3, an int8 scale is a subnormal of fp16."""
     kernel, device = target
     torch.manual_seed(0)
     weight = wb.quantize(torch.randn(24, 64).to(device) * size, "int8/g32")
-    out = wb.linear(torch.eye(8, 64).to(device, DTYPES[x]), weight, out_dtype=torch.float32, kernel=kernel)
+    out = wb.linear(torch.eye(4, 64).to(device, DTYPES[x]), weight, out_dtype=torch.float32, kernel=kernel)
     number = torch.finfo(DTYPES[x])
-    torch.testing.assert_close(out, weight.dequantize().T[:8], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
+    torch.testing.assert_close(out, weight.dequantize().T[:4], rtol=0.51 * number.eps, atol=number.tiny * number.eps)

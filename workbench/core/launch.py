@@ -41,6 +41,7 @@ class TensorMap:
     tensor: torch.Tensor
     box: tuple[int, ...]
     swizzle: int = 0  # in bytes; Triton chooses its own
+    fetched_bytes: int = 128  # what a miss brings into L2: 64, 128 or 256
 
 
 class Scalar(float):

@@ -1,0 +1,97 @@
+"""How the decode kernel cuts up a problem, and how long that takes. The coefficients come from `fit`, on an H100."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import triton
+
+from workbench.core import Config, Machine, OutOfResources, Problem, Space, Trial, cdiv
+from workbench.formats import parse
+from workbench.ops.linear import traffic
+
+from ..common import cost_model
+from ..common.cost_model import bandwidth_share, soft_max
+from .operands import decoding_steps
+
+STEP = 512  # terms of K
+MOST_ROWS = 512  # of one block, whose partial sums wait in shared memory
+
+
+class Cut(NamedTuple):
+    blocks: int  # of one matrix
+    tiles: int  # of one block
+    steps: int  # of one tile
+    most_rows: int  # that the block has room for; rounded up, so that most shapes share a binary
+    stage_bytes: int
+    shared_bytes: int
+    per_sm: int  # with room for two, the next kernel's block can set up and prefetch beside this one
+
+
+def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
+    halves, tokens = 1 + problem.gated, triton.next_power_of_2(problem.m)
+    most_rows = MOST_ROWS // max(1, tokens * halves // 2)
+    waves = cdiv(problem.batch * cdiv(problem.n, most_rows), machine.sms)
+    tiles = cdiv(cdiv(problem.n, config.block_n), waves * machine.sms // problem.batch)
+    most_rows = cdiv(tiles * config.block_n, 64) * 64
+    stage_bytes = config.block_n * halves * STEP * parse(problem.weight).bits // 8
+    shared_bytes = config.warps * (config.stages * (stage_bytes + 8) + 4 * most_rows * halves * tokens)
+    if shared_bytes > (room := machine.shared_bytes_per_block()):
+        raise OutOfResources(f"it needs {shared_bytes:,} bytes of shared memory, and a block can have {room:,}")
+    fits_twice = shared_bytes <= machine.shared_bytes_per_block(2) and config.warps <= (8 if tokens < 4 else 6)
+    blocks = cdiv(problem.n, tiles * config.block_n)
+    return Cut(blocks, tiles, cdiv(problem.k, STEP), most_rows, stage_bytes, shared_bytes, 1 + fits_twice)
+
+
+class Coefficients(NamedTuple):
+    # Clocks of one scheduler, for a step of 16 rows.
+    decoding: float = 150.0  # for each instruction that a pair of codes takes
+    product: float = 200.0  # for each two rows of x
+    step: float = 100.0  # once, whatever the rows
+    lone_warp: float = 0.3  # the share more, with no other warp to fill its stalls
+    latency_us: float = 0.6  # of a step's load
+    # The rest.
+    gbs: float = 3000.0
+    crowding: float = 0.02  # the share more for each 64 KiB that an SM keeps loading
+    launch_us: float = 1.2
+    alone_us: float = 0.6  # more, if the next grid cannot set up beside this one
+    warp_us: float = 0.02
+    sharpness: float = 4.0
+
+
+FITTED = Coefficients()
+MHZ = 1750
+
+
+def microseconds(problem: Problem, machine: Machine, config: Config, c: Coefficients = FITTED) -> float:
+    cut, strips = cut_of(problem, machine, config), config.block_n * (1 + problem.gated) / 16
+    waves, run = cdiv(problem.batch * cut.blocks, machine.sms), cdiv(cut.tiles * cut.steps, config.warps)
+    scaled = parse(problem.weight).block_cols % 128 > 0
+    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.5, scaled) + c.product * cdiv(problem.m, 2))
+    busy = waves * run * step * (cdiv(config.warps, 4) + c.lone_warp) / MHZ
+    waiting = waves * run * c.latency_us / (config.stages - 0.5)
+    loading = config.warps * min(run, config.stages) * cut.stage_bytes
+    memory = traffic(problem) * (1 + c.crowding * loading / 2**16) / (c.gbs * bandwidth_share(machine)) / 1e3
+    fixed = c.launch_us + c.alone_us * waves * (cut.per_sm == 1) + c.warp_us * config.warps
+    return soft_max(c.sharpness, busy, waiting, memory) + fixed
+
+
+def estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    return microseconds(problem, machine, config)
+
+
+def fit(trials: Sequence[Trial]) -> Coefficients:
+    ours = [trial for trial in trials if trial.kernel == "cuda_decode"]
+    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, t.config, c), FITTED)
+
+
+@lru_cache(maxsize=256)
+def space(problem: Problem, machine: Machine) -> Space:
+    times = {}
+    for config in Space(
+        block_n=[8, 16] if problem.gated else [16, 32], warps=[4, 8], stages=[2, 3, 4], prefetch=[4, 8]
+    ):
+        with suppress(OutOfResources):
+            times[config] = microseconds(problem, machine, config)
+    return Space.of(sorted(times, key=times.__getitem__))

@@ -1,0 +1,91 @@
+"""Predicts the mixed kernel's time. That ranks its configurations, and picks the default.
+
+As for the dense kernel, a call takes the longer of its main loop and its memory traffic, plus fixed costs. A step of
+the main loop is 16 terms of K. The coefficients come from `fit`, on an H100.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workbench.core import Config, Machine, Problem, Trial, cdiv
+from workbench.formats import parse
+from workbench.ops.linear import traffic
+
+from ..common import cost_model
+from ..common.cost_model import bandwidth_share, clusters_at_once, soft_max
+from .mixed_block import Knobs, plan_block, promoted, strips
+from .operands import decoding_steps, is_grouped
+
+
+class Coefficients(NamedTuple):
+    # Clocks for each step of a strip of 64 rows.
+    decoding: float = 3.86  # for each instruction that a pair of codes takes
+    issue: float = 17.0
+    interference: float = 0.202  # for each row of x: the tensor cores take the registers' ports from the decoding
+    lone_warpgroup: float = 3.44  # the stalls that only another warpgroup can fill
+    # Clocks for each step of a block.
+    barrier: float = 20.6  # once a stage
+    l2_byte: float = 0.00623
+    latency: float = 1640.0  # of a load, hidden by the stages in flight
+    power: float = 0.000662  # a byte from L2 costs energy, and so clock speed
+    multicast: float = 2.91
+    # Clocks for each tile.
+    tile: float = 2680.0
+    output: float = 0.348  # an element
+    # The rest.
+    mhz: float = 2080.0
+    gbs: float = 2940.0
+    reread: float = 0.00287  # what a byte of x from L2 costs, against one from memory
+    short_burst: float = 8.65  # in bytes: memory is slower in short lines
+    crowding: float = 0.0354  # blocks that could share an SM may land on one while another stays empty
+    launch_us: float = 0.122
+    alone_us: float = 0.364  # more, if the next grid cannot set up beside this one
+    cluster_sum_us: float = 0.74
+    cluster_sum_us_per_kib: float = 0.00235
+    overlap: float = 3.39  # how nearly the slowest unit hides the others, within a step
+    sharpness: float = 3.71  # and the same for the main loop and memory
+
+
+FITTED = Coefficients()
+
+
+def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
+    (m, n, k), bits = problem.mnk, parse(problem.weight).bits
+    block_m, block_n, block_k, stages, warpgroups, cluster_n, cluster_k, _ = knobs
+    per_sm, own = plan_block(problem, knobs).per_sm, strips(problem, knobs)
+    tiles_m, tiles_n, count = cdiv(m, block_m), cdiv(n, block_n * cluster_n), own * warpgroups
+    waves = cdiv(problem.batch * tiles_m * tiles_n, clusters_at_once(cluster_n * cluster_k, machine.sms))
+    together = min(per_sm, waves)
+    steps = cdiv(cdiv(k, block_k), cluster_k) * block_k // 16
+
+    scaled = is_grouped(problem) and not promoted(problem, knobs)
+    issue = c.issue + c.decoding * decoding_steps(problem, 1, scaled) + c.interference * block_m
+    loaded = 32 * min(block_m, m) / cluster_n + count * 128 * bits
+    alone = own * (issue + c.lone_warpgroup) + c.barrier * 16 / block_k
+    units = (
+        count * block_m / 2,
+        count * issue + warpgroups * c.barrier * 16 / block_k,
+        alone / together,
+        c.l2_byte * loaded,
+        c.latency * 16 / ((stages - 1) * block_k * together),
+    )
+    step = soft_max(c.overlap, *units) + c.power * loaded + c.multicast * (cluster_n > 1)
+    busy = waves * (steps * step + (c.tile + c.output * block_m * block_n) / together) / c.mhz
+    busy *= 1 + c.crowding * (per_sm > 1) / waves
+
+    reread = problem.batch * 2 * m * k * (tiles_n - 1) + (tiles_m - 1) * problem.batch * n * k * bits / 8
+    moved = traffic(problem) * (1 + c.short_burst * 8 / (block_k * bits)) + c.reread * reread
+    memory = moved / (c.gbs * bandwidth_share(machine)) / 1e3
+    fixed = c.launch_us + c.alone_us * (per_sm <= waves)
+    if cluster_k > 1:
+        fixed += waves / together * (c.cluster_sum_us + c.cluster_sum_us_per_kib * count * block_m / 4)
+    return soft_max(c.sharpness, busy, memory) + fixed
+
+
+def estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    return microseconds(problem, machine, Knobs.of(config))
+
+
+def fit(trials: Sequence[Trial]) -> Coefficients:
+    ours = [trial for trial in trials if trial.kernel == "cuda_mixed"]
+    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, Knobs.of(t.config), c), FITTED)
