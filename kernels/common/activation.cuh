@@ -14,3 +14,8 @@ template <Activation Kind> DEVICE float activate(float v) {
   else if constexpr (Kind == Activation::silu) return times_sigmoid(v, v);
   else return v;
 }
+
+// Brings a value into the range of an FP8 output. 0 * infinity is NaN, which survives the saturation.
+template <class Out> DEVICE float for_output(float value, const float* out_scale) {
+  return sizeof(Out) == 1 ? fmaf(value, 1.f / *out_scale, 0.f * value) : value;
+}

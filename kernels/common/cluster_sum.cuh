@@ -19,10 +19,9 @@ template <class T, int Blocks, int Warps, int Strips, int Count> struct ClusterS
   int rank;       // and in the cluster, where the blocks of consecutive parts are `rank_step` apart
   int rank_step;
 
-  DEVICE void init() const {
-    landed.init(1);
-    landed.arrive_expecting(ceil_div(Warps - part, Blocks) * (Blocks - 1) * kWarpBytes);
-  }
+  // One thread calls both. The block's barrier goes between them, or racecheck sees a hazard.
+  DEVICE void init() const { landed.init(1); }
+  DEVICE void expect() const { landed.arrive_expecting(ceil_div(Warps - part, Blocks) * (Blocks - 1) * kWarpBytes); }
 
   // Returns whether this warp now holds the whole sums.
   DEVICE bool reduce(T (&sums)[Strips][Count], int warp) const {

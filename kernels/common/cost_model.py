@@ -28,9 +28,12 @@ def soft_max(sharpness: float, *times: float) -> float:
 
 
 def fit(
-    trials: Sequence[Trial], predict: Callable[[Trial, Coefficients], float], present: Coefficients
+    trials: Sequence[Trial], predict: Callable[[Trial, Coefficients], float], present: Coefficients, forgiven: float
 ) -> Coefficients:
-    """Least squares on the logarithm of the time, weighted toward each problem's fastest. Needs SciPy."""
+    """Least squares on the logarithm of the time, weighted toward each problem's fastest. Needs SciPy.
+
+    `forgiven` is the share of a problem's common offset that does not count: high where only the order matters.
+    """
     from scipy.optimize import least_squares
 
     kind: Any = type(present)
@@ -50,8 +53,7 @@ def fit(
         found = [0.02 * (log - math.log(start)) for log, start in zip(logs, present, strict=True)]
         for sample in samples:
             misses = [(math.log(predict(t, c) / us), w) for t, us, w in sample]
-            # Only the order within a problem matters, so most of a common offset is forgiven.
-            offset = 0.8 * sum(miss * weight for miss, weight in misses) / sum(weight for _, weight in misses)
+            offset = forgiven * sum(miss * weight for miss, weight in misses) / sum(weight for _, weight in misses)
             found += [(miss - offset) * weight for miss, weight in misses]
         return found
 

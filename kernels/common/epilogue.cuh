@@ -38,7 +38,7 @@ template <class T, Access Kind> struct Addend {
   template <int Cols> DEVICE void prefetch(const Strip& strip) const {
     if constexpr (Kind != Access::absent) {
       for (int col = lane_index() / 16 * 32; col < Cols; col += 64)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(at(strip, lane_index() % 16, col)));
+        warm(at(strip, lane_index() % 16, col));
     }
   }
 };

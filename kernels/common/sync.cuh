@@ -9,6 +9,13 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // computed from it can stay in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// One lane of the warp, chosen so that the compiler knows it is just one.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected;
+}
+
 // The same place in the shared memory of another block of the cluster.
 DEVICE u32 in_block(u32 address, u32 rank) {
   u32 remote;
@@ -53,6 +60,10 @@ DEVICE void cluster_sync() {
 // still runs, and must neither read nor write global memory until it has waited.
 DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// Fetches into L2. Unlike a load, this may come before the wait: L2 is where the previous grid's writes land, so
+// nothing stale can be read. Memory then stays busy while one grid ends and the next begins.
+DEVICE void warm(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // A warpgroup hands registers back to its block, or takes those that another has handed back.
 template <int Count> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }

@@ -24,6 +24,10 @@ struct alignas(64) TensorMap {
                  " [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
                  ::"l"(this), CORNER(at), "r"(target), "r"(landed.address), "h"(ranks) : "memory");
   }
+  // As `::warm`, for a box.
+  DEVICE void warm(Corner at) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(this), CORNER(at));
+  }
   DEVICE void store(Corner at, u32 source) const {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                  "cp.async.bulk.commit_group;" ::"l"(this), CORNER(at), "r"(source) : "memory");

@@ -34,15 +34,23 @@ template <class T, int Extent, int Depth, bool KMajor, int Sharers, int Halves =
   int sharer;
   u16 sharer_ranks;
 
+  DEVICE Corner corner(int k, int panel) const {
+    return {(KMajor ? k : row) + panel * kLine, (KMajor ? row : k) + sharer * kShare, inner, outer};
+  }
+
+  DEVICE void warm(int k) const {
+#pragma unroll
+    for (int box = 0; box < kPanels * Halves; ++box) maps[box % Halves]->warm(corner(k, box / Halves));
+  }
+
   DEVICE void load(int k, u32 tile, Barrier landed) const {
 #pragma unroll
     for (int box = 0; box < kPanels * Halves; ++box) {
       int panel = box / Halves, half = box % Halves;
       const TensorMap& map = *maps[half];
-      Corner corner{(KMajor ? k : row) + panel * kLine, (KMajor ? row : k) + sharer * kShare, inner, outer};
       u32 target = tile + panel * kPanelBytes + (half * Sharers + sharer) * kShare * 128;
-      if constexpr (Sharers == 1) map.load(corner, target, landed);
-      else map.multicast(corner, target, landed, sharer_ranks);
+      if constexpr (Sharers == 1) map.load(corner(k, panel), target, landed);
+      else map.multicast(corner(k, panel), target, landed, sharer_ranks);
     }
   }
 

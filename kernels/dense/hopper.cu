@@ -50,6 +50,8 @@ struct Shape {
   int rows, cols, last_k_block;
   int loaded_bytes;  // into each stage: less than it holds if an operand has fewer rows than its tile
   int a_outer_step, a_inner_step, b_outer_step, b_inner_step;  // 0 along a broadcast batch axis, else 1
+  int warm_terms;  // so much of a block's first tile of the weight is fetched into L2 while the previous grid still runs
+  int weight_is_a;
 };
 
 // One block's share of a unit.
@@ -80,11 +82,16 @@ DEVICE void produce(const TensorMap& map_a, const TensorMap& map_b, const Tensor
     TileB b{{&map_b}, tile.col, unit.inner * shape.b_inner_step, unit.outer * shape.b_outer_step, row_rank, same_cols};
     if constexpr (GATED) b.maps[GATED] = &map_up;
     if (index == first) {
+#pragma unroll 1
+      for (int k = tile.k_begin; k < tile.k_end && k - tile.k_begin < shape.warm_terms; k += TILE_K)
+        shape.weight_is_a ? a.warm(k) : b.warm(k);
       wait_for_previous_grid();
-      let_next_grid_start();  // its blocks can set up beside ours, and then wait for us in turn
+      if (!shape.warm_terms) let_next_grid_start();  // its blocks can set up beside ours, and then wait for us in turn
     }
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
+      // Any sooner, and its prefetches would hold up our loads.
+      if (index + gridDim.x / kClusterSize >= schedule.units && tile.k_end - k <= STAGES * TILE_K) let_next_grid_start();
       Barrier landed = ring.acquire(shape.loaded_bytes);
       u32 stage = stages + ring.stage * kStageBytes;
       a.load(k, stage, landed);
@@ -180,14 +187,9 @@ DEVICE void finish(float* values, const SUM* sums, const Strip& strip, const Sid
   if constexpr (GATED)
     scale_and_add<CHUNK_COLS>(up, sums + kOutCols / 2, strip, alpha, side.a_scales, side.up_scales, side.up_bias, 0.f,
                               side.residual);
-  float shrink = sizeof(OUT) == 1 ? 1.f / *side.out_scale : 1.f;
 #pragma unroll
-  for (int i = 0; i < CHUNK_COLS / 2; ++i) {
-    values[i] = activate<Activation::ACTIVATION>(values[i]);
-    if constexpr (GATED) values[i] *= up[i];
-    // 0 * infinity is NaN, which survives the saturation.
-    if constexpr (sizeof(OUT) == 1) values[i] = fmaf(values[i], shrink, 0.f * values[i]);
-  }
+  for (int i = 0; i < CHUNK_COLS / 2; ++i)
+    values[i] = for_output<OUT>(activate<Activation::ACTIVATION>(values[i]) * (GATED ? up[i] : 1.f), side.out_scale);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, PER_SM)
@@ -215,6 +217,7 @@ hopper_gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ Ten
     if (OUT_BY_TMA) map_out.prefetch_self();
   }
   __syncthreads();
+  if (CLUSTER_K > 1 && threadIdx.x == 0) cluster_sum.expect();
   if constexpr (kSharers > 1) cluster_sync();
 
   if (warp >= kConsumerWarps) {

@@ -1,7 +1,7 @@
 // Where a weight's scales and zero points are. A block has BLOCK_ROWS rows and GROUP terms; 0 is the whole axis.
 #pragma once
 #include "codes.cuh"
-#include "warm.cuh"
+#include "sync.cuh"
 
 // As loaded. It becomes a Group only when it is needed, so that nothing waits for the load.
 struct StoredGroup {

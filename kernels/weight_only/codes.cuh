@@ -67,14 +67,18 @@ struct Codes {
   }
 };
 
-// Which two of every eight codes to take, and the constants that follow from it.
+// Which two of every eight codes to take, and the constants that follow from it. `index` is 0 to 3, and names the codes
+// 2 * index and the next. If `apart`, those of each four pair up as 0 with 2, and 1 with 3, which needs fewer permutes.
 struct Pair {
+  bool in_place;
   u32 later, selector, masks[2], factors[2];  // the last two for even and odd octets
 
-  DEVICE Pair(int index) : later(index / 2), selector((kSame<CODE, e4m3> ? 0x1010 : 0x1100) + 0x2222 * (BITS == 8 ? index : index % 2)) {
+  DEVICE Pair(int index, bool apart = false) : in_place(apart && index % 2 == 0), later(index / 2) {
+    int word = BITS == 8 ? 4 * later : 0;
+    selector = apart ? 0x2200 + 0x1111 * (word + index % 2) : (kSame<CODE, e4m3> ? 0x1010 : 0x1100) + 0x1111 * (word + index % 2 * 2);
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      int shift = BITS == 3 ? 3 * later * !odd : (2 * odd + later) * BITS % 8;
+      int shift = BITS != 3 ? (2 * odd + later) * BITS % 8 : odd ? 5 : 3 * later;
       masks[odd] = ((1 << BITS) - 1) * 0x10001 << shift;
       factors[odd] = pair_of_powers((kBf16 ? 133 : 0) + kShrink - shift);
     }
@@ -85,14 +89,16 @@ struct Pair {
 // Otherwise they are exact, and their sums still lack `group.scale`. `octet` must be known at compile time.
 template <bool Scaled> DEVICE u32 decode(const Codes& codes, int octet, const Pair& pair, const Group& group) {
   const u32* words = codes.words;
-  u32 word = words[octet * BITS / 4], bytes;
+  u32 word = words[octet * BITS / 4], next = BITS == 8 ? words[(2 * octet + 1) % BITS] : 0, bytes;
   int odd = BITS == 2 ? octet % 2 : BITS == 3 && octet == 3;
   if constexpr (BITS == 3) {
-    // The last eight codes lie in the two bits that the others leave of each byte.
-    u32 gathered = (pair.later ? words[1] : words[0]) >> 6 & 0x03030303 | words[2] >> 4 + pair.later & 0x04040404;
-    word = odd ? gathered : words[octet % 3];
+    // The last eight codes lie in the two bits that the others leave of each byte. This gathers them in its top three.
+    u32 low = (pair.later ? words[1] : words[0]) >> 1, high = words[2] * (2 - pair.later);
+    asm("lop3.b32 %0, %0, %1, 0x80808080, 0xd8;" : "+r"(low) : "r"(high));  // each byte's top bit from `high`
+    word = odd ? low : words[octet % 3];
   }
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(word), "r"(BITS == 8 ? words[(2 * octet + 1) % BITS] : 0), "r"(pair.selector));
+  if (pair.in_place) bytes = BITS == 8 && pair.later ? next : word;
+  else asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(word), "r"(next), "r"(pair.selector));
 
   if constexpr (kInteger) {
     // Masked where it lies, a code is a bf16 subnormal, or the low bits of 1024 in fp16. Both are linear in it.

@@ -15,8 +15,8 @@ constexpr bool kScaled = GROUP % 128 != 0;
 // Shared memory: each warp's stages, then their barriers, then the partial sums. A stage is boxes side by side.
 constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
 constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
-constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 8;
-using Partials = float[MOST_ROWS / kTileRows][WARPS][TOKENS][16 * STRIPS];
+constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 16;
+using Partials = float[WARPS][MOST_ROWS / kTileRows][TOKENS][16 * STRIPS];
 static_assert(kPartialsAt + sizeof(Partials) == SHARED_BYTES, "the host laid shared memory out otherwise");
 
 struct Operands {
@@ -47,26 +47,17 @@ struct Share {
   }
 };
 
-// Warps take a tile's steps in turn, so that together they read whole rows, which DRAM serves best.
 struct Cursor {
   int tile, step;
 
-  DEVICE void advance(const Shape& shape, int steps = WARPS) {
-#pragma unroll 1
-    for (step += steps; step >= shape.steps; step -= shape.steps) ++tile;
+  DEVICE void advance(const Shape& shape) {
+    if (++step == shape.steps) step = 0, ++tile;
   }
   DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
     return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.inner * shape.inner_step,
             share.outer * shape.outer_step};
   }
 };
-
-// One lane of the warp, chosen so that the compiler knows it is just one.
-DEVICE bool is_elected() {
-  u32 elected;
-  asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
-  return elected;
-}
 
 // Which of eight rows a lane takes. With its bits reversed, neighbouring lanes read different banks.
 DEVICE int own_row() { return __brev(lane_index() / 4) >> 29; }
@@ -134,6 +125,18 @@ struct Inputs {
     }
   }
 
+  // With x's terms paired as the integers are.
+  DEVICE Inputs paired() const {
+    Inputs made = *this;
+#pragma unroll
+    for (int i = 0; kInteger && i < 4 * kPasses; ++i) {
+      const uint4& from = x[i / 4][i % 4];
+      made.x[i / 4][i % 4] = {__byte_perm(from.x, from.y, 0x5410), __byte_perm(from.x, from.y, 0x7632),
+                              __byte_perm(from.z, from.w, 0x5410), __byte_perm(from.z, from.w, 0x7632)};
+    }
+    return made;
+  }
+
   // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
   DEVICE Group group(int eight_rows, int quarter) const {
     if constexpr (kScaled) return groups[eight_rows][quarter].ready();
@@ -157,7 +160,7 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
       for (int pair = 0; pair < 16; pair += 2) {
         u32 a[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = decode<kScaled>(codes[i % 2], pair / 4, pair % 4 + i / 2, groups[i % 2]);
+        for (int i = 0; i < 4; ++i) a[i] = decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const uint4& x = inputs.x[pass][pair / 4];
@@ -188,9 +191,8 @@ template <class T> DEVICE float addend(const Matrices<const T>& values, const Sh
   return values.data ? to_float(*values.at(at.outer, at.inner, token, row)) : 0.f;
 }
 
-template <class T> DEVICE void store(T* target, float value, const float* out_scale) {
-  // 0 * infinity is NaN, which survives the saturation.
-  if constexpr (sizeof(T) == 1) *target = {u8(pack<T>(value / *out_scale + 0.f * value, 0.f))};
+template <class T> DEVICE void store(T* target, float value) {
+  if constexpr (sizeof(T) == 1) *target = {u8(pack<T>(value, 0.f))};
   else *target = from_float<T>(value);
 }
 
@@ -202,15 +204,14 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
     if (token >= shape.m) break;
     float totals[kHalves] = {};
 #pragma unroll
-    for (int turn = 0; turn < WARPS; ++turn) {
-      if (turn >= shape.steps) break;
+    for (int warp = 0; warp < WARPS; ++warp) {
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) totals[half] += partials[tile][turn][token][half * kTileRows + i / TOKENS % kTileRows];
+      for (int half = 0; half < kHalves; ++half) totals[half] += partials[warp][tile][token][half * kTileRows + i / TOKENS % kTileRows];
     }
     float value = alpha * totals[0] + addend(in.bias, share, token, row) + beta * addend(in.residual, share, token, row);
     value = activate<Activation::ACTIVATION>(value);
     if constexpr (GATED) value *= alpha * totals[GATED] + addend(in.up_bias, share, token, row);
-    store(in.out.at(share.outer, share.inner, token, row), value, in.out_scale);
+    store(in.out.at(share.outer, share.inner, token, row), for_output<OUT>(value, in.out_scale));
   }
 }
 
@@ -233,10 +234,10 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
             const __grid_constant__ Operands in, const Shape shape, float alpha, float beta) {
   extern __shared__ __align__(1024) u8 shared[];
   Share share(shape);
-  int warp = warp_index(), count = ceil_div(ceil_div(share.rows, kTileRows) * shape.steps - warp, WARPS);
-  Cursor next{};
-  next.advance(shape, warp);
-  Cursor fetched = next;
+  int warp = warp_index(), steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
+  u32 first = warp * run;
+  int count = min(run, steps - int(first));
+  Cursor next{int(first / shape.steps), int(first % shape.steps)}, fetched = next;
   const u8* ring = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
   auto landed = [&](int slot) { return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)}; };
@@ -261,9 +262,10 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
 #pragma unroll 1
     for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) {
 #pragma unroll
-      for (int box = 0; box < kHalves * kBoxes; ++box) warm(map_of(box), at.corner(shape, share, box % kBoxes));
+      for (int box = 0; box < kHalves * kBoxes; ++box) map_of(box).warm(at.corner(shape, share, box % kBoxes));
     }
   }
+  for (int i = lane_index(); i < sizeof(Partials) / WARPS / 16; i += 32) reinterpret_cast<float4*>(partials[warp])[i] = {};
   __syncwarp();
   Sources sources(in, shape, share);
   warm_side_inputs(in, sources, shape, share);
@@ -278,8 +280,8 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
 #pragma unroll 1
   for (int left = count, slot = 0, phase = 0; left > 0; --left) {
     if (left < STAGES) let_next_grid_start();  // any sooner, and its prefetches would hold up our loads
-    Inputs inputs = coming;
-    Cursor at = next;
+    Inputs inputs = coming.paired();
+    int tile = next.tile;
     next.advance(shape);
     if (left > 1) coming.load(sources, shape, next);
     landed(slot).wait(phase);
@@ -289,7 +291,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     __syncwarp();
     if (left > STAGES) fetch(slot);
     if (++slot == STAGES) slot = 0, phase ^= 1;
-    if (left == 1 || next.tile != at.tile) hand_in(sums, partials[at.tile][at.step % WARPS]);
+    if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile]);
   }
   __syncthreads();
   finish(in, shape, share, partials, alpha, beta);

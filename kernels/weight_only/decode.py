@@ -1,7 +1,7 @@
 """The kernel for decoding, where x has a few rows and all the time goes into reading the weight.
 
 Each SM owns a share of the weight's rows, so no sum ever crosses blocks. The share is cut into tiles, and those into
-steps of 512 terms. The warps take steps in turn. Each streams its own by TMA, decodes them in registers and multiplies
+steps of 512 terms, of which each warp takes a run. It streams them by TMA, decodes them in registers and multiplies
 with `mma.sync`. With groups of 128 or more, the codes go in unscaled, and the result is as exact as fp32 sums are.
 
 block_n    the rows of a tile

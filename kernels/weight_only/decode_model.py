@@ -36,7 +36,7 @@ def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
     tiles = cdiv(cdiv(problem.n, config.block_n), waves * machine.sms // problem.batch)
     most_rows = cdiv(tiles * config.block_n, 64) * 64
     stage_bytes = config.block_n * halves * STEP * parse(problem.weight).bits // 8
-    shared_bytes = config.warps * (config.stages * (stage_bytes + 8) + 4 * most_rows * halves * tokens)
+    shared_bytes = config.warps * (config.stages * (stage_bytes + 16) + 4 * most_rows * halves * tokens)
     if shared_bytes > (room := machine.shared_bytes_per_block()):
         raise OutOfResources(f"it needs {shared_bytes:,} bytes of shared memory, and a block can have {room:,}")
     fits_twice = shared_bytes <= machine.shared_bytes_per_block(2) and config.warps <= (8 if tokens < 4 else 6)
@@ -46,35 +46,39 @@ def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
 
 class Coefficients(NamedTuple):
     # Clocks of one scheduler, for a step of 16 rows.
-    decoding: float = 150.0  # for each instruction that a pair of codes takes
-    product: float = 200.0  # for each two rows of x
-    step: float = 100.0  # once, whatever the rows
-    lone_warp: float = 0.3  # the share more, with no other warp to fill its stalls
-    latency_us: float = 0.6  # of a step's load
+    decoding: float = 62.0  # for each instruction that a pair of codes takes
+    product: float = 168.0  # for each two rows of x
+    step: float = 155.0  # once, whatever the rows
+    lone_warp: float = 0.639  # the share more, with no other warp to fill its stalls
+    latency_us: float = 0.515  # of a step's load
     # The rest.
-    gbs: float = 3000.0
-    crowding: float = 0.02  # the share more for each 64 KiB that an SM keeps loading
-    launch_us: float = 1.2
-    alone_us: float = 0.6  # more, if the next grid cannot set up beside this one
-    warp_us: float = 0.02
-    sharpness: float = 4.0
+    gbs: float = 3500.0
+    backlog: float = 0.0067  # memory is slower when an SM keeps much more than 64 KiB loading
+    squeezed: float = 0.0439  # the share more for each 128 rows at work, if shared memory leaves x and the scales no L1
+    launch_us: float = 1.61
+    alone_us: float = 0.457  # more, if the next grid cannot set up beside this one
+    warp_us: float = 0.00276
+    sharpness: float = 1.87
 
 
 FITTED = Coefficients()
 MHZ = 1750
+ROOMY_BYTES = 194 * 1024
 
 
 def microseconds(problem: Problem, machine: Machine, config: Config, c: Coefficients = FITTED) -> float:
     cut, strips = cut_of(problem, machine, config), config.block_n * (1 + problem.gated) / 16
     waves, run = cdiv(problem.batch * cut.blocks, machine.sms), cdiv(cut.tiles * cut.steps, config.warps)
     scaled = parse(problem.weight).block_cols % 128 > 0
-    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.5, scaled) + c.product * cdiv(problem.m, 2))
+    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.25, scaled) + c.product * cdiv(problem.m, 2))
     busy = waves * run * step * (cdiv(config.warps, 4) + c.lone_warp) / MHZ
     waiting = waves * run * c.latency_us / (config.stages - 0.5)
     loading = config.warps * min(run, config.stages) * cut.stage_bytes
-    memory = traffic(problem) * (1 + c.crowding * loading / 2**16) / (c.gbs * bandwidth_share(machine)) / 1e3
+    moved = traffic(problem) * (1 + c.backlog * (loading / 2**16) ** 2)
+    memory = moved / (c.gbs * bandwidth_share(machine)) / 1e3
     fixed = c.launch_us + c.alone_us * waves * (cut.per_sm == 1) + c.warp_us * config.warps
-    return soft_max(c.sharpness, busy, waiting, memory) + fixed
+    squeezed = (cut.per_sm * cut.shared_bytes > ROOMY_BYTES and run > config.stages) * config.warps * strips / 8
+    return soft_max(c.sharpness, busy, waiting, memory) * (1 + c.squeezed * squeezed) + fixed
 
 
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
@@ -83,15 +87,16 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> float:
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
     ours = [trial for trial in trials if trial.kernel == "cuda_decode"]
-    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, t.config, c), FITTED)
+    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, t.config, c), FITTED, 0.3)
 
 
 @lru_cache(maxsize=256)
 def space(problem: Problem, machine: Machine) -> Space:
-    times = {}
-    for config in Space(
-        block_n=[8, 16] if problem.gated else [16, 32], warps=[4, 8], stages=[2, 3, 4], prefetch=[4, 8]
-    ):
+    times, block_n = {}, [8, 16] if problem.gated else [16, 32]
+    for config in Space(block_n=block_n, warps=[4, 8], stages=[2, 3, 4], prefetch=2):
         with suppress(OutOfResources):
             times[config] = microseconds(problem, machine, config)
+    # The model knows nothing of prefetching, so the best few are tried with more of it.
+    leaders = sorted(times, key=times.__getitem__)[:2]
+    times |= {Config(config, prefetch=amount): times[config] for config in leaders for amount in (4, 8)}
     return Space.of(sorted(times, key=times.__getitem__))

@@ -74,11 +74,10 @@ DEVICE void produce(const TensorMap& map_x, const TensorMap& map_codes, const Te
     if (index == first) {
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end && k - tile.k_begin < shape.warm_terms; k += TILE_K) {
-        warm(map_codes, tile.codes_at(k, shape));
-        if (GATED) warm(map_up, tile.codes_at(k, shape));
+        map_codes.warm(tile.codes_at(k, shape));
+        if (GATED) map_up.warm(tile.codes_at(k, shape));
         // The rows of tiles take turns with x.
-        if (k / TILE_K % schedule.rows == tile.row / (SHARERS * kOutRows))
-          for (int term = k; term < k + TILE_K; term += 64) warm(map_x, {term, x.row + sharer * TileX::kShare, x.inner, x.outer});
+        if (k / TILE_K % schedule.rows == tile.row / (SHARERS * kOutRows)) x.warm(k);
       }
       wait_for_previous_grid();
     }
@@ -252,10 +251,8 @@ DEVICE void finish(float* values, const Sums& sums, int strip, int col, const St
   if constexpr (GATED)
     scale_and_add<CHUNK_COLS>(up, &sums[GATED][col / 2], place, alpha, scales[GATED], unscaled, side.up_bias, 0.f, side.residual);
 #pragma unroll
-  for (int i = 0; i < CHUNK_COLS / 2; ++i) {
-    values[i] = activate<Activation::ACTIVATION>(values[i]) * (GATED ? up[i] : 1.f);
-    if constexpr (sizeof(OUT) == 1) values[i] = fmaf(values[i], 1.f / *side.out_scale, 0.f * values[i]);  // keeps NaN
-  }
+  for (int i = 0; i < CHUNK_COLS / 2; ++i)
+    values[i] = for_output<OUT>(activate<Activation::ACTIVATION>(values[i]) * (GATED ? up[i] : 1.f), side.out_scale);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, PER_SM)
@@ -282,6 +279,7 @@ mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ Tens
     if (OUT_BY_TMA) map_out.prefetch_self();
   }
   __syncthreads();
+  if (CLUSTER_K > 1 && threadIdx.x == 0) cluster_sum.expect();
   if constexpr (SHARERS > 1) cluster_sync();
 
   if (warp >= kConsumerWarps) {

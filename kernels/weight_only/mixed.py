@@ -35,6 +35,8 @@ from .operands import (
     weight_only_kernel,
 )
 
+LONG_STREAM_BYTES = 32 << 20
+
 
 @weight_only_kernel(
     space, archs=(90,), needs="an sm_90 GPU", priority=30, declines=declines_narrow_groups, estimate=estimate
@@ -56,7 +58,9 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
 
     x, line = addressed(args.x), knobs.block_k * parse(problem.weight).bits // 8
     map_x, x_bytes = operand_map(x, True, knobs.block_m, knobs.block_k, knobs.cluster_n)
-    map_codes, map_up = code_maps(args, knobs.block_n, line)
+    # Longer bursts suit DRAM, but delay the first stage.
+    streaming = m <= 32 and n * args.weight.shape[-1] * (1 + problem.gated) > LONG_STREAM_BYTES
+    map_codes, map_up = code_maps(args, knobs.block_n, line, 256 if streaming else 128)
     map_out, output_macros = output_map(args.out.mT, block.chunk_cols)
     addend_members, addend_macros = addends(args, transposed=True)
 

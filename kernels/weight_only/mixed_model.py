@@ -4,6 +4,7 @@ As for the dense kernel, a call takes the longer of its main loop and its memory
 the main loop is 16 terms of K. The coefficients come from `fit`, on an H100.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,38 +20,43 @@ from .operands import decoding_steps, is_grouped
 
 class Coefficients(NamedTuple):
     # Clocks for each step of a strip of 64 rows.
-    decoding: float = 3.86  # for each instruction that a pair of codes takes
-    issue: float = 17.0
-    interference: float = 0.202  # for each row of x: the tensor cores take the registers' ports from the decoding
-    lone_warpgroup: float = 3.44  # the stalls that only another warpgroup can fill
+    decoding: float = 3.87  # for each instruction that a pair of codes takes
+    issue: float = 10.5
+    group: float = 38.5  # for each new scale and zero point
+    words: float = 10.3  # more for 3 bits, which are read word by word
+    interference: float = 0.215  # for each row of x: the tensor cores take the registers' ports from the decoding
+    lone_warpgroup: float = 1.85  # the stalls that only another warpgroup can fill
     # Clocks for each step of a block.
-    barrier: float = 20.6  # once a stage
-    l2_byte: float = 0.00623
-    latency: float = 1640.0  # of a load, hidden by the stages in flight
-    power: float = 0.000662  # a byte from L2 costs energy, and so clock speed
-    multicast: float = 2.91
+    barrier: float = 24.7  # once a stage
+    l2_byte: float = 0.00168
+    latency: float = 1540.0  # of a load, hidden by the stages in flight
+    power: float = 0.00152  # a byte from L2 costs energy, and so clock speed
+    multicast: float = 4.96
     # Clocks for each tile.
-    tile: float = 2680.0
-    output: float = 0.348  # an element
+    tile: float = 950.0
+    output: float = 0.146  # an element
     # The rest.
-    mhz: float = 2080.0
-    gbs: float = 2940.0
-    reread: float = 0.00287  # what a byte of x from L2 costs, against one from memory
-    short_burst: float = 8.65  # in bytes: memory is slower in short lines
-    crowding: float = 0.0354  # blocks that could share an SM may land on one while another stays empty
-    launch_us: float = 0.122
-    alone_us: float = 0.364  # more, if the next grid cannot set up beside this one
-    cluster_sum_us: float = 0.74
-    cluster_sum_us_per_kib: float = 0.00235
-    overlap: float = 3.39  # how nearly the slowest unit hides the others, within a step
-    sharpness: float = 3.71  # and the same for the main loop and memory
+    mhz: float = 1950.0
+    gbs: float = 3050.0
+    reread: float = 0.0173  # what a byte of x from L2 costs, against one from memory
+    short_burst: float = 7.28  # in bytes: memory is slower in short lines
+    backlog: float = 0.0117  # and slower when an SM keeps much more than 64 KiB loading
+    crowding: float = 0.113  # blocks that could share an SM may land on one while another stays empty
+    cluster_crowding: float = 0.00312  # more so in large clusters
+    launch_us: float = 0.13
+    alone_us: float = 0.66  # more, if the next grid cannot set up beside this one
+    cluster_sum_us: float = 1.1
+    cluster_sum_us_per_kib: float = 0.017
+    overlap: float = 3.19  # how nearly the slowest unit hides the others, within a step
+    sharpness: float = 3.66  # and the same for the main loop and memory
 
 
 FITTED = Coefficients()
 
 
 def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
-    (m, n, k), bits = problem.mnk, parse(problem.weight).bits
+    (m, n, k), form = problem.mnk, parse(problem.weight)
+    bits = form.bits
     block_m, block_n, block_k, stages, warpgroups, cluster_n, cluster_k, _ = knobs
     per_sm, own = plan_block(problem, knobs).per_sm, strips(problem, knobs)
     tiles_m, tiles_n, count = cdiv(m, block_m), cdiv(n, block_n * cluster_n), own * warpgroups
@@ -60,6 +66,8 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
 
     scaled = is_grouped(problem) and not promoted(problem, knobs)
     issue = c.issue + c.decoding * decoding_steps(problem, 1, scaled) + c.interference * block_m
+    span = math.gcd(form.block_cols, block_k)
+    issue += c.group * is_grouped(problem) * (1 + form.asym) * 16 / span + c.words * (bits == 3)
     loaded = 32 * min(block_m, m) / cluster_n + count * 128 * bits
     alone = own * (issue + c.lone_warpgroup) + c.barrier * 16 / block_k
     units = (
@@ -71,11 +79,12 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     )
     step = soft_max(c.overlap, *units) + c.power * loaded + c.multicast * (cluster_n > 1)
     busy = waves * (steps * step + (c.tile + c.output * block_m * block_n) / together) / c.mhz
-    busy *= 1 + c.crowding * (per_sm > 1) / waves
+    busy *= 1 + (per_sm > waves) * (c.crowding + c.cluster_crowding * (cluster_k > 3)) / waves
 
     reread = problem.batch * 2 * m * k * (tiles_n - 1) + (tiles_m - 1) * problem.batch * n * k * bits / 8
     moved = traffic(problem) * (1 + c.short_burst * 8 / (block_k * bits)) + c.reread * reread
-    memory = moved / (c.gbs * bandwidth_share(machine)) / 1e3
+    loading = together * min(stages * block_k, 16 * steps) * count * 8 * bits
+    memory = (1 + c.backlog * (loading / 2**16) ** 2) * moved / (c.gbs * bandwidth_share(machine)) / 1e3
     fixed = c.launch_us + c.alone_us * (per_sm <= waves)
     if cluster_k > 1:
         fixed += waves / together * (c.cluster_sum_us + c.cluster_sum_us_per_kib * count * block_m / 4)
@@ -88,4 +97,4 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> float:
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
     ours = [trial for trial in trials if trial.kernel == "cuda_mixed"]
-    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, Knobs.of(t.config), c), FITTED)
+    return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, Knobs.of(t.config), c), FITTED, 0.3)

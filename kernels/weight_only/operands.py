@@ -21,7 +21,6 @@ from ..common.tma import addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
 
 WEIGHTS = (*INTEGERS, "e4m3", "e5m2")
-WIDE = [128]
 GATHERED = 1024  # terms, by one program
 
 weight_only_kernel = partial(
@@ -58,7 +57,7 @@ def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
     form = parse(problem.weight)
     if not form.is_integer:
         return 2 + 3 * (scaled or problem.x == "bf16") + 2 * scaled
-    return 2 + {2: permutes / 2, 3: permutes + 0.75, 4: permutes, 8: 1}[form.bits] + scaled
+    return 2 + {2: permutes / 2, 3: permutes + 0.75 * permutes**0.5, 4: permutes, 8: permutes**0.5}[form.bits] + scaled
 
 
 def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
@@ -135,14 +134,15 @@ def group_members(args: LinearArgs) -> list[Any]:
     return members(*tensors)
 
 
-def code_maps(args: LinearArgs, rows: int, line_bytes: int) -> tuple[TensorMap, TensorMap | None]:
+def code_maps(
+    args: LinearArgs, rows: int, line_bytes: int, fetched_bytes: int = 128
+) -> tuple[TensorMap, TensorMap | None]:
     """Of the weight and the up projection, once they are `aligned`."""
     views = [addressed(each) for each in (args.weight, args.up) if each is not None]
     if views[0].shape != views[-1].shape:
         raise Refusal("gate and up are broadcast along different batch axes")
-    maps = [
-        TensorMap(view, (1, 1, rows, line_bytes), line_bytes * (line_bytes in (32, 64, 128)), WIDE[0]) for view in views
-    ]
+    swizzle = line_bytes * (line_bytes in (32, 64, 128))
+    maps = [TensorMap(view, (1, 1, rows, line_bytes), swizzle, fetched_bytes) for view in views]
     return maps[0], None if args.up is None else maps[1]
 
 

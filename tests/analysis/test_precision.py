@@ -161,7 +161,7 @@ def test_an_emulation_that_cannot_be_captured_is_still_timed(monkeypatch):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(timing, "captured", refuse)
-    row = wb.precision("gaussian", "gaussian", ["int4/g128"], m=256, n=4096, k=4096).frame().iloc[0]
+    row = wb.precision("gaussian", "gaussian", ["mxfp4"], m=256, n=4096, k=4096).frame().iloc[0]
     assert row.timing.startswith("no graph")
     assert row.time_us > 0
 

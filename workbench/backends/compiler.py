@@ -118,7 +118,7 @@ def _outline(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_outline(member) for member in value]
     if isinstance(value, TensorMap):
-        return _outline(value.tensor), value.box, value.swizzle
+        return _outline(value.tensor), value.box, value.swizzle, value.fetched_bytes
     if isinstance(value, torch.Tensor):
         return str(value.dtype), tuple(value.shape), value.stride()
     return None if isinstance(value, Machine | Problem) else value
