@@ -41,7 +41,9 @@ struct Blocks {
     return found;
   }
 
-  DEVICE StoredGroup load(int row, int term) const { return {*find(scales, row, term), ZEROS ? *find(zeros, row, term) : u8(0)}; }
+  DEVICE StoredGroup load(int row, int term) const {
+    return {*find(scales, row, term), ZEROS ? *find(zeros, row, term) : u8(0)};
+  }
 
   DEVICE void warm(int row, int term) const {
     ::warm(find(scales, row, term));

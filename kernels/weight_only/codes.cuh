@@ -18,7 +18,9 @@ constexpr bool kTwoPartScale = kInteger && !kSame<SCALE, ELEMENT>;
 constexpr int kShrink = !kInteger ? 0 : kBf16 ? -6 : kTwoPartScale ? 2 - BITS : 0;
 constexpr float kRegrow = 1 << -kShrink;
 
-constexpr DEVICE u32 pair_of_powers(int exponent) { return (kBf16 ? 127 + exponent << 7 : 15 + exponent << 10) * 0x10001u; }
+constexpr DEVICE u32 pair_of_powers(int exponent) {
+  return (kBf16 ? 127 + exponent << 7 : 15 + exponent << 10) * 0x10001u;
+}
 
 DEVICE u32 fma_pair(u32 a, u32 b, u32 c = kSigns) {
   if constexpr (kBf16) asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
@@ -75,7 +77,8 @@ struct Pair {
 
   DEVICE Pair(int index, bool apart = false) : in_place(apart && index % 2 == 0), later(index / 2) {
     int word = BITS == 8 ? 4 * later : 0;
-    selector = apart ? 0x2200 + 0x1111 * (word + index % 2) : (kSame<CODE, e4m3> ? 0x1010 : 0x1100) + 0x1111 * (word + index % 2 * 2);
+    selector = apart ? 0x2200 + 0x1111 * (word + index % 2)
+                     : (kSame<CODE, e4m3> ? 0x1010 : 0x1100) + 0x1111 * (word + index % 2 * 2);
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       int shift = BITS != 3 ? (2 * odd + later) * BITS % 8 : odd ? 5 : 3 * later;

@@ -64,7 +64,8 @@ DEVICE int own_row() { return __brev(lane_index() / 4) >> 29; }
 
 DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(type)                                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                                       \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                               \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kBf16) MMA("bf16");
@@ -96,7 +97,8 @@ struct Sources {
 
   DEVICE Codes read_codes(const u8* stage, int eight_rows, int quarter) const {
     int first = quarter * 16 * BITS, row = 8 * eight_rows;
-    const u8* lines = stage + (row / kTileRows * kBoxes + first / kLineBytes) * kBoxBytes + row % kTileRows * kLineBytes;
+    const u8* lines =
+        stage + (row / kTileRows * kBoxes + first / kLineBytes) * kBoxBytes + row % kTileRows * kLineBytes;
     return Codes::read(lines, BITS == 3 ? codes + first % kLineBytes : codes ^ first % kLineBytes);
   }
 };
@@ -160,7 +162,8 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
       for (int pair = 0; pair < 16; pair += 2) {
         u32 a[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
+        for (int i = 0; i < 4; ++i)
+          a[i] = decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const uint4& x = inputs.x[pass][pair / 4];
@@ -169,7 +172,8 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
       }
 #pragma unroll
       for (int i = 0; i < 4 * kPasses; ++i)
-        if (from.term == quarter * (kScaled ? 32 : 128)) sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * (kScaled ? 1.f : groups[i / 2 % 2].scale);
+        if (from.term == quarter * (kScaled ? 32 : 128))
+          sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * (kScaled ? 1.f : groups[i / 2 % 2].scale);
     }
   }
 }
@@ -197,7 +201,8 @@ template <class T> DEVICE void store(T* target, float value) {
 }
 
 // Adds the warps' sums in a fixed order, and runs the epilogue.
-DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, const Partials& partials, float alpha, float beta) {
+DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, const Partials& partials,
+                   float alpha, float beta) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < share.rows * TOKENS; i += 32 * WARPS) {
     int token = i % TOKENS, tile = i / TOKENS / kTileRows, row = share.row + i / TOKENS;
@@ -206,9 +211,11 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) {
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) totals[half] += partials[warp][tile][token][half * kTileRows + i / TOKENS % kTileRows];
+      for (int half = 0; half < kHalves; ++half)
+        totals[half] += partials[warp][tile][token][half * kTileRows + i / TOKENS % kTileRows];
     }
-    float value = alpha * totals[0] + addend(in.bias, share, token, row) + beta * addend(in.residual, share, token, row);
+    float value = alpha * totals[0] + addend(in.bias, share, token, row) +
+                  beta * addend(in.residual, share, token, row);
     value = activate<Activation::ACTIVATION>(value);
     if constexpr (GATED) value *= alpha * totals[GATED] + addend(in.up_bias, share, token, row);
     store(in.out.at(share.outer, share.inner, token, row), for_output<OUT>(value, in.out_scale));
@@ -240,7 +247,9 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   Cursor next{int(first / shape.steps), int(first % shape.steps)}, fetched = next;
   const u8* ring = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
-  auto landed = [&](int slot) { return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)}; };
+  auto landed = [&](int slot) {
+    return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)};
+  };
   auto map_of = [&](int box) -> const TensorMap& { return box < kBoxes ? map_codes : map_up; };
   auto fetch = [&](int slot) {
     if (is_elected()) {
@@ -265,7 +274,8 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
       for (int box = 0; box < kHalves * kBoxes; ++box) map_of(box).warm(at.corner(shape, share, box % kBoxes));
     }
   }
-  for (int i = lane_index(); i < sizeof(Partials) / WARPS / 16; i += 32) reinterpret_cast<float4*>(partials[warp])[i] = {};
+  for (int i = lane_index(); i < sizeof(Partials) / WARPS / 16; i += 32)
+    reinterpret_cast<float4*>(partials[warp])[i] = {};
   __syncwarp();
   Sources sources(in, shape, share);
   warm_side_inputs(in, sources, shape, share);

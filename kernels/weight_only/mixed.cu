@@ -178,8 +178,8 @@ DEVICE void promote(Sums& sums, Sums& part, const float (&scales)[2 * STRIPS]) {
 
 // While the tensor cores work on one BATCH of terms, the next is decoded into other registers. If PROMOTED, which
 // pays when a thread has fewer sums than weights, the sums are scaled instead of the weights.
-DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, const Shape& shape, const Tile& tile, Ring& ring,
-                     const u8* shared) {
+DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, const Shape& shape, const Tile& tile,
+                     Ring& ring, const u8* shared) {
   Sums part = {};
   Sums& target = PROMOTED ? part : sums;
   float part_scales[2 * STRIPS] = {};
@@ -205,7 +205,8 @@ DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, cons
         for (int i = 0; i < 2 * STRIPS; ++i) {
 #pragma unroll
           for (int octet = 0; octet < 4; ++octet)
-            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] = decode<kScaled>(codes[i], octet, reader.pair, feed.now[i]);
+            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] =
+                decode<kScaled>(codes[i], octet, reader.pair, feed.now[i]);
         }
         if (start + term + 32 < TILE_K) read(start + term + 32);
       }
@@ -247,9 +248,11 @@ DEVICE void finish(float* values, const Sums& sums, int strip, int col, const St
                    const SideInputs& side, float alpha, float beta) {
   Scales<Scaling::none, true> unscaled{};
   float up[CHUNK_COLS / 2];
-  scale_and_add<CHUNK_COLS>(values, &sums[strip][col / 2], place, alpha, scales[strip], unscaled, side.bias, beta, side.residual);
+  scale_and_add<CHUNK_COLS>(values, &sums[strip][col / 2], place, alpha, scales[strip], unscaled, side.bias,
+                            beta, side.residual);
   if constexpr (GATED)
-    scale_and_add<CHUNK_COLS>(up, &sums[GATED][col / 2], place, alpha, scales[GATED], unscaled, side.up_bias, 0.f, side.residual);
+    scale_and_add<CHUNK_COLS>(up, &sums[GATED][col / 2], place, alpha, scales[GATED], unscaled, side.up_bias,
+                              0.f, side.residual);
 #pragma unroll
   for (int i = 0; i < CHUNK_COLS / 2; ++i)
     values[i] = for_output<OUT>(activate<Activation::ACTIVATION>(values[i]) * (GATED ? up[i] : 1.f), side.out_scale);
@@ -261,7 +264,8 @@ __cluster_dims__(kClusterSize, 1, 1)
 #endif
 mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ TensorMap map_codes,
            const __grid_constant__ TensorMap map_up, const __grid_constant__ TensorMap map_out, const Matrices<OUT> out,
-           const __grid_constant__ SideInputs side, const Shape shape, const Schedule schedule, float alpha, float beta) {
+           const __grid_constant__ SideInputs side, const Shape shape, const Schedule schedule,
+           float alpha, float beta) {
   extern __shared__ __align__(1024) u8 shared[];
   u32 stages = __cvta_generic_to_shared(shared);
   int warp = warp_index(), rank = blockIdx.x % kClusterSize;

@@ -1,5 +1,7 @@
 """Every GPU kernel compiles for its chips, into the instructions that it is meant to use. Needs no GPU."""
 
+import re
+
 import pytest
 
 import workbench as wb
@@ -11,9 +13,11 @@ from workbench.measure.catalog import catalog
 from workbench.tuning.session import current_choice
 
 from .test_hopper import CONFIGS
+from .test_weight_only_contract import MIXED_CONFIGS
 
 HOPPER = chip_machine("sm_90")
-OURS = [each for each in catalog().values() if not each.peer and "linear" in each.ops and 90 in each.archs]
+PRODUCTS = [each for each in catalog().values() if not each.peer and "linear" in each.ops and 90 in each.archs]
+OURS, WEIGHT_ONLY = ([each for each in PRODUCTS if each.any_integers == mixed] for mixed in (False, True))
 RAGGED = {"m": 130, "n": 77, "k": 4099, "bias": True, "residual": True, "activation": "gelu_tanh"}
 
 
@@ -110,3 +114,64 @@ def test_the_quantizers_compile(kernel, chip):
 def test_a_tile_that_would_cross_a_scale_is_refused(kernel, config, message):
     with pytest.raises(ValueError, match=message):
         wb.resources(wb.Problem(256, 256, 640, "e4m3/g128", "e4m3/128x128"), kernel, config)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arch"),
+    [(kernel, arch) for kernel in WEIGHT_ONLY for arch in (80, 89, 90, 120) if arch in kernel.archs],
+    ids=str,
+)
+def test_a_weight_only_default_fits_each_chip_without_spilling(kernel, arch):
+    problem = wb.Problem(2, 4096, 4096, "bf16", "int4/g128")
+    assert wb.resources(problem, kernel, chip=f"sm_{arch}").spill_bytes == 0
+
+
+@pytest.mark.parametrize("kernel", WEIGHT_ONLY, ids=str)
+@pytest.mark.parametrize(
+    "formats",
+    [("bf16", "int2/g32/asym"), ("fp16", "int3/g128"), ("fp16", "int8/row/asym"), ("bf16", "e4m3/128x128")],
+    ids=str,
+)
+def test_every_width_compiles_with_a_gate_fp8_output_and_odd_sizes(kernel, formats):
+    problem = wb.Problem(
+        3, 77, 4099, *formats, op="gated_linear", activation="gelu", bias=True, out="e4m3", layout="tn"
+    )
+    assert compile_all(problem, kernel, HOPPER)
+
+
+@pytest.mark.parametrize("m", [16, 64, 4096])
+def test_the_mixed_kernel_feeds_wgmma_from_registers_without_draining_it(m):
+    """When ptxas cannot prove an overlap safe, it waits after every wgmma, and says nothing."""
+    (made,) = compile_all(wb.Problem(m, 4096, 4096, "bf16", "int4/g128"), catalog()["cuda_mixed"], HOPPER)
+    sass = binary.dump(made.code, "-sass")
+    products = re.findall(r"HGMMA\S+ R\d+, (\w+)", sass)
+    assert products
+    assert all(operand.startswith("R") for operand in products)
+    assert sass.count("WARPGROUP.DEPBAR") < len(products)
+    assert made.spill_bytes == 0
+
+
+@pytest.mark.parametrize("config", MIXED_CONFIGS, ids=lambda config: "-".join(map(str, config.values())))
+def test_a_mixed_block_has_the_registers_that_it_hands_over(config):
+    problem = wb.Problem(600, 8392, 704, "bf16", "int4/g32/asym")
+    (launch,) = launches_of(problem, current_choice(problem, HOPPER, "cuda_mixed", Config(config)), HOPPER)
+    made, macros = compiler.compiled(launch, HOPPER), launch.constants
+    wanted = macros["PRODUCER_REGISTERS"] + macros["CONSUMERS"] * macros["CONSUMER_REGISTERS"]
+    assert made.registers * made.threads >= 128 * wanted
+
+
+@pytest.mark.parametrize(
+    ("kernel", "weight", "config", "message"),
+    [
+        ("cuda_mixed", "int3/g128", {"block_k": 64}, "block_k is 64; it must be one of 128, 256"),
+        ("cuda_mixed", "int4/g128", {"block_n": 96, "warpgroups": 1}, "block_n is 96; it must be one of 64, 128"),
+        ("cuda_mixed", "int4/g128", {"block_m": 256, "block_n": 256}, "do not fit on an SM"),
+        ("cuda_mixed", "int4/g16", None, "scales of int4/g16 change within 32 terms"),
+        ("cuda_decode", "int8/row", {"warps": 16, "stages": 4}, "bytes of shared memory"),
+        ("triton_mixed", "int4/g128", {"block_k": 16}, "block_k is 16; it must be one of 32"),
+        ("dequantize_first", "bf16", None, "unquantized x by a quantized weight, not bf16 by bf16"),
+    ],
+)
+def test_a_bad_weight_only_configuration_is_refused_with_its_reason(kernel, weight, config, message):
+    with pytest.raises(ValueError, match=message):
+        wb.resources(wb.Problem(2, 4096, 4096, "bf16", weight), kernel, config)

@@ -9,7 +9,7 @@ import workbench as wb
 from tests.support.trials import H100, made_up
 from workbench.core.machine import chip_machine
 from workbench.measure.bench import launches_of
-from workbench.measure.recordings import FOLDER
+from workbench.measure.recordings import FOLDER, read
 from workbench.measure.runner import describe
 from workbench.measure.store import user_store
 from workbench.tuning import benchmark, choice
@@ -93,6 +93,23 @@ def test_each_chip_gets_one_of_our_kernels(chip, element, kernel):
     assert chosen(wb.Problem(300, 300, 300, element), chip_machine(chip)).kernel == kernel
 
 
+@pytest.mark.parametrize(
+    ("chip", "m", "formats", "kernel"),
+    [
+        ("sm_90", 1, ("fp16", "int3/g64/asym"), "cuda_decode"),
+        ("sm_90", 5, ("bf16", "e4m3/row"), "cuda_mixed"),
+        ("sm_90", 5000, ("bf16", "int2/g32"), "cuda_mixed"),
+        ("sm_90", 1, ("bf16", "int4/g16"), "triton_mixed"),
+        ("sm_80", 1, ("bf16", "int4/g128"), "triton_mixed"),
+        ("sm_80", 5000, ("bf16", "int4/g128"), "dequantize_first"),
+        ("sm_80", 1, ("bf16", "e4m3/row"), "pytorch"),
+        ("sm_75", 1, ("fp16", "int4/g128"), "pytorch"),
+    ],
+)
+def test_the_weight_only_kernel_follows_m_and_the_chip(chip, m, formats, kernel):
+    assert chosen(wb.Problem(m, 8192, 8192, *formats), chip_machine(chip)).kernel == kernel
+
+
 def test_no_int32_kernel_gets_a_sum_that_could_overflow():
     assert chosen(wb.Problem(32, 32, 131056, "int8")).ours
     assert chosen(wb.Problem(32, 32, 131072, "int8")).kernel == "pytorch"
@@ -112,3 +129,11 @@ def test_the_recordings_are_small_labelled_and_leave_the_untuned_shapes_out():
     recorded = {trial.problem for trial in wb.recorded()}
     for table in benchmark.TABLES.values():
         assert all((problem in recorded) == table.tuned for problem in table.problems)
+
+
+def test_recording_one_table_keeps_the_others_and_each_problem_s_first_comparison(tmp_path):
+    old, new = wb.Problem(1, 8, 8), wb.Problem(2, 8, 8)
+    benchmark.merge(tmp_path, "card", [old, new], [made_up(problem=each, method="compare") for each in (old, new)])
+    again = [made_up(problem=new, method="compare", peer=peer) for peer in ("usual", "other")]
+    benchmark.merge(tmp_path, "card", [new], again)
+    assert read(tmp_path / "card-compare.jsonl.gz") == [made_up(problem=old, method="compare"), again[0]]

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 import plotly.graph_objects as go
 
 from ..core import Problem, Trial
-from ..formats import format_name
+from ..formats import format_name, parse
 from ..measure.recordings import shipped
 from ..tuning.benchmark import UNQUANTIZED
 from .job import Work
@@ -54,7 +54,7 @@ def _checked(largest: Problem, weights: Sequence[str]) -> list[str]:
     if isinstance(weights, str) or not isinstance(weights, Sequence) or not weights:
         raise TypeError(f"weights is {weights!r}; it must be a list of formats, such as ['int4/g128', 'int8/row']")
     names = list(dict.fromkeys(format_name(weight, "weights") for weight in weights))
-    if not all(replace(largest, weight=name).weight_only for name in names):
+    if parse(largest.x).quantized or not all(parse(name).quantized for name in names):
         raise ValueError(f"weights is {weights!r} and x is {largest.x}; the weights must be quantized, and x not")
     return names
 
