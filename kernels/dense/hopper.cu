@@ -50,8 +50,6 @@ struct Shape {
   int rows, cols, last_k_block;
   int loaded_bytes;  // into each stage: less than it holds if an operand has fewer rows than its tile
   int a_outer_step, a_inner_step, b_outer_step, b_inner_step;  // 0 along a broadcast batch axis, else 1
-  int warm_terms;  // so much of a block's first weights is fetched into L2 while the previous grid still runs
-  int weight_is_a;
 };
 
 // One block's share of a unit.
@@ -82,17 +80,11 @@ DEVICE void produce(const TensorMap& map_a, const TensorMap& map_b, const Tensor
     TileB b{{&map_b}, tile.col, unit.inner * shape.b_inner_step, unit.outer * shape.b_outer_step, row_rank, same_cols};
     if constexpr (GATED) b.maps[GATED] = &map_up;
     if (index == first) {
-#pragma unroll 1
-      for (int k = tile.k_begin; k < tile.k_end && k - tile.k_begin < shape.warm_terms; k += TILE_K)
-        shape.weight_is_a ? a.warm(k) : b.warm(k);
       wait_for_previous_grid();
-      if (!shape.warm_terms) let_next_grid_start();  // its blocks can set up beside ours, and then wait for us in turn
+      let_next_grid_start();  // its blocks can set up beside ours, and then wait for us in turn
     }
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-      // Any sooner, and its prefetches would hold up our loads.
-      if (index + gridDim.x / kClusterSize >= schedule.units && tile.k_end - k <= STAGES * TILE_K)
-        let_next_grid_start();
       Barrier landed = ring.acquire(shape.loaded_bytes);
       u32 stage = stages + ring.stage * kStageBytes;
       a.load(k, stage, landed);

@@ -10,7 +10,6 @@ swap                        puts N, not M, on wgmma's axis of 64 rows, so that b
 cluster_m, cluster_n        neighbouring blocks load a tile that they share once, by multicast
 cluster_k                   splits K across a cluster, which adds up through shared memory
 split_k                     splits K through a workspace, for more splits than a cluster can hold
-prefetch                    MiB of the weight that are fetched into L2 while the previous kernel ends
 """
 
 from pathlib import Path
@@ -103,17 +102,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         **output_macros,
     }
     generated = (instruction_header(a_form.element, b_form.element, tile.cols),)
-    weight_bytes = a_bytes if config.swap else b_bytes * (1 + problem.gated)
-    warm_terms = cdiv(config.prefetch << 20, clusters * cluster_size * weight_bytes) * config.block_k
-    shape = (
-        rows,
-        cols,
-        (k - 1) // 128,
-        a_bytes + b_bytes * (1 + problem.gated),
-        *batch_steps(a, b),
-        warm_terms,
-        config.swap,
-    )
+    shape = rows, cols, (k - 1) // 128, a_bytes + b_bytes * (1 + problem.gated), *batch_steps(a, b)
     schedule = units, unit_rows, unit_cols, inner, outer, config.split_k, cdiv(k, config.block_k), group
     splits, sharers = config.split_k * config.cluster_k, (config.cluster_m, config.cluster_n)
     product = Launch(

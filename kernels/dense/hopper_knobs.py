@@ -24,7 +24,6 @@ class Knobs(NamedTuple):
     cluster_n: int
     cluster_k: int
     split_k: int
-    prefetch: int = 0
 
     @classmethod
     def of(cls, config: Config) -> "Knobs":
@@ -77,7 +76,7 @@ def can_use_workspace(problem: Problem) -> bool:
 
 def checked_tile(problem: Problem, config: Config) -> Tile:
     line = 1024 // parse(problem.x).bits
-    require(config, swap=(0, 1), block_k=(line, 2 * line, 4 * line), stages=range(2, 33), prefetch=range(65))
+    require(config, swap=(0, 1), block_k=(line, 2 * line, 4 * line), stages=range(2, 33))
     require(config, split_k=SPLITS if can_use_workspace(problem) else (1,))
     require(config, cluster_m=(1, 2, 4), cluster_n=(1, 2, 4), cluster_k=range(1, MAX_CLUSTER + 1))
     rows, cols, sharers = ("block_n", "block_m", "cluster_n") if config.swap else ("block_m", "block_n", "cluster_m")

@@ -58,7 +58,7 @@ FITTED = Coefficients()
 
 def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
     m, n, k = problem.mnk
-    block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k, _ = knobs
+    block_m, block_n, block_k, stages, swap, cluster_m, cluster_n, cluster_k, split_k = knobs
     tile = tile_of(problem, block_m, block_n, swap, split_k > 1)._replace(cols_k_major=True)
     rows, cols, out_width, width = tile.rows, tile.cols, tile.out_width, parse(problem.x).bits // 8
     block = plan_block(tile, stages, block_k * width)

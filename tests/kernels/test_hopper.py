@@ -7,17 +7,17 @@ from tests.support.cases import Case
 
 def knobs(block_m, block_n, **more):
     plain = {"block_k": 64, "stages": 3, "swap": 0, "cluster_m": 1, "cluster_n": 1, "cluster_k": 1, "split_k": 1}
-    return {"block_m": block_m, "block_n": block_n, **plain, "prefetch": 0, **more}
+    return {"block_m": block_m, "block_n": block_n, **plain, **more}
 
 
 CONFIGS = [
     knobs(64, 8),
     knobs(128, 128),
     knobs(128, 256, stages=4, cluster_m=2),
-    knobs(192, 176, cluster_n=2, prefetch=8),
+    knobs(192, 176, cluster_n=2),
     knobs(256, 192, cluster_m=2, cluster_n=2, stages=2),
     knobs(64, 96, block_k=128, cluster_m=4),
-    knobs(8, 64, swap=1, cluster_k=8, prefetch=4),
+    knobs(8, 64, swap=1, cluster_k=8),
     knobs(40, 128, swap=1, cluster_k=3, cluster_m=2),
     knobs(144, 256, swap=1, cluster_n=2),
     knobs(256, 64, cluster_k=2, split_k=3),
