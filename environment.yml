@@ -8,7 +8,7 @@ dependencies:
   - pip
   - cxx-compiler
   - pip:
-      - -e .[lab,dev]
+      - -e .[lab,hub,dev]
       - torch==2.11.0
       - triton==3.6.0
       - cupy-cuda13x==14.2.0

@@ -1,20 +1,28 @@
+import json
+
 import pytest
 import torch
 
 import workbench as wb
 from tests.support.trials import made_up
 from workbench import cli
+from workbench.cli.bench import speed_sheet
+from workbench.tuning import search
+
+
+def speed_table(title, trials):
+    return speed_sheet(title, trials).markdown()
 
 
 def test_a_table_gives_the_geometric_mean_and_the_worst_case():
-    table = cli.speed_table("Title", [made_up(peer_us=peer_us) for peer_us in (1.0, 16.0)])
+    table = speed_table("Title", [made_up(peer_us=peer_us) for peer_us in (1.0, 16.0)])
     assert table.startswith("### Title: mean 2.000×, worst 0.500×")
 
 
 def test_a_weight_only_table_gives_gb_per_second_and_the_mean_for_few_rows():
     problems = [wb.Problem(m, 4096, 4096, "bf16", "int4/g128") for m in (1, 16, 64)]
     trials = [made_up(problem=each, times_us=(4.0,), peer_us=us) for each, us in zip(problems, (8, 32, 1), strict=True)]
-    lines = cli.speed_table("Title", trials).splitlines()
+    lines = speed_table("Title", trials).splitlines()
     assert lines[0].endswith("up to M = 16, mean 4.000×")
     moved = 4096 * 4096 // 2 + 2 * 4096 * 32 + 2 * 2 * 4096  # codes, bf16 scales, x and the output
     assert f"| 2.00× | {moved / 4e3:,.0f} |" in lines[4]
@@ -22,7 +30,7 @@ def test_a_weight_only_table_gives_gb_per_second_and_the_mean_for_few_rows():
 
 @pytest.mark.parametrize("spoiler", [made_up(status="wrong", times_us=()), made_up(ours=False, peer_us=2.0)])
 def test_a_failure_or_a_fallback_never_counts_as_ours(spoiler):
-    assert cli.speed_table("Title", [made_up(peer_us=4.0), spoiler]).startswith("### Title: FAILED")
+    assert speed_table("Title", [made_up(peer_us=4.0), spoiler]).startswith("### Title: FAILED")
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):
@@ -30,3 +38,54 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["bench", "--table", "suite"])
     assert "needs a CUDA GPU" in capsys.readouterr().err
+
+
+def run(capsys, *arguments):
+    code = cli.main([*map(str, arguments), "--json"])
+    (table,) = json.loads(capsys.readouterr().out)["tables"]
+    return code, table["rows"]
+
+
+def test_it_tunes_a_file_exports_the_winner_and_benches_it(tmp_path, capsys, monkeypatch, device):
+    whole = search.likeliest_first
+    monkeypatch.setattr(search, "likeliest_first", lambda problem: whole(problem)[:2])
+    shapes, exported = tmp_path / "shapes.csv", tmp_path / "tuned.json"
+    shapes.write_text("N,K,count\n2048,4096,3\n")
+    workload = shapes, "--m", 1, "--weight", "int4/g64", "--device", device
+    code, (tuned,) = run(capsys, "tune", *workload, "--export", exported)
+    assert (code, tuned["problem"], tuned["calls"]) == (0, "1×2048×4096 bf16 by int4/g64", 3)
+    assert tuned["after_us"] <= tuned["before_us"]
+    assert json.loads(exported.read_text())["entries"][0]["config"] == tuned["config"]
+    code, (timed,) = run(capsys, "bench", *workload)
+    assert code == 0
+    assert timed.items() >= tuned["config"].items()
+
+
+def test_doctor_runs_a_kernel_and_fails_on_a_damaged_store(home, capsys):
+    (home / "trials.sqlite").write_text("not a database, and long enough to have a header" * 9)
+    with pytest.warns(UserWarning, match="cannot be used"):
+        code, rows = run(capsys, "doctor")
+    found = {row["part"]: row["status"] for row in rows}
+    assert (code, found["Store"], found["GPU compilers"], found["CPU kernels"]) == (1, "failed", "ok", "ok")
+    assert found["GPU kernels"] == ("ok" if torch.cuda.is_available() else "absent")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["tune", "missing.csv"], "No such file"),
+        (["tune", "shapes.csv", "--m", "1..9"], "must be like 16"),
+        (["tune", "shapes.csv", "--x", "int5"], "x is 'int5'"),
+        (["tune", "shapes.csv", "--seconds", "0"], "seconds is 0.0"),
+        (["tune", "shapes.csv", "--export", "shapes.csv"], "not valid JSON"),
+        (["bench", "shapes.csv", "--table", "cpu"], "not both"),
+        (["bench", "--m", "4"], "go with a source"),
+    ],
+)
+def test_bad_input_exits_with_2_and_no_traceback(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shapes.csv").write_text("M,N,K\n1,2,3\n")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments)
+    assert message in capsys.readouterr().err
+    assert (tmp_path / "shapes.csv").read_text() == "M,N,K\n1,2,3\n"

@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Problem, Space, Trial
-    from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize
-    from .tuning import compare, recorded, resources, source, sweep, tune
+    from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize, record_shapes
+    from .tuning import compare, export_tuned, import_tuned, read_shapes, recorded, resources, source, sweep, tune
 
 __all__ = [
     "Problem",
@@ -17,14 +17,18 @@ __all__ = [
     "Trial",
     "compare",
     "explore",
+    "export_tuned",
     "fp8",
     "gated_linear",
     "gptq",
+    "import_tuned",
     "last_choice",
     "linear",
     "matmul",
     "precision",
     "quantize",
+    "read_shapes",
+    "record_shapes",
     "recorded",
     "resources",
     "source",
@@ -35,8 +39,18 @@ __all__ = [
 _HOMES = {
     "analysis": ("precision",),
     "core": ("Problem", "Space", "Trial"),
-    "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize"),
-    "tuning": ("compare", "recorded", "resources", "source", "sweep", "tune"),
+    "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize", "record_shapes"),
+    "tuning": (
+        "compare",
+        "export_tuned",
+        "import_tuned",
+        "read_shapes",
+        "recorded",
+        "resources",
+        "source",
+        "sweep",
+        "tune",
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """The widgets' behaviour, driven from Python."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support.trials import made_up
+from tests.support.trials import H100, made_up
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
 
@@ -97,6 +98,15 @@ def test_export_never_overwrites(tmp_path, monkeypatch):
     assert len(table) == len(explorer.results)
     assert {"kernel", "status", "time_us", "registers", "waves", "limit"} <= set(table)
     assert table.recorded.all()
+
+
+def test_stored_text_stays_text_in_the_widget_and_its_export(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    explorer = wb.explore.tiles(CPU_PROBLEM)
+    text, knobs = "=1+<b>x</b>", {"block_m": 1, "block_n": 1}
+    explorer._take([made_up(machine=replace(H100, name=text), status="wrong", times_us=(), reason=text, config=knobs)])
+    assert "<b>x" not in explorer.details.value + str(explorer.figure.to_dict())
+    assert pd.read_csv(explorer.export()).loc[0, ["machine", "limit"]].tolist() == [f"'{text}"] * 2
 
 
 def test_the_format_menu_sets_both_operands():

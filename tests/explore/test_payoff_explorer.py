@@ -12,6 +12,7 @@ from workbench.tuning.benchmark import WIDTHS
         ((3.0, 1.05, 1.2, 1.0), "up to M = 4, and not from 8"),
         ((3.0, 2.0), "up to M = 2, the largest that was timed"),
         ((1.05, 0.5), "at no M that was timed"),
+        ((), "not known: it has no kernel of ours here"),
     ],
 )
 def test_a_verdict_names_the_last_m_that_gains(ratios, words):

@@ -45,6 +45,17 @@ def test_the_latest_final_wins_and_the_users_beats_the_recorded():
     assert chosen(problem).config.block_k == 16
 
 
+def test_a_look_up_reads_only_the_final_that_it_uses(monkeypatch):
+    problems = [wb.Problem(m, 100, k, batch=2, bias=True) for m in range(1, 200) for k in (100, 200)]
+    user_store().add([made_up(problem=each, method="final", config=TILE) for each in problems])
+    choice.forget()
+    chosen(wb.Problem(1, 1, 1))  # loads the recorded ones
+    read, plain = [], wb.Trial.from_record
+    monkeypatch.setattr(wb.Trial, "from_record", lambda record: read.append(record) or plain(record))
+    assert chosen(wb.Problem(50, 100, 110, batch=2)).source == "tuned here, for 2 of 50×100×100 bf16 bias"
+    assert len(read) == 1
+
+
 def test_a_stored_choice_that_is_no_longer_valid_is_passed_over():
     problem = wb.Problem(100, 100, 100)
     remember(problem, config=TILE | {"block_m": 7})

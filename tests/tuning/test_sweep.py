@@ -20,6 +20,7 @@ from workbench.measure import runner
 from workbench.measure.catalog import catalog
 from workbench.measure.store import user_store
 from workbench.measure.timer import FINAL
+from workbench.tuning import search
 from workbench.tuning.session import Session
 
 # Large enough that a few copies fill any CPU's cache, and quick to multiply.
@@ -167,8 +168,22 @@ def test_a_sweep_on_the_card_sets_the_choice_and_explains_each_trial():
     results = wb.sweep(problem, space=wb.Space(block_m=[64], block_n=[64, 128]))
     assert all(trial.ok and trial.resources.registers and trial.limit and trial.cold for trial in results)
     assert all(0 < trial.roofline_share < 1 for trial in results)
-    final = [trial for trial in user_store().latest(results.best.machine.name, "final") if trial.ours]
+    final = [
+        trial
+        for trial in user_store().latest(results.best.machine.name, "final", results.best.problem.key)
+        if trial.ours
+    ]
     x, weight = (torch.randn(rows, 2048, device="cuda").bfloat16() for rows in (48, 2048))
     wb.linear(x, weight, weight[0], activation="relu")
     assert wb.last_choice().config == min(final, key=lambda trial: trial.time_us).config
     assert wb.last_choice().source == "tuned here"
+
+
+def test_a_budget_ends_even_a_hang_and_the_table_shows_what_was_not_reached(monkeypatch):
+    monkeypatch.setattr(search, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(search, "likeliest_first", lambda _: [Candidate(faulty, Config(mode=modes.HANGS))])
+    monkeypatch.setattr(runner, "TRIAL_SECONDS", 500)
+    results = wb.tune(PROBLEM, seconds=5, m=[1, 2])
+    assert results.interrupted
+    assert not results.trials
+    assert results.gains().after_us.isna().tolist() == [True, True]

@@ -22,7 +22,7 @@ def check_one_of(argument: str, given: object, valid: Sequence[object]) -> None:
         raise ValueError(f"{argument} is {given!r}; it must be one of {', '.join(map(repr, valid))}")
 
 
-def _size(argument: str, given: Any) -> int:
+def check_size(argument: str, given: Any) -> int:
     if isinstance(given, bool) or not hasattr(given, "__index__"):
         raise TypeError(f"{argument} is {given!r}; it must be a whole number")
     if given < 1:
@@ -75,7 +75,7 @@ class Problem:
             if not isinstance(getattr(self, flag), bool):
                 raise TypeError(f"{flag} is a {type(getattr(self, flag)).__name__}; it must be True or False")
         sized = ("m", "n", "k", "batch") if self.op in PRODUCTS else ("m", "k", "batch")
-        sizes = {name: _size(name, getattr(self, name)) for name in sized}
+        sizes = {name: check_size(name, getattr(self, name)) for name in sized}
         form = parse(x)
         out = format_name(self.out or ("bf16" if form.quantized else STORAGE_NAMES[form.dtype]), "out")
         self.__dict__.update(sizes, x=x, weight=weight, out=out.replace("tf32", "fp32"), device=_device(self.device))

@@ -61,7 +61,7 @@ def keep_for_reload(figure: go.FigureWidget) -> None:
 
 def provenance(trials: list[Trial], source: str) -> str:
     """Says where figures come from, so that a recorded one never passes for this machine's."""
-    card = trials[0].machine.name
+    card = escape(trials[0].machine.name)
     if source == RECORDED:
         return f"recorded on {card}, not measured here"
     return f"measured here on {card}" if source == LIVE else f"compiled for {card}, not run"
@@ -95,6 +95,11 @@ def check_product(given: object) -> Problem:
     return problem
 
 
+def as_text(cell: object) -> object:
+    """Keeps a spreadsheet from running a name or a message as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 class Panel(widgets.VBox):
     """A job, its figure, and the export of its table. Subclasses add controls."""
 
@@ -125,7 +130,9 @@ class Panel(widgets.VBox):
 
     def export(self) -> Path:
         """Writes a new file beside the notebook, and offers it as a download too."""
-        text = self.frame().to_csv(index=False)
+        table = self.frame()
+        words = table.select_dtypes(exclude=["number", "bool"])
+        text = table.assign(**{str(name): words[name].map(as_text) for name in words}).to_csv(index=False)
         path = next(path for i in itertools.count(1) if not (path := Path(f"{self.export_name}-{i}.csv")).exists())
         with path.open("x", encoding="utf-8") as file:
             file.write(text)

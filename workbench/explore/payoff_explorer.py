@@ -21,6 +21,8 @@ WORTHWHILE = 1.1  # well clear of the spread between runs
 
 def verdict(curve: Sequence[Trial]) -> str:
     """Of one format's trials, by rising M."""
+    if not curve:
+        return "not known: it has no kernel of ours here"
     paying = [trial.problem.m for trial in curve if (trial.speedup or 0) >= WORTHWHILE]
     if not paying:
         return "at no M that was timed"
@@ -114,7 +116,12 @@ class PayoffExplorer(Explorer):
                 )
             self.figure.layout.title.text = title
         keep_for_reload(self.figure)
-        lines = [f"<b>{escape(weight)}</b><span>{verdict(curve)}</span>" for weight, curve in curves.items() if curve]
+        tried = {trial.problem.weight for trial in self.trials if trial.ok}
+        lines = [
+            f"<b>{escape(weight)}</b><span>{verdict(curve)}</span>"
+            for weight, curve in curves.items()
+            if weight in tried
+        ]
         grid = "display: grid; grid-template-columns: max-content auto; gap: 0 14px; line-height: 1.5"
         heading = f"A format gains {WORTHWHILE - 1:.0%} or more:"
         self.verdicts.value = f'{heading}<div style="{grid}">{"".join(lines)}</div>' if lines else ""

@@ -37,7 +37,7 @@ def _named(tensors: Tensors) -> Named:
     return {name: tensor for name, tensor in zip(FIELDS, tensors, strict=False) if tensor is not None}
 
 
-def _problem(folded: Named, options: Options, device: torch.device) -> Problem:
+def problem_of(folded: Named, options: Options, device: str) -> Problem:
     x, weight, out = folded["x"], folded["weight"], folded["out"]
     dense = "tf32" if options.tf32 and x.dtype == torch.float32 else STORAGE_NAMES[x.dtype]
     x_format, weight_format = options.formats or ("", "")
@@ -49,7 +49,7 @@ def _problem(folded: Named, options: Options, device: torch.device) -> Problem:
         weight_format,
         op="gated_linear" if "up" in folded else "linear",
         batch=out.shape[:-2].numel(),
-        device=device.type,
+        device=device,
         out=STORAGE_NAMES[out.dtype],
         layout="tn"[layout.is_k_major(x)] + "nt"[layout.is_k_major(weight)],
         bias="bias" in folded,
@@ -76,7 +76,7 @@ class Call:
         folded = layout.fold(layout.as_matrices(given, options.transposed))
         if folded["x"].dim() > layout.MAX_BATCH_AXES + 2:
             return
-        machine, problem = machine_of(str(self.device)), _problem(folded, options, self.device)
+        machine, problem = machine_of(str(self.device)), problem_of(folded, options, self.device.type)
         fields: dict[str, Any] = {"bias": None, "residual": None, **folded}
         args = LinearArgs(
             **fields, alpha=Scalar.at(0), beta=Scalar.at(1), activation=options.activation, machine=machine

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from ..core import Problem, Trial
 from ..core.home import home
@@ -26,9 +27,9 @@ SCHEMA = (
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
-LATEST_HEATS = """
-    SELECT record FROM (SELECT problem, max(heat) AS heat FROM trials WHERE card = ? AND method = ? GROUP BY problem)
-    JOIN trials USING (problem, heat) WHERE card = ? AND method = ? ORDER BY id"""
+LATEST_HEAT = """
+    SELECT record FROM trials WHERE (card, method, problem) = (?1, ?2, ?3)
+    AND heat = (SELECT max(heat) FROM trials WHERE (card, method, problem) = (?1, ?2, ?3)) ORDER BY id"""
 
 
 def latest_heats(trials: Iterable[Trial]) -> list[Trial]:
@@ -87,6 +88,14 @@ class Store:
                 if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                     raise sqlite3.DatabaseError("it is damaged")
 
+    def trouble(self) -> str:
+        """Why it cannot be written; empty if it can."""
+        try:
+            self._check_writable()
+        except (sqlite3.Error, OSError) as error:
+            return str(error)
+        return ""
+
     def add(self, trials: Sequence[Trial]) -> None:
         """All or none."""
         rows = [(t.machine.name, t.problem.key, t.method, t.heat, json.dumps(t.to_record())) for t in trials]
@@ -104,18 +113,23 @@ class Store:
             self._give_up(error)
         self._unsaved += trials
 
-    def _select(self, query: str, *values: str) -> list[Trial]:
+    def _column(self, query: str, *values: str) -> list[Any]:
         try:
             if not self.path.exists():
                 return []
             with self._transaction("DEFERRED") as (database, empty):
                 database.text_factory = bytes
-                records = [] if empty else database.execute(query, values).fetchall()
+                return [] if empty else [value for (value,) in database.execute(query, values)]
         except (sqlite3.Error, OSError) as error:
             self._give_up(error)
             return []
+
+    def _names(self, query: str, *values: str) -> list[str]:
+        return [name.decode(errors="replace") for name in self._column(query, *values) if isinstance(name, bytes)]
+
+    def _select(self, query: str, *values: str) -> list[Trial]:
         trials = []
-        for (record,) in records:
+        for record in self._column(query, *values):
             try:
                 trials.append(Trial.from_record(json.loads(record)))
             except (ValueError, TypeError, KeyError):
@@ -131,9 +145,19 @@ class Store:
         unsaved = [trial for trial in self._in_memory(card, method) if trial.problem.key == problem.key]
         return self._select(query, card, method, problem.key) + unsaved
 
-    def latest(self, card: str, method: str) -> list[Trial]:
-        """The latest heat of every problem."""
-        return latest_heats(self._select(LATEST_HEATS, card, method, card, method) + self._in_memory(card, method))
+    def latest(self, card: str, method: str, key: str) -> list[Trial]:
+        """The latest heat of the problem with this key."""
+        unsaved = [trial for trial in self._in_memory(card, method) if trial.problem.key == key]
+        return latest_heats(self._select(LATEST_HEAT, card, method, key) + unsaved)
+
+    def problems(self, card: str, method: str) -> list[str]:
+        """Their keys. Only the index is read."""
+        stored = self._names("SELECT DISTINCT problem FROM trials WHERE card = ? AND method = ?", card, method)
+        return list(dict.fromkeys(stored + [trial.problem.key for trial in self._in_memory(card, method)]))
+
+    def cards(self) -> list[str]:
+        stored = self._names("SELECT DISTINCT card FROM trials")
+        return list(dict.fromkeys(stored + [trial.machine.name for trial in self._unsaved]))
 
 
 _store_at = cache(Store)

@@ -1,24 +1,18 @@
 """Chooses a kernel and configuration for a problem, from what is already known. It never measures."""
 
 import heapq
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from itertools import groupby
 from typing import TypeVar
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
-from ..core.problem import PRODUCTS
-from ..formats import parse
+from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal
 from ..measure.catalog import applicable, catalog, find
-from ..measure.recordings import shipped
-from ..measure.store import user_store
+from .finals import Finals
 
 Made = TypeVar("Made")
 
-FARTHEST = 2.0  # doublings of the sizes, all told
-OTHER_TRAIT = 0.1  # the distance of a different layout, epilogue or output
 TOLERATED_LOSS = 1.02  # a neighbour's winner must be predicted this close to the default
 DEFAULTS_TRIED = 24
 
@@ -35,17 +29,7 @@ class Choice:
     ours: bool
 
 
-@cache
-def _finals(machine: Machine) -> list[tuple[str, list[Trial]]]:
-    """Each tuned problem's finalists, the fastest first. The user's own replace the recorded ones."""
-    alike = [t for t in shipped("final") if (t.machine.arch, t.machine.sms) == (machine.arch, machine.sms)]
-    heats: dict[str, tuple[str, list[Trial]]] = {}
-    for source, trials in (("tuned here", user_store().latest(machine.name, "final")), ("recorded", alike)):
-        for trial in sorted((t for t in trials if t.ok and t.ours), key=lambda trial: trial.time_us or 0):
-            label, heat = heats.setdefault(trial.problem.key, (source, []))
-            if label == source:
-                heat.append(trial)
-    return list(heats.values())
+_finals = cache(Finals)
 
 
 def forget() -> None:
@@ -53,27 +37,6 @@ def forget() -> None:
     _finals.cache_clear()
     for listener in on_change:
         listener()
-
-
-def _size_distance(a: Problem, b: Problem) -> float:
-    return sum(abs(math.log2((p or 1) / (q or 1))) for p, q in zip((*a.mnk, a.batch), (*b.mnk, b.batch), strict=True))
-
-
-@lru_cache(maxsize=4096)
-def _family(problem: Problem) -> tuple[object, ...]:
-    """Problems of one family run the same main loop, so the same tiles suit them."""
-    x = parse(problem.x)
-    if problem.op not in PRODUCTS:
-        return problem.op, problem.x, problem.out
-    widths = x.bits, parse(problem.weight).bits, parse(problem.weight).quantized
-    return problem.op, *widths, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
-
-
-def _distance(a: Problem, b: Problem) -> float:
-    if _family(a) != _family(b):
-        return math.inf
-    traits = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate")
-    return _size_distance(a, b) + OTHER_TRAIT * sum(getattr(a, trait) != getattr(b, trait) for trait in traits)
 
 
 def tiers(problem: Problem, machine: Machine, kernels: Sequence[Kernel]) -> Iterator[list[Candidate]]:
@@ -105,15 +68,8 @@ def _carries_over(candidate: Candidate, problem: Problem, machine: Machine, kern
 
 
 def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterator[tuple[Candidate, str]]:
-    by_distance = sorted(
-        ((_distance(problem, heat[0].problem), source, heat) for source, heat in _finals(machine)),
-        key=lambda entry: entry[0],
-    )
-    for distance, source, heat in by_distance:
-        if distance > FARTHEST:
-            return
+    for distance, same_size, source, heat in _finals(machine).near(problem):
         tuned = heat[0].problem
-        same_size = _size_distance(problem, tuned) == 0
         grounds = source if source != "recorded" else f"recorded on {heat[0].machine.name}"
         for trial in heat if same_size else heat[:1]:
             if kernel := next((each for each in kernels if each.name == trial.kernel), None):

@@ -1,20 +1,28 @@
 """wb.sweep, wb.tune and wb.compare."""
 
 import math
+import os
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Space
 from ..core.machine import machine_of
 from ..measure.catalog import applicable, find, rivals
 from ..measure.worker import Cancelled
 from .choice import tiers
+from .gains import Gains
 from .results import Results
 from .session import Session, current_choice
+from .shapes import Workload, read_shapes
 
 TUNED_WITHOUT_BUDGET = 32  # configurations of each problem
 UNDERDOG_STEP = 10  # the other kernels each get one try for this many of the favourite's
+GRACE_SECONDS = 7  # past a budget, for the final under way
+
+Problems = Problem | Iterable[Problem] | str | os.PathLike[str]
 
 
 def check_problem(problem: object) -> Problem:
@@ -23,9 +31,12 @@ def check_problem(problem: object) -> Problem:
     return problem
 
 
-def _problems(problems: Problem | Iterable[Problem]) -> list[Problem]:
-    listed = problems if isinstance(problems, Iterable) and not isinstance(problems, str) else [problems]
-    return list(dict.fromkeys(map(check_problem, listed)))
+def check_problems(problems: Problems) -> Workload:
+    if isinstance(problems, (str, os.PathLike)):
+        return read_shapes(problems)
+    if isinstance(problems, Workload):
+        return problems
+    return Workload(map(check_problem, problems if isinstance(problems, Iterable) else [problems]))
 
 
 def _check_seconds(argument: str, seconds: object) -> None:
@@ -96,7 +107,7 @@ def likeliest_first(problem: Problem) -> list[Candidate]:
 def tune_in(
     session: Session, problems: Sequence[Problem], seconds: float | None = None, breadth: int = TUNED_WITHOUT_BUDGET
 ) -> None:
-    end = time.monotonic() + (seconds or 0)
+    end, overrun = time.monotonic() + (seconds or 0), 0.0
     lists = {problem: likeliest_first(problem)[: None if seconds else breadth] for problem in problems}
     for problem, candidates in () if seconds else lists.items():
         session.expect(problem, candidates)
@@ -104,20 +115,44 @@ def tune_in(
         now = time.monotonic()
         if seconds and place and now > end:
             raise Cancelled
-        session.search(problem, candidates, now + (end - now) / (len(lists) - place) if seconds else None)
+        # A final comes after its deadline, and takes about as long as the last one did.
+        deadline = now + max(0, (end - now) / (len(lists) - place) - overrun)
+        session.search(problem, candidates, deadline if seconds else None)
+        overrun = max(0, time.monotonic() - deadline)
 
 
-def tune(problems: Problem | Iterable[Problem], seconds: float | None = None) -> Results:
-    """Searches the likeliest configurations of each problem, and remembers the winners.
+def tune(problems: Problems, seconds: float | None = None, *, m: Any = None, progress: bool | None = None) -> Gains:
+    """Searches the likeliest configurations of each problem, remembers the winners, and shows what was gained.
 
-    With `seconds`, the search goes on down the list until each problem's share of that time is used.
+    `problems` may also be anything that `read_shapes` takes, and `m` is as it is there. With `seconds`, the search goes
+    on down the list until each problem's share of that time is used. Progress shows in a terminal or a notebook.
     """
+    from tqdm.auto import tqdm
+
     _check_seconds("seconds", seconds)
-    listed = _problems(problems)
-    return Session().run(lambda session: tune_in(session, listed, seconds))
+    is_source = isinstance(problems, (str, os.PathLike))
+    workload = read_shapes(problems, m=m) if is_source else check_problems(problems).varied(m)  # type: ignore[arg-type]
+    for problem in workload:
+        applicable(problem, machine_of(problem.device))  # fails now, not an hour in
+
+    def show() -> None:
+        bar.set_postfix(trials=len(session.trials), refresh=False)
+        bar.update(len(session.before) - bar.n)
+
+    session = Session(show)
+    alarm = threading.Timer((seconds or 0) + GRACE_SECONDS, session.cancel)
+    disable = None if progress is None else not progress
+    with tqdm(total=len(workload), desc="Tuning", unit="problem", miniters=0, disable=disable) as bar:
+        try:
+            if seconds:
+                alarm.start()
+            results = session.run(lambda session: tune_in(session, workload, seconds))
+        finally:
+            alarm.cancel()
+    return Gains(results, session.before, workload)
 
 
-def compare(problems: Problem | Iterable[Problem], *, kernel: str | Kernel | None = None) -> Results:
+def compare(problems: Problems, *, kernel: str | Kernel | None = None) -> Results:
     """Times what a call would run now, in turns with the peers: one trial for each problem. It tunes nothing."""
-    listed = _problems(problems)
+    listed = check_problems(problems)
     return Session().run(lambda session: session.compare(listed, kernel))

@@ -9,7 +9,7 @@ from ..core import Candidate, Config, Kernel, Machine, Problem, Trial
 from ..core.machine import machine_of
 from ..measure.bench import launches_of
 from ..measure.runner import LocalRunner, Runner, describe
-from ..measure.store import latest_heats, user_store
+from ..measure.store import user_store
 from ..measure.timer import COMPARE, FINAL, SWEEP
 from ..measure.worker import Cancelled
 from . import choice
@@ -36,6 +36,7 @@ class Session:
     ) -> None:
         self.trials: list[Trial] = []
         self.total = 0  # configurations that it has set out to screen
+        self.before: dict[str, Candidate] = {}  # by problem: what a call would have run when its final began
         self._on_progress, self._fresh, self._timeout = on_progress, fresh, timeout
         self._stop = threading.Event()
         self._runners: dict[Machine, Runner] = {}
@@ -107,14 +108,21 @@ class Session:
     def _final(self, problem: Problem, finalists: list[Candidate]) -> list[Trial]:
         """The present choice takes part too, so that a narrow sweep cannot make calls slower."""
         runner = self._runner(problem)
-        entrants = list(dict.fromkeys([*finalists, current_choice(problem, runner.machine)]))
-        stored = latest_heats(user_store().trials(runner.machine.name, FINAL.name, problem))
+        self.before[problem.key] = current_choice(problem, runner.machine)
+        entrants = list(dict.fromkeys([*finalists, self.before[problem.key]]))
+        stored = user_store().latest(runner.machine.name, FINAL.name, problem.key)
         if len(held := self._current(problem, stored, entrants)) == len(entrants):
             return list(held.values())
         heat = runner.race(problem, entrants, FINAL)
         user_store().add(heat)
         choice.forget()
         return heat
+
+    def check(self, problem: Problem, candidate: Candidate) -> Trial:
+        """Runs it in the worker against float64, unless a stored trial speaks for it. No choice changes."""
+        if not (trial := self._screened(problem, [candidate]).get(candidate)):
+            user_store().add([trial := next(self._runner(problem).screen(problem, [candidate]))])
+        return trial
 
     def replay(self, trials: Sequence[Trial]) -> None:
         """Reports recorded trials as if they ran now."""

@@ -1,0 +1,96 @@
+"""The tables of `workbench bench` and `workbench record`."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+
+from ..analysis import cpu_benchmark
+from ..core import Trial
+from ..core.machine import machine_of
+from ..functional import linear, quantize
+from ..measure.ceilings import ceilings
+from ..tuning import benchmark
+from ..tuning.results import row
+from .output import Column, Sheet
+
+FEW_ROWS = 16
+HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
+GPU_TABLES = (*benchmark.TABLES, "packing", "host")
+PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
+ROOFLINE = Column("roofline_share", "Roofline", "{:.0%}")
+
+
+def speed_sheet(title: str, trials: Sequence[Trial]) -> Sheet:
+    """Weight-only products, which are about bytes, also get their GB/s."""
+    ratios = [trial.speedup for trial in trials if trial.ours and trial.speedup]
+    weight_only, ok, summary = trials[0].problem.weight_only, len(ratios) == len(trials), "FAILED"
+    if ok:
+        summary = f"mean {geometric_mean(ratios):.3f}×, worst {min(ratios):.3f}×"
+        few = [ratio for ratio, trial in zip(ratios, trials, strict=True) if trial.problem.m <= FEW_ROWS]
+        if weight_only and 0 < len(few) < len(ratios):
+            summary += f"; up to M = {FEW_ROWS}, mean {geometric_mean(few):.3f}×"
+    peers = " or ".join(dict.fromkeys(trial.peer for trial in trials if trial.peer)) or "Peer"
+    columns = [PROBLEM, Column("kernel", "Kernel"), Column("time_us", "Ours, µs", "{:.1f}")]
+    columns += [Column("peer_us", f"{peers}, µs", "{:.1f}"), RATIO, *[Column("gbs", "GB/s", "{:,.0f}")] * weight_only]
+    columns += [ROOFLINE, *[Column("status", "Status"), Column("limit", "Why")] * (not ok)]
+    return Sheet(f"{title}: {summary}", columns, [row(trial) for trial in trials], ok)
+
+
+def _packing_sheet() -> Sheet:
+    weight, rows = torch.randn(28672, 4096, device="cuda", dtype=torch.bfloat16), []
+    for name in ("int4/g128", "int3/g128/asym", "int2/g64/asym", "int8/row"):
+        times = {}
+        for call in ("first_ms", "second_ms"):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            packed = quantize(weight, name)
+            torch.cuda.synchronize()
+            times[call] = 1e3 * (time.perf_counter() - start)
+        rows.append({"format": name, **times, "bits": 8 * packed.nbytes / weight.numel()})
+    columns = [Column("format", "Format"), Column("first_ms", "First call, ms", "{:.1f}")]
+    columns += [Column("second_ms", "Second, ms", "{:.1f}"), Column("bits", "Bits a weight", "{:.3f}")]
+    return Sheet("Quantizing and packing a 28672×4096 weight", columns, rows)
+
+
+def _host_sheet() -> Sheet:
+    rows = []
+    for m, n, k in HOST_SHAPES:
+        x, weight = (torch.randn(count, k, device="cuda", dtype=torch.bfloat16) for count in (m, n))
+        calls = [partial(linear, x, weight), partial(torch.nn.functional.linear, x, weight)]
+        ours, theirs = benchmark.host_times_us(calls, torch.cuda.synchronize)
+        rows.append({"shape": f"{m}×{n}×{k}", "host_us": ours, "torch_us": theirs, "ratio": ours / theirs})
+    columns = [Column("shape", "M×N×K"), Column("host_us", "wb.linear, µs", "{:.1f}")]
+    columns += [Column("torch_us", "F.linear, µs", "{:.1f}"), Column("ratio", "Ours over torch's", "{:.2f}×")]
+    return Sheet("Host time of a repeated eager call", columns, rows)
+
+
+def _cpu_sheet(title: str, peer: str, lines: Sequence[cpu_benchmark.Line]) -> Sheet:
+    rows = [
+        {"problem": each.label, "time_us": us, "peer_us": peer_us, "speedup": peer_us / us, "roofline_share": share}
+        for each, us, peer_us, share in lines
+    ]
+    times = Column("time_us", "Ours, µs", "{:.0f}"), Column("peer_us", f"{peer}, µs", "{:.0f}")
+    return Sheet(title, [PROBLEM, *times, RATIO, ROOFLINE], rows)
+
+
+def cpu_sheets() -> Iterator[Sheet]:
+    for x_format, level in zip(cpu_benchmark.X_FORMATS, (0, 4), strict=True):
+        lines = list(cpu_benchmark.against_onnxruntime(x_format))
+        mean = geometric_mean(line.peer_us / line.time_us for line in lines)
+        yield _cpu_sheet(f"x in {x_format}: mean {mean:.2f}×", f"MatMulNBits level {level}", lines)
+    yield _cpu_sheet("Other widths", "Our int4", list(cpu_benchmark.against_int4()))
+    if found := ceilings(machine_of("cpu")):
+        columns = Column("gbs", "GB/s", "{:.1f}"), Column("gflops", "GFLOP/s in fp32", "{:.0f}")
+        yield Sheet("Measured ceilings", columns, [{"gbs": found.bandwidth_gbs, "gflops": found.fp32_gflops}])
+
+
+def gpu_sheets(names: Sequence[str], folder: Path | None) -> Iterator[Sheet]:
+    """With a folder, it tunes and records first."""
+    tables = [benchmark.TABLES[name] for name in names if name in benchmark.TABLES]
+    measured = benchmark.record(folder, tables) if folder else benchmark.measure(tables)
+    yield from (speed_sheet(table.title, trials) for table, trials in zip(tables, measured, strict=True))
+    yield from (make() for name, make in (("packing", _packing_sheet), ("host", _host_sheet)) if name in names)

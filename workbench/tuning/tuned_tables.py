@@ -1,0 +1,171 @@
+"""wb.export_tuned and wb.import_tuned: the winners of finals, as JSON that people can read and edit."""
+
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..core import Candidate, Trial
+from ..core.machine import machine_of
+from ..measure.bench import launches_of
+from ..measure.catalog import find
+from ..measure.store import user_store
+from ..measure.timer import FINAL
+from . import choice
+from .results import Results, rank
+from .search import Problems, check_problems
+from .session import Session
+from .text_files import parse_json, read_text
+
+FORMAT, FORMAT_VERSION = "gemm-workbench tuned table", 1
+MOST_BYTES = 256 << 20
+SHARED = ("problem", "machine", "method", "heat")  # by the trials of one final
+JSON_TYPES: dict[object, Any] = {int: int, str: str, bool: bool, float: int | float, float | None: int | float | None}
+
+Final = list[Trial]  # the winner first
+
+
+def _key(final: Final) -> tuple[str, str, float]:
+    return final[0].machine.name, final[0].problem.key, final[0].heat
+
+
+def _entry(final: Final) -> dict[str, Any]:
+    """The winner's kernel and configuration come first, for whoever reads or edits them."""
+    records = [{name: value for name, value in trial.to_record().items() if name not in SHARED} for trial in final]
+    winner = {name: records[0].pop(name) for name in ("kernel", "config")}
+    shared = {"problem": asdict(final[0].problem), "machine": asdict(final[0].machine), "measured": final[0].heat}
+    return {"problem": shared.pop("problem"), **winner, **shared, "result": records[0], "others": records[1:]}
+
+
+def _text(finals: Iterable[Final]) -> str:
+    """One line for each member of an entry."""
+    entries = (
+        ",\n".join(f"      {json.dumps(name)}: {json.dumps(value)}" for name, value in _entry(final).items())
+        for final in sorted(finals, key=lambda final: (final[0].machine.name, final[0].problem.mnk[::-1], _key(final)))
+    )
+    body = ",\n".join(f"    {{\n{entry}\n    }}" for entry in entries)
+    return f'{{\n  "format": "{FORMAT}",\n  "format_version": {FORMAT_VERSION},\n  "entries": [\n{body}\n  ]\n}}\n'
+
+
+def _final(entry: dict[str, Any]) -> Final:
+    shared = {"problem": entry["problem"], "machine": entry["machine"], "method": FINAL.name, "heat": entry["measured"]}
+    winner = {**entry["result"], "kernel": entry["kernel"], "config": entry["config"]}
+    final = [Trial.from_record(record | shared) for record in (winner, *entry["others"])]
+    for trial in final:
+        _check_fields(trial)
+    if not (final[0].ok and final[0].ours) or min(map(rank, final)) != rank(final[0]):
+        raise ValueError("its result is not the fastest of our kernels that ran rightly")
+    return final
+
+
+def _check_fields(trial: Trial) -> None:
+    """Nothing that a later look-up would trip over may reach the store."""
+    holders: list[Any] = [trial, trial.machine, trial.resources]
+    for holder in filter(None, holders):
+        for field in fields(holder):
+            if not isinstance(value := getattr(holder, field.name), JSON_TYPES.get(field.type, object)):
+                raise TypeError(f"{field.name} is {value!r}, which is of the wrong type")
+    if not all(0 < each < math.inf for each in (*trial.times_us, trial.machine.sms)) or not 0 <= trial.heat < math.inf:
+        raise ValueError("a time, or the number of SMs, is not positive and finite")
+
+
+def _read(path: Path) -> list[Final]:
+    try:
+        table = parse_json(read_text(path, MOST_BYTES))
+        if not isinstance(table, dict) or table.get("format") != FORMAT or not isinstance(table.get("entries"), list):
+            raise ValueError(f"it is not a {FORMAT}")
+        if (version := table.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    finals = []
+    for place, entry in enumerate(table["entries"], 1):
+        try:
+            finals.append(_final(entry))
+        except (ValueError, TypeError, KeyError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path}: entry {place}: {cause}") from None
+    return finals
+
+
+def _stored_finals() -> Iterable[Final]:
+    store = user_store()
+    for card in store.cards():
+        for key in store.problems(card, FINAL.name):
+            final = sorted(store.latest(card, FINAL.name, key), key=rank)
+            if final and final[0].ok and final[0].ours:
+                yield final
+
+
+def export_tuned(path: str | os.PathLike[str], problems: Problems | None = None) -> Results:
+    """Writes the stored winners, of these problems or of all, and returns them. What the file already holds stays."""
+    path = Path(path).expanduser().resolve()
+    keys = None if problems is None else {each.key for each in check_problems(problems)}
+    finals = [final for final in _stored_finals() if keys is None or final[0].problem.key in keys]
+    merged = {_key(final): final for final in (*(_read(path) if path.exists() else ()), *finals)}
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        aside = Path(folder) / path.name
+        aside.write_text(_text(merged.values()), encoding="utf-8")
+        aside.replace(path)
+    return Results(final[0] for final in finals)
+
+
+def _is_here(winner: Trial) -> bool:
+    """Whether calls on this machine could run it."""
+    try:
+        return machine_of(winner.problem.device).name == winner.machine.name
+    except ValueError:
+        return False
+
+
+def _checked(session: Session, trial: Trial) -> Trial:
+    """The trial, or in its place one that says why its configuration will not do."""
+    try:
+        kernel = find(trial.kernel)
+        candidate = Candidate(kernel, next(kernel.completions(trial.problem, trial.machine, trial.config)))
+        launches_of(trial.problem, candidate, trial.machine)
+        status, reason = ("refused", f"{kernel.name} is a peer") if kernel.peer else ("ok", "")
+    except ValueError as error:
+        status, reason = "refused", str(error)
+    if status == "ok" and _is_here(trial) and not (ran := session.check(trial.problem, candidate)).ok:
+        status, reason = ran.status, ran.reason
+    return trial if status == "ok" else replace(trial, status=status, reason=reason, times_us=())
+
+
+def _validated(session: Session, final: Final) -> Final:
+    """What it adds to the store. Runners-up are checked too, since a call falls back on them."""
+    winner = final[0]
+    known = [t for t in user_store().trials(winner.machine.name, FINAL.name, winner.problem) if t.heat == winner.heat]
+    if winner in known:
+        return []
+    if not (checked := _checked(session, winner)).ok:
+        raise ValueError(f"{checked.status}: {checked.reason}")
+    if known:  # it has been edited since, and so is the latest word
+        return [replace(winner, heat=time.time())]
+    return [winner, *(_checked(session, each) if each.ok and each.ours else each for each in final[1:])]
+
+
+def import_tuned(path: str | os.PathLike[str]) -> Results:
+    """Adds a table to the store, all of it or none, and returns its winners. For each problem, the latest final counts.
+
+    Each winner must be a configuration that its kernel accepts. For this machine, it must also run rightly.
+    """
+    finals, new = _read(Path(path).expanduser()), list[Trial]()
+
+    def validate(session: Session) -> None:
+        for place, final in enumerate(finals, 1):
+            try:
+                new.extend(_validated(session, final))
+            except ValueError as error:
+                raise ValueError(f"{path}: entry {place}, {final[0].problem.label}: {error}") from None
+
+    if Session().run(validate).interrupted:
+        raise KeyboardInterrupt
+    user_store().add(new)
+    choice.forget()
+    return Results((final[0] for final in finals), recorded=True)
