@@ -84,6 +84,7 @@ def test_optional_columns_and_repeats_are_read(read):
         ("M,N,K\n1,4,096,3\n", "line 2: it has 4 cells and the header 3"),
         ("M,N,K\n1,2\n", "line 2: k is ''"),
         ("M,N,K\n1,2.5,3\n", "line 2: n is '2.5'; it must be a whole number"),
+        ("M,N,K\n1,2,3\n#DIV/0!,2,3\n", "line 3: m is '#DIV/0!'"),
         ("M,N,K\n0,2,3\n", "line 2: m is '0'"),
         ("M,N,K,dtype\n1,2,3,float64\n", "line 2: x is 'float64'"),
         ("M,N,K,m\n1,2,3,4\n", "line 1: the columns 'M' and 'm' mean the same"),

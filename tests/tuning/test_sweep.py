@@ -144,7 +144,7 @@ def test_the_winner_is_what_calls_use_from_then_on(monkeypatch):
         (lambda: wb.sweep(PROBLEM, space=wb.Space(size=[1])), "no kernel has them all"),
         (lambda: wb.sweep(PROBLEM, space=[1]), r"space is \[1\]"),
         (lambda: wb.tune(PROBLEM, seconds=-1), "seconds is -1"),
-        (lambda: wb.compare("all"), "problem is 'all'"),
+        (lambda: wb.compare(["all"]), "problem is 'all'"),
         (lambda: wb.compare(wb.Problem(1, 1, 1, device="cuda:99")), "device is 'cuda:99'"),
         (lambda: wb.recorded(PROBLEM), "has no recorded sweep"),
         (lambda: wb.resources(PROBLEM, chip="h100"), "chip is 'h100'"),

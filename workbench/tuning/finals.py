@@ -17,6 +17,7 @@ from ..measure.recordings import shipped
 from ..measure.store import user_store
 
 FARTHEST = 2.0  # doublings of the sizes, all told
+NEAREST = 16  # where so many will not do, a next one is no likelier to
 OTHER_TRAIT = 0.1  # the distance of a different layout, epilogue or output
 TRAITS = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate")
 KEY = re.compile(r"m=(\d+), n=(\d+), k=(\d+), (.*?)(?:, batch=(\d+)(.*))?")
@@ -83,7 +84,7 @@ class Finals:
         by_size = np.abs(self._doublings - np.log2([size or 1 for size in (*problem.mnk, problem.batch)])).sum(1)
         distances = by_size + np.array([_kind_distance(problem, each) for each in self._kinds])[self._kind_of]
         within = np.flatnonzero(distances <= FARTHEST + 1e-9)
-        for place in within[np.argsort(distances[within].round(9), kind="stable")]:
+        for place in within[np.argsort(distances[within].round(9), kind="stable")[:NEAREST]]:
             source, finalists = self._finalists(self._keys[place])
             if finalists:
                 yield Neighbour(float(distances[place]), not by_size[place], source, finalists)

@@ -50,7 +50,9 @@ def _read_vllm_table(name: str, table: dict[str, Any]) -> Workload:
 
 def _read(path: Path, has_m: bool, tensor_parallel: int, fused: bool, lm_head: bool) -> Workload:
     text = read_text(path)
-    given = parse_json(text) if text.lstrip().startswith("{") else None
+    given = parse_json(text) if text.lstrip().startswith("{") or path.suffix.lower() == ".json" else None
+    if not isinstance(given, dict | None):
+        raise ValueError("its JSON is no object, as a model's configuration is")
     if given is not None and not (given and all(key.isdigit() for key in given)):
         return read_model(given, tensor_parallel, fused, lm_head)
     if (tensor_parallel, fused, lm_head) != (1, True, True):

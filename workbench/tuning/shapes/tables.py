@@ -27,6 +27,7 @@ COLUMNS = {
     "calls": ("calls", "count"),
 }
 FIELD_OF = {name: field for field, names in COLUMNS.items() for name in names}
+SPREADSHEET_ERROR = re.compile(r"#(N/A|\S+[!?]|#{3,})")
 TUNABLE_OP = re.compile(r"(\w+?)TunableOp_(\w+)_[nt]{2}", re.IGNORECASE)
 SIGNATURE = re.compile(r"([nt])([nt])_(\d+)_(\d+)_(\d+)(?:_b_(\d+))?(_\w*)?", re.IGNORECASE)
 TUNABLE_TYPES = re.compile(r"float8_e[45]m[23](?:fn)?(?:uz)?|[^_]+")
@@ -47,7 +48,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     try:
         for row in reader:
             row = [cell.strip(" \t\xa0\ufeff\u200b\x1a") for cell in row]
-            if "".join(row).strip("-:") and not (row[0].startswith("#") and not _is_header(row)):
+            if "".join(row).strip("-:") and not _is_remark(row):
                 yield reader.line_num, row[1:] if separator == " " and row[0] == "#" else row
     except csv.Error as error:
         raise ValueError(f"line {reader.line_num}: {error}") from None
@@ -59,6 +60,11 @@ def _names(row: list[str]) -> list[str]:
 
 def _is_header(row: list[str]) -> bool:
     return {"n", "k"} <= set(_names(row))
+
+
+def _is_remark(row: list[str]) -> bool:
+    broken_cell = len(row) > 1 and SPREADSHEET_ERROR.fullmatch(row[0])
+    return row[0].startswith(("#", "```")) and not broken_cell and not _is_header(row)
 
 
 def _is_tunable_op(row: list[str]) -> bool:
