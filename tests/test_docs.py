@@ -6,7 +6,7 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["cpu", "formats", "interface", "precision"])
+@pytest.mark.parametrize("page", ["cpu", "formats", "interface", "precision", "weight-only", "workloads"])
 def test_a_pages_examples_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples
