@@ -2,8 +2,11 @@ import pytest
 
 import workbench as wb
 from tests.support.trials import made_up
-from workbench.explore.payoff_explorer import verdict
 from workbench.tuning.benchmark import WIDTHS
+
+pytest.importorskip("anywidget", reason="needs the lab extra")
+
+from workbench.explore.payoff_explorer import verdict
 
 
 @pytest.mark.parametrize(
