@@ -8,7 +8,8 @@ dependencies:
   - pip
   - cxx-compiler
   - pip:
-      - -e .[lab,hub,dev]
+      - -e .[lab,hub,ray,dev]
       - torch==2.11.0
       - triton==3.6.0
       - cupy-cuda13x==14.2.0
+      - nvidia-cuda-crt==13.0.88

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from workbench.backends import binary
+from workbench.measure.catalog import own_kernels
 from workbench.tuning import choice
 
 settings.register_profile(
@@ -36,6 +37,8 @@ def home(tmp_path, monkeypatch):
     COMPILED.mkdir(exist_ok=True)
     (folder / f"compiled-v{binary.CACHE_VERSION}").symlink_to(COMPILED)
     monkeypatch.setenv("WORKBENCH_HOME", str(folder))
+    monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
+    own_kernels.clear()
     choice.forget()
     return folder
 

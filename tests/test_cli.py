@@ -48,7 +48,7 @@ def run(capsys, *arguments):
 
 def test_it_tunes_a_file_exports_the_winner_and_benches_it(tmp_path, capsys, monkeypatch, device):
     whole = search.likeliest_first
-    monkeypatch.setattr(search, "likeliest_first", lambda problem: whole(problem)[:2])
+    monkeypatch.setattr(search, "likeliest_first", lambda *args: whole(*args)[:2])
     shapes, exported = tmp_path / "shapes.csv", tmp_path / "tuned.json"
     shapes.write_text("N,K,count\n2048,4096,3\n")
     workload = shapes, "--m", 1, "--weight", "int4/g64", "--device", device

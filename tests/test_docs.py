@@ -3,11 +3,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cells import Notebook
+
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["cpu", "formats", "interface", "precision", "weight-only", "workloads"])
+@pytest.mark.parametrize(
+    "page", ["cpu", "formats", "interface", "own-kernels", "precision", "weight-only", "workloads"]
+)
 def test_a_pages_examples_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples
-    exec("\n".join(examples), {})
+    Notebook("\n".join(examples))

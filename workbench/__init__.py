@@ -6,11 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
-    from .core import Problem, Space, Trial
+    from .core import Launch, Problem, Space, Trial
     from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize, record_shapes
-    from .tuning import compare, export_tuned, import_tuned, read_shapes, recorded, resources, source, sweep, tune
+    from .tuning import (
+        compare,
+        export_tuned,
+        import_tuned,
+        kernel,
+        read_shapes,
+        recorded,
+        resources,
+        source,
+        sweep,
+        sweep_function,
+        tune,
+    )
 
 __all__ = [
+    "Launch",
     "Problem",
     "QTensor",
     "Space",
@@ -22,6 +35,7 @@ __all__ = [
     "gated_linear",
     "gptq",
     "import_tuned",
+    "kernel",
     "last_choice",
     "linear",
     "matmul",
@@ -33,22 +47,25 @@ __all__ = [
     "resources",
     "source",
     "sweep",
+    "sweep_function",
     "tune",
 ]
 
 _HOMES = {
     "analysis": ("precision",),
-    "core": ("Problem", "Space", "Trial"),
+    "core": ("Launch", "Problem", "Space", "Trial"),
     "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize", "record_shapes"),
     "tuning": (
         "compare",
         "export_tuned",
         "import_tuned",
+        "kernel",
         "read_shapes",
         "recorded",
         "resources",
         "source",
         "sweep",
+        "sweep_function",
         "tune",
     ),
 }

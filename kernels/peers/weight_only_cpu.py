@@ -4,6 +4,7 @@ ONNX Runtime is optional. For int8 x in the weight's groups it runs at accuracy 
 which it quantizes back to the same codes. Otherwise it runs at level 0, in fp32.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -70,6 +71,7 @@ def torch_int4(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
 @cache
 def _runtime() -> Any:
     """With one pool of threads: each session's own would spin while the next one works."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a measurement should report to no one
     import onnxruntime
 
     onnxruntime.set_global_thread_pool_sizes(torch.get_num_threads(), 1)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.support.cells import TRITON, Notebook
 from tests.support.trials import H100, made_up
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
@@ -143,3 +144,18 @@ def test_the_line_of_code_for_fp8_runs(options, start):
     assert 'accumulate="fast"' in code
     operands = dict.fromkeys(("x", "weight", "gate", "up"), wb.quantize(torch.ones(8, 8), "e4m3/row"))
     assert eval(code, {"wb": wb, **operands}).unique().tolist() == pytest.approx([64 if problem.gated else 8])
+
+
+def test_a_cells_kernel_is_mapped_and_its_trials_go_when_the_cell_runs_again():
+    earlier, notebook = wb.explore.tiles(CPU_PROBLEM, "cuda_hopper"), Notebook().run(TRITON)
+    assert (earlier.kernel.options[-1], earlier.kernel.value) == ("mine", "cuda_hopper")
+    explorer = wb.explore.tiles(wb.Problem(40, 48, 80, device="cpu"), notebook["mine"])
+    run(explorer)
+    assert "compiled for sm_90, checked in the interpreter" in explorer.figure.layout.title.text
+    assert explorer.down.value == "BM" != explorer.across.value
+    assert "kernel=&quot;mine&quot;" in explorer.details.value
+    notebook.run(TRITON.replace("1.0", "2.0"))
+    assert (explorer.trials, explorer.figure.layout.title.text) == ([], "Press Run")
+    assert "defined again" in explorer.job.status.value
+    run(explorer)
+    assert {trial.status for trial in explorer.trials} == {"wrong"}

@@ -8,6 +8,12 @@ from tests.support import lab
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs playwright").expect
 
+ANOTHER_CELL = """async () => {
+    const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+    const code = "assert any(each.job.running for each in Out.values() if hasattr(each, 'job'))";
+    return (await kernel.requestExecute({code}).done).content.status;
+}"""
+
 
 @pytest.mark.skipif(not lab.CHROMIUM and not os.environ.get("CI"), reason="needs chromium on the PATH")
 def test_the_start_page(tmp_path, monkeypatch):
@@ -28,6 +34,7 @@ def test_the_start_page(tmp_path, monkeypatch):
         expect(title).to_contain_text("fp32 by int4/g128/asym, measured here")
         expect(page.locator(".xtitle")).to_have_text("tile_n")
         expect(details).to_contain_text('kernel="cpu_generated"')
+        assert page.evaluate(ANOTHER_CELL) == "ok"
         cancel.click()
         expect(run).to_be_enabled()
 

@@ -15,13 +15,19 @@ for explorer in explorers:
     explorer.job.wait()
     assert not explorer.job.error.value, explorer.job.error.value
     assert explorer.job.status.value.startswith("Done")
-    if hasattr(explorer, "trials"):
+    if getattr(explorer, "shown_source", "").startswith("sm_"):
+        assert {(trial.status, trial.method) for trial in explorer.trials} == {("ok", "interpret")}
+    elif hasattr(explorer, "trials"):
         assert explorer.results.best.speedup
         best = explorer.results.best.problem
         assert explorer.results.recorded == (best.on_gpu and not wb.Problem(1, 1, 1).on_gpu)
     else:
         assert explorer.frame().kernel_error.between(0, 1).all()
         assert len(explorer.figure.data[0].x) > 1
+if "steps" in globals():
+    assert all(results.best.resources for results in steps.values())
+    statuses = {trial.config.MISTAKE: trial.status for trial in faults}
+    assert statuses == {0: "ok", 1: "wrong", 2: "crashed", 3: "timed_out"}
 """
 
 

@@ -1,9 +1,13 @@
 """The check must be able to fail, and the timer must treat contenders alike."""
 
+import itertools
+
 import pytest
 import torch
 
 import workbench as wb
+from workbench.measure import timer
+from workbench.measure.bench import Bench
 from workbench.measure.timer import Method, take_turns
 from workbench.ops import linear
 
@@ -38,3 +42,22 @@ def test_contenders_take_turns_in_a_rotating_order():
     times = take_turns([lambda name=name: log.append(name) for name in "abc"], Method("test", 3, 0, 0), on_gpu=False)
     assert "".join(log[-9:]) == "abcbcacab"
     assert [len(each) for each in times] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(("turns_us", "rounds"), [([300] * 4, 3), ([300, 300, 99, 300], 10), ([99], 10)])
+def test_only_a_contender_that_stays_hopeless_is_dropped_early(monkeypatch, turns_us, rounds):
+    times = itertools.chain(turns_us, itertools.repeat(300))
+    monkeypatch.setattr(timer, "_time_on_gpu", lambda turns: [turn() for turn in turns])
+    ours, peers = take_turns([lambda: next(times), lambda: 50], Method("test", 10, 0, 0), True, hopeless_us=100)
+    assert (ours, peers) == ([300] * rounds, [50] * rounds)
+
+
+def test_all_contenders_get_the_same_seeded_data_in_copies_that_fill_the_cache_three_times():
+    problem = wb.Problem(1, 2048, 4096, "fp32", device="cpu")
+    first, second = Bench(problem), Bench(problem)
+    assert torch.equal(first.args.weight, second.args.weight)
+    assert first.args.weight.unique().numel() > first.args.weight.numel() / 2
+    held = {tensor.data_ptr(): tensor.nbytes for tensors, _ in first.copies for tensor in tensors}
+    assert first.cold
+    assert sum(held.values()) >= 3 * first.machine.cache_bytes
+    assert not Bench(wb.Problem(1, 1, 1, device="cpu")).cold

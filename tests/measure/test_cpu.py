@@ -34,7 +34,7 @@ def test_every_peer_computes_the_same_product(x, weight, peers):
     problem = wb.Problem(3, 48, 384, x, weight, bias=True, activation="relu", device="cpu")
     found, checker = rivals(problem, machine_of("cpu")), bench.Bench(problem)
     assert {peer.name for peer in found} == peers
-    assert [checker._admit(Candidate(peer, Config()))[0].reason for peer in found] == [""] * len(found)
+    assert [checker._enter(Candidate(peer, Config()), 1)[0].reason for peer in found] == [""] * len(found)
 
 
 def test_a_gated_batch_meets_a_weight_that_was_dequantized_beforehand():

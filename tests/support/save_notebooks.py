@@ -18,16 +18,17 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 def save(path, folder):
-    with opened(path.name, folder, height=3200) as page:
+    with opened(path.name, folder, height=12000) as page:
         page.wait_for_function(
             "[...jupyterapp.shell.currentWidget.content.model.cells].every(c => c.type != 'code' || c.executionCount)"
         )
         page.add_style_tag(content=".Toastify { display: none }")
         page.wait_for_timeout(2000)
-        if page.locator(".gtitle", has_text="Press Run").count():
-            page.locator(".jupyter-button", has_text="Run").click()
-            page.get_by_text("Done: ").wait_for()
-            page.wait_for_timeout(2000)
+        for waiting in page.locator(".jp-Cell").all():
+            if waiting.locator(".gtitle", has_text="Press Run").count():
+                waiting.locator(".jupyter-button", has_text="Run").click()
+                waiting.get_by_text("Done: ").wait_for()
+                page.wait_for_timeout(2000)
         notebook = nbformat.reads(page.evaluate("jupyterapp.shell.currentWidget.content.model.toString()"), 4)
         for index, cell in enumerate(notebook.cells):
             cell.metadata = {}

@@ -7,12 +7,13 @@ import torch
 
 import workbench as wb
 from tests.support.trials import H100, made_up
+from workbench.analysis.tuning_benchmark import share_found
 from workbench.core.machine import chip_machine
 from workbench.measure.bench import launches_of
 from workbench.measure.recordings import FOLDER, read
 from workbench.measure.runner import describe
 from workbench.measure.store import user_store
-from workbench.tuning import benchmark, choice
+from workbench.tuning import benchmark, choice, search
 from workbench.tuning.session import current_choice
 
 TILE = {"block_m": 32, "block_n": 48, "block_k": 8}
@@ -148,3 +149,23 @@ def test_recording_one_table_keeps_the_others_and_each_problem_s_first_compariso
     again = [made_up(problem=new, method="compare", peer=peer) for peer in ("usual", "other")]
     benchmark.merge(tmp_path, "card", [new], again)
     assert read(tmp_path / "card-compare.jsonl.gz") == [made_up(problem=old, method="compare"), again[0]]
+
+
+def test_a_tune_starts_from_the_winners_of_neighbours_that_a_call_would_pass_over():
+    problem = wb.Problem(100, 100, 100)
+    for m, block_k in ((110, 8), (130, 16), (9000, 24)):
+        remember(wb.Problem(m, 100, 100), config=TILE | {"block_k": block_k})
+    ordered = search.likeliest_first(problem, H100, search.by_estimate(problem, H100))
+    assert [each.config.get("block_k") for each in ordered if each.config["block_n"] == 48] == [8, 16]
+    assert [each.kernel.name for each in ordered[:3]] == ["cuda_tiled", "cuda_tiled", "cuda_hopper"]
+
+
+def test_the_searchs_benchmark_sees_a_winner_only_within_the_share_that_is_tried():
+    problem = wb.Problem(100, 100, 100)
+    ordered = search.by_estimate(problem, H100)
+    winner = ordered[len(ordered) // 7]
+    swept = [
+        made_up(problem=problem, kernel=each.kernel.name, config=each.config, peer_us=2.0 + 2 * (each == winner))
+        for each in ordered
+    ]
+    assert [share_found(swept, tried) for tried in (0.1, 0.2)] == [0.5, 1.0]

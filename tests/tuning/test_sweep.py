@@ -181,9 +181,17 @@ def test_a_sweep_on_the_card_sets_the_choice_and_explains_each_trial():
 
 def test_a_budget_ends_even_a_hang_and_the_table_shows_what_was_not_reached(monkeypatch):
     monkeypatch.setattr(search, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(search, "likeliest_first", lambda _: [Candidate(faulty, Config(mode=modes.HANGS))])
+    monkeypatch.setattr(search, "likeliest_first", lambda *_: [Candidate(faulty, Config(mode=modes.HANGS))])
     monkeypatch.setattr(runner, "TRIAL_SECONDS", 500)
     results = wb.tune(PROBLEM, seconds=5, m=[1, 2])
     assert results.interrupted
     assert not results.trials
     assert results.gains().after_us.isna().tolist() == [True, True]
+
+
+def test_a_call_tunes_nothing_so_its_first_result_in_place_is_like_its_second(monkeypatch, device):
+    monkeypatch.setattr(runner.LocalRunner, "__init__", None)
+    a, b, c = (torch.randn(33, 33, device=device) for _ in range(3))
+    first, second = (wb.matmul(a, b, beta=0.5, c=out, out=out) for out in (c.clone(), c.clone()))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, a @ b + 0.5 * c)

@@ -14,7 +14,8 @@ from ..core.machine import machine_of
 from ..formats import parse
 from ..functional import QTensor, last_choice, linear, quantize
 from ..kernels.peers.weight_only_cpu import matmul_nbits, onnxruntime
-from ..measure.bench import copies_wanted, floors_us
+from ..measure.bench import floors_us
+from ..measure.contest import copies_wanted
 from ..measure.timer import COMPARE, Rotation, take_turns
 from ..ops.linear import LinearArgs
 

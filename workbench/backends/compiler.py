@@ -21,6 +21,7 @@ from ..core import (
 from ..core.machine import REGISTERS_PER_SM
 from . import binary
 from .binary import Binary, digest
+from .python_code import code_digest, is_triton
 
 
 class Compiler(Protocol):
@@ -34,11 +35,13 @@ class Compiler(Protocol):
     def driver_args(self, launch: Launch, binary: Binary) -> list[Any]: ...
 
 
+def is_gpu_code(launch: Launch) -> bool:
+    return isinstance(launch.function, CudaFunction) or is_triton(launch.function)
+
+
 def is_native(launch: Launch) -> bool:
     """Whether it is compiled, and not a plain Python function."""
-    return isinstance(launch.function, CudaFunction | CppFunction) or type(launch.function).__module__.startswith(
-        "triton"
-    )
+    return is_gpu_code(launch) or isinstance(launch.function, CppFunction)
 
 
 def compiler_of(launch: Launch) -> Compiler:
@@ -91,6 +94,10 @@ def resources(launches: Sequence[Launch], machine: Machine) -> Resources | None:
     for _, made in binaries:
         check_fits(made, machine)
     launch, made = max(binaries, key=lambda pair: pair[0].tiling is not None)
+    return resources_of(made, launch.tiling or Tiling(math.prod(launch.grid), 0.0, 0), len(launches), machine)
+
+
+def resources_of(made: Binary, tiling: Tiling, launches: int, machine: Machine) -> Resources:
     shared = made.static_shared_bytes + made.dynamic_shared_bytes
     chip = machine.architecture
     blocks_per_sm = min(
@@ -98,7 +105,8 @@ def resources(launches: Sequence[Launch], machine: Machine) -> Resources | None:
         REGISTERS_PER_SM // (cdiv(made.registers, 8) * 8 * made.threads),
         chip.shared_kib * 1024 // max(1, shared + machine.reserved_shared_bytes),
     )
-    tiling = launch.tiling or Tiling(math.prod(launch.grid), 0.0, 0)
+    if not blocks_per_sm:
+        raise OutOfResources(f"{made.threads} threads of {made.registers} registers each do not fit an SM")
     return Resources(
         registers=made.registers,
         shared_bytes=shared,
@@ -110,7 +118,7 @@ def resources(launches: Sequence[Launch], machine: Machine) -> Resources | None:
         waves=round(tiling.tiles / (blocks_per_sm * machine.sms), 3),
         padding=round(tiling.padding, 3),
         loaded_bytes=tiling.loaded_bytes,
-        launches=len(launches),
+        launches=launches,
     )
 
 
@@ -124,10 +132,13 @@ def _outline(value: Any) -> Any:
     return None if isinstance(value, Machine | Problem) else value
 
 
+def _code(launch: Launch, machine: Machine) -> str:
+    if is_native(launch):
+        return compiler_of(launch).identity(launch, machine)
+    is_ours = str(getattr(launch.function, "__module__", "")).startswith("workbench.")
+    return launch.function.__qualname__ if is_ours else code_digest(launch.function)
+
+
 def fingerprint(launches: Sequence[Launch], machine: Machine) -> str:
     """Changes with anything that changes what runs: code, constants, grid or arguments."""
-    parts = []
-    for launch in launches:
-        code = compiler_of(launch).identity(launch, machine) if is_native(launch) else launch.function.__qualname__
-        parts.append((code, launch.grid, launch.overlap, _outline(launch.args)))
-    return digest(parts)[:16]
+    return digest([(_code(each, machine), each.grid, each.overlap, _outline(each.args)) for each in launches])[:16]

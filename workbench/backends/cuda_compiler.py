@@ -3,12 +3,14 @@
 RawKernel's own compile step is not used: it targets sm_90, which lacks wgmma, and flushes denormals.
 """
 
+import math
 import re
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
 
 from ..core import CompileError, CudaFunction, Launch, Machine
 from .binary import Binary, digest, usage
@@ -22,7 +24,7 @@ def _read(path: Path) -> str:
 @cache
 def _sources(function: CudaFunction) -> dict[str, str]:
     """The text of the kernel's file and of all that it includes, by name."""
-    found = {function.path.name: _read(function.path), **dict(function.generated)}
+    found = {function.path.name: function.text or _read(function.path), **dict(function.generated)}
     pending = list(found.values())
     for text in pending:
         for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
@@ -48,6 +50,11 @@ def _options(launch: Launch, machine: Machine) -> list[str]:
     return ["-std=c++17", f"-arch=sm_{machine.arch}{'a' * (machine.arch == 90)}", *macros]
 
 
+def _toolkit_headers(function: CudaFunction) -> list[str]:
+    """For such as <cuda_bf16.h>, which the package's own kernels do without."""
+    return [f"-I{folder}"] if function.text and (folder := find_nvidia_header_directory("cudart")) else []
+
+
 def identity(launch: Launch, machine: Machine) -> str:
     return digest(_code_digest(launch.function), _options(launch, machine), launch.threads, launch.shared_bytes)
 
@@ -68,7 +75,7 @@ def build(launch: Launch, machine: Machine) -> Binary:
     names, texts = zip(*((name.encode(), text.encode()) for name, text in _sources(function).items()), strict=True)
     (program,) = _checked(nvrtc.nvrtcCreateProgram(texts[0], names[0], len(names) - 1, texts[1:], names[1:]))
     try:
-        options = [option.encode() for option in _options(launch, machine)]
+        options = [option.encode() for option in (*_options(launch, machine), *_toolkit_headers(function))]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, log))
@@ -78,7 +85,10 @@ def build(launch: Launch, machine: Machine) -> Binary:
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     cubin = bytes(output)
-    return Binary(cubin, function.name, launch.threads, launch.shared_bytes, *usage(cubin, function.name, machine))
+    if b".text.%b\0" % function.name.encode() not in cubin:
+        raise CompileError(f'there is no kernel named {function.name}; declare it extern "C" __global__')
+    threads = math.prod(launch.block)
+    return Binary(cubin, function.name, threads, launch.shared_bytes, *usage(cubin, function.name, machine))
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

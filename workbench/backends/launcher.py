@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
-from ..core import CompileError, Launch, Scalar, TensorMap
+from ..core import CompileError, CudaFunction, Launch, Scalar, TensorMap
 from .binary import Binary
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]  # a stand-in's slot among a call's pointers, and its byte offset
@@ -91,7 +91,8 @@ class Launcher:
 
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
+        block = launch.block if isinstance(launch.function, CudaFunction) else (binary.threads,)
+        config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
         config.sharedMemBytes = binary.dynamic_shared_bytes
         if launch.overlap:
             attribute = driver.CUlaunchAttribute()

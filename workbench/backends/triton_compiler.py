@@ -7,10 +7,8 @@ on as a hint. A launch's plan is made for its exact sizes and alignment, so the 
 import ast
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from triton.compiler import ASTSource
 from ..core import CompileError, Launch, Machine, TensorMap
 from ..formats import STORAGE_NAMES
 from .binary import Binary, digest, usage
+from .python_code import named_by
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 TYPES = STORAGE_NAMES | {
@@ -29,7 +28,9 @@ TYPES = STORAGE_NAMES | {
     torch.float8_e5m2: "fp8e5",
     torch.int8: "i8",
     torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
+    torch.int64: "i64",
 }
 SWIZZLE_BYTES = (0, 32, 64, 128)  # by the driver's code for them
 
@@ -84,26 +85,32 @@ def _options(launch: Launch) -> dict[str, Any]:
     return {name: launch.constants[name] for name in OPTIONS if name in launch.constants}
 
 
-def _named_by(function: Any) -> Iterator[Any]:
-    """The globals that a function names, directly or as a module's attribute."""
-    names, scope = function.fn.__code__.co_names, function.fn.__globals__
-    for value in (scope[name] for name in names if name in scope):
-        if not isinstance(value, ModuleType):
-            yield value
-        elif not value.__name__.startswith("triton"):
-            yield from (vars(value)[name] for name in names if name in vars(value))
+def _devices_named_by(function: Any) -> list[Any]:
+    return [each for each in named_by(function.fn) if isinstance(each, triton.JITFunction) and each is not function]
 
 
 @cache
+def _without_comments(text: str) -> str:
+    return ast.unparse(ast.parse(text))
+
+
 def _code_digest(function: Any) -> str:
+    """Not cached: in a notebook, what a function names may be defined anew at any time."""
     # Triton's own cache key differs between processes, and changes with comments and line numbers.
-    parts = [ast.unparse(ast.parse(function.src))]
-    for value in _named_by(function):
+    parts = [_without_comments(function.src)]
+    for value in named_by(function.fn):
         if isinstance(value, triton.JITFunction) and value is not function:
             parts.append(_code_digest(value))
-        elif isinstance(value, tl.constexpr | int | float | str):
+        elif isinstance(value, tl.constexpr | tl.dtype | int | float | str):
             parts.append(repr(value))
     return digest(parts)
+
+
+def _forget_key(function: Any) -> None:
+    """Triton works a function's key out once, and would find the old cubin after a helper or constant has changed."""
+    function.hash = None
+    for each in _devices_named_by(function):
+        _forget_key(each)
 
 
 def identity(launch: Launch, machine: Machine) -> str:
@@ -116,21 +123,30 @@ def version() -> str:
     return f"Triton {triton.__version__} {os.environ.get('TRITON_PTXAS_PATH', '')}"
 
 
-def build(launch: Launch, machine: Machine) -> Binary:
-    made = _specialize(launch)
-    source = ASTSource(launch.function, made.signature, made.constants, made.hints)
+def compile_source(source: Any, machine: Machine, options: dict[str, Any]) -> Any:
     try:
-        compiled = triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=_options(launch))
+        return triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=options)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise CompileError(str(cause).strip() or repr(cause)) from error
+
+
+def binary_of(compiled: Any, machine: Machine) -> Binary:
     facts, cubin = compiled.metadata, compiled.asm["cubin"]
-    if facts.global_scratch_size:
-        raise CompileError("descriptors made on the device are not supported; pass a TensorMap as an argument")
     boxes = tuple((tuple(box["block_size"]), SWIZZLE_BYTES[box["swizzle"]]) for box in facts.tensordesc_meta or ())
     return Binary(cubin, facts.name, 32 * facts.num_warps, facts.shared, *usage(cubin, facts.name, machine), boxes)
+
+
+def build(launch: Launch, machine: Machine) -> Binary:
+    made = _specialize(launch)
+    _forget_key(launch.function)
+    source = ASTSource(launch.function, made.signature, made.constants, made.hints)
+    compiled = compile_source(source, machine, _options(launch))
+    if compiled.metadata.global_scratch_size:
+        raise CompileError("descriptors made on the device are not supported; sweep it with wb.sweep_function")
+    return binary_of(compiled, machine)
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

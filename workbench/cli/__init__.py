@@ -15,7 +15,7 @@ from ..kernels.cpu.isa import widest
 from ..measure import recordings
 from ..tuning import compare, export_tuned, import_tuned, read_shapes, tune
 from ..tuning.shapes import Workload
-from .bench import GPU_TABLES, PROBLEM, cpu_sheets, gpu_sheets, speed_sheet
+from .bench import GPU_TABLES, PROBLEM, TUNING_TABLES, cpu_sheets, gpu_sheets, speed_sheet
 from .doctor import doctor_sheet
 from .output import Column, Sheet, as_json
 
@@ -47,6 +47,7 @@ def _add_workload_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tensor-parallel", type=int, default=1, metavar="N", help="the parts that a model is cut into"
     )
+    parser.add_argument("--address", help="a running Ray cluster to measure on, such as auto or host:6379")
     parser.add_argument("--separate", action="store_true", help="do not fuse q, k and v, or gate and up")
     parser.add_argument("--no-lm-head", action="store_true", help="leave a model's last layer out")
 
@@ -70,8 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", "time our kernels against their peers, and print the tables")
     bench.add_argument("source", nargs="?", help=f"{SOURCE}. Default: the benchmark's own tables")
     _add_workload_options(bench)
-    about = "only this table; may be repeated. Default: all of the GPU's, or with no GPU, cpu"
-    bench.add_argument("--table", action="append", choices=[*GPU_TABLES, "cpu"], help=about)
+    about = "only this table; may be repeated. Default: the GPU kernels' tables, or with no GPU, cpu"
+    bench.add_argument("--table", action="append", choices=[*GPU_TABLES, *TUNING_TABLES, "cpu"], help=about)
     record = command("record", "tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
     record.add_argument("--table", action="append", choices=GPU_TABLES, help="only this table; may be repeated")
@@ -91,13 +92,14 @@ def _tune(options: argparse.Namespace) -> Iterator[Sheet]:
     if options.export:
         export_tuned(options.export, [])  # a file that cannot be written should not wait for the end to say so
     start = time.monotonic()
-    results = tune(workload, options.seconds)
+    results = tune(workload, options.seconds, address=options.address)
     if options.export:
         export_tuned(options.export, workload)
     table = results.gains()
     missing = int(table.after_us.isna().sum())
     title = f"Tuned {len(table) - missing} of {len(table)} problems"
-    yield Sheet(title, GAINS, table.to_dict("records"), not missing or results.interrupted)  # type: ignore[arg-type]
+    columns = [*GAINS, *[Column("machine", "Machine")] * bool(options.address)]
+    yield Sheet(title, columns, table.to_dict("records"), not missing or results.interrupted)  # type: ignore[arg-type]
     if results.interrupted and not (options.seconds and time.monotonic() - start >= options.seconds):
         raise KeyboardInterrupt
 
@@ -107,9 +109,11 @@ def _bench(options: argparse.Namespace) -> Iterator[Sheet]:
     if not recording and options.source:
         if options.table:
             raise ValueError("give a source or --table, not both")
-        if (results := compare(_workload(options))).interrupted:
+        if (results := compare(_workload(options), address=options.address)).interrupted:
             raise KeyboardInterrupt
-        yield speed_sheet(options.source, results.trials)
+        for machine in dict.fromkeys(trial.machine for trial in results):
+            title = options.source + f" on {machine.name}" * bool(options.address)
+            yield speed_sheet(title, [trial for trial in results if trial.machine == machine])
         return
     if not recording and vars(_parser().parse_args(["bench"])) != vars(options) | {"table": None, "json": False}:
         raise ValueError("options such as --m and --x go with a source")

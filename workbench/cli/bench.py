@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from .output import Column, Sheet
 FEW_ROWS = 16
 HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
 GPU_TABLES = (*benchmark.TABLES, "packing", "host")
+TUNING_TABLES = ("autotune", "search", "workload")  # minutes each, so only on request
 PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
 ROOFLINE = Column("roofline_share", "Roofline", "{:.0%}")
 
@@ -77,6 +79,31 @@ def _cpu_sheet(title: str, peer: str, lines: Sequence[cpu_benchmark.Line]) -> Sh
     return Sheet(title, [PROBLEM, *times, RATIO, ROOFLINE], rows)
 
 
+def tuning_sheet(name: str) -> Sheet:
+    from ..analysis import tuning_benchmark as tuning
+
+    rows: list[dict[str, Any]]
+    if name == "autotune":
+        races = list(tuning.against_autotune())
+        rows = [r._asdict() | {"problem": r.problem.label, "speedup": r.autotune_seconds / r.seconds} for r in races]
+        columns = [PROBLEM, Column("seconds", "Ours, s", "{:.1f}"), Column("autotune_seconds", "Its, s", "{:.1f}")]
+        columns += [RATIO, Column("winner_over_autotunes", "Our winner's time over its", "{:.3f}")]
+        return Sheet("A user's kernel of 96 configurations, against triton.autotune", columns, rows)
+    if name == "workload":
+        tuned, seconds = tuning.tuning_seconds(problems := tuning.llama_workload())
+        columns = [Column("problems", "Problems tuned", "{}"), Column("seconds", "Seconds", "{:.0f}")]
+        title = "Llama-3-8B's layers in bf16, FP8 per row and int4, at M = 1 to 4096"
+        return Sheet(title, columns, [{"problems": tuned, "seconds": seconds}], tuned == len(problems))
+    rows = [
+        {"problem": swept[0].problem.label, "space": len(swept)}
+        | {f"found_{percent}": tuning.share_found(swept, percent / 100) for percent in (10, 20)}
+        for swept in tuning.exhaustive_sweeps(benchmark.TABLES["untuned"].problems)
+    ]
+    columns = [Column(f"found_{percent}", f"Of the best, trying {percent}%", "{:.1%}") for percent in (10, 20)]
+    title = "The search, on shapes that no cost model has seen"
+    return Sheet(title, [PROBLEM, Column("space", "Configurations", "{}"), *columns], rows)
+
+
 def cpu_sheets() -> Iterator[Sheet]:
     for x_format, level in zip(cpu_benchmark.X_FORMATS, (0, 4), strict=True):
         lines = list(cpu_benchmark.against_onnxruntime(x_format))
@@ -94,3 +121,4 @@ def gpu_sheets(names: Sequence[str], folder: Path | None) -> Iterator[Sheet]:
     measured = benchmark.record(folder, tables) if folder else benchmark.measure(tables)
     yield from (speed_sheet(table.title, trials) for table, trials in zip(tables, measured, strict=True))
     yield from (make() for name, make in (("packing", _packing_sheet), ("host", _host_sheet)) if name in names)
+    yield from (tuning_sheet(name) for name in TUNING_TABLES if name in names)

@@ -18,6 +18,7 @@ Finding = tuple[str, str]  # "ok", "absent" or "failed", and the details
 EXTRAS = {
     "Notebooks": (("jupyterlab", "ipywidgets", "plotly", "anywidget"), 'pip install "gemm-workbench[lab]"'),
     "Models by name": (("huggingface_hub",), "pip install huggingface_hub"),
+    "Clusters": (("ray",), 'pip install "gemm-workbench[ray]"'),
     "ONNX Runtime, a CPU peer": (("onnx", "onnxruntime"), "pip install onnx onnxruntime"),
     "Humming, a GPU peer": (("humming",), "pip install humming-kernels"),
 }

@@ -4,7 +4,7 @@ from .errors import CompileError, OutOfResources, Refusal
 from .kernel import Candidate, Kernel, kernel
 from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
 from .machine import Machine
-from .problem import Problem
+from .problem import Problem, Task
 from .space import Config, Space
 from .trial import Resources, Trial
 
@@ -23,6 +23,7 @@ __all__ = [
     "Resources",
     "Scalar",
     "Space",
+    "Task",
     "TensorMap",
     "Tiling",
     "Trial",

@@ -78,6 +78,14 @@ class Kernel:
             raise Refusal(reason)
         return self.build(problem, args, config)
 
+    def needs_gpu(self, problem: Problem, machine: Machine) -> bool:
+        """Whether its code is for a GPU although `archs` does not say so."""
+        return False
+
+    def sealed(self) -> "Kernel":
+        """A copy that later changes to the notebook cannot reach. One in a file is that already."""
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         # By name: pickle would look the builder up, and find this object in its place.
         return _import_kernel, (self.build.__module__, self.name)

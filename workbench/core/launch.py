@@ -20,6 +20,7 @@ class CudaFunction:
     name: str
     include: tuple[Path, ...] = ()
     generated: tuple[tuple[str, str], ...] = ()  # file name, text
+    text: str = ""  # in place of the file's
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,11 @@ class Launch:
     args: tuple[Any, ...]
     constants: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
-    threads: int = 0  # CUDA only, like shared_bytes
+    threads: int | tuple[int, ...] = 0  # CUDA only, like shared_bytes
     shared_bytes: int = 0
     overlap: bool = False  # may start early, and waits for the previous grid itself (sm_90 onward)
     tiling: Tiling | None = None
+
+    @property
+    def block(self) -> tuple[int, ...]:
+        return self.threads if isinstance(self.threads, tuple) else (self.threads,)

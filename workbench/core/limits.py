@@ -19,7 +19,11 @@ CPU_CALL_US = 5.0
 def likely_limit(trial: "Trial") -> str:
     share, time_us, used = trial.roofline_share, trial.time_us, trial.resources
     if time_us is None:
-        return "Compiled only: nothing was run or timed."
+        if trial.method == "interpret":
+            return "Right in Triton's interpreter, on the CPU. Nothing was timed."
+        return "Compiled only: nothing was run or timed." + f" {trial.reason}" * bool(trial.reason)
+    if trial.problem.op == "function":
+        return _spilling(used) or "Unknown: a function's work is not known, so it has no roofline."
     if share is None:
         return "Unknown: there is no roofline for this machine."
     if not trial.machine.arch:
@@ -35,7 +39,7 @@ def likely_limit(trial: "Trial") -> str:
         roof = "memory bandwidth" if by_memory else "arithmetic"
         return f"It reaches {share:.0%} of the peak {roof}; its resources are not known."
     if used.spill_bytes:
-        return f"Registers: each thread spills {used.spill_bytes} bytes to memory. Try a smaller tile or more warps."
+        return _spilling(used)
     loss, sentence = max(_losses(trial, used, time_us, by_memory))
     if loss >= WORTH_NAMING:
         return sentence
@@ -43,6 +47,12 @@ def likely_limit(trial: "Trial") -> str:
         f"Latency: at {share:.0%} of the roofline no count stands out, so it probably waits on loads or on its "
         "epilogue. Try more stages or a larger tile."
     )
+
+
+def _spilling(used: "Resources | None") -> str:
+    if not (used and used.spill_bytes):
+        return ""
+    return f"Registers: each thread spills {used.spill_bytes} bytes to memory. Try a smaller tile or more warps."
 
 
 def _cpu_limit(trial: "Trial", share: float, time_us: float) -> str:

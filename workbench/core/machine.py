@@ -91,6 +91,19 @@ def machine_of(device: str) -> Machine:
     return _gpu(torch.cuda.current_device() if index is None else index)
 
 
+def gpus_for(device: str) -> list[str]:
+    """The cards that share this device's work, as CUDA_VISIBLE_DEVICES names them. An only card needs no name.
+
+    "cuda" stands for every card of the current one's model.
+    """
+    if not device.startswith("cuda") or (count := torch.cuda.device_count()) < 2:
+        return [""]
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    if (index := torch.device(device).index) is not None:
+        return [names[index].strip()]
+    return [names[index].strip() for index in range(count) if _gpu(index) == machine_of(device)]
+
+
 def _software() -> str:
     return f"torch {torch.__version__}, triton {version('triton')}"
 

@@ -153,3 +153,28 @@ class Problem:
 
     def __repr__(self) -> str:
         return f"Problem({self.key}, device={self.device!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class Task(Problem):
+    """A call of the user's function, of whose mathematics nothing is known."""
+
+    _: KW_ONLY
+    m: int = 0
+    op: str = "function"
+    call: str = ""  # its name and arguments
+
+    def __post_init__(self) -> None:
+        pass
+
+    @cached_property
+    def key(self) -> str:
+        return f"call={self.call!r}"
+
+    @property
+    def label(self) -> str:
+        return self.call
+
+    @property
+    def weight_only(self) -> bool:
+        return False

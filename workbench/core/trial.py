@@ -6,7 +6,7 @@ from typing import Any
 
 from .limits import likely_limit
 from .machine import Machine
-from .problem import Problem
+from .problem import Problem, Task
 from .space import Config
 
 STATUSES = ("ok", "refused", "compile_error", "out_of_resources", "wrong", "crashed", "timed_out")
@@ -72,7 +72,7 @@ class Trial:
 
     @property
     def tflops(self) -> float | None:
-        return self.flops / self.time_us / 1e6 if self.time_us else None
+        return self.flops / self.time_us / 1e6 if self.time_us and not isinstance(self.problem, Task) else None
 
     @property
     def floor_us(self) -> float:
@@ -95,7 +95,7 @@ class Trial:
         if record["status"] not in STATUSES or (record["status"] == "ok") != bool(record["times_us"]):
             raise ValueError(f"status {record['status']!r} is unknown, or does not go with its times")
         typed: dict[str, Any] = {
-            "problem": Problem(**record["problem"]),
+            "problem": (Task if "call" in record["problem"] else Problem)(**record["problem"]),
             "config": Config(record["config"]),
             "machine": Machine(**record["machine"]),
             "times_us": tuple(map(float, record["times_us"])),

@@ -64,7 +64,10 @@ def provenance(trials: list[Trial], source: str) -> str:
     card = escape(trials[0].machine.name)
     if source == RECORDED:
         return f"recorded on {card}, not measured here"
-    return f"measured here on {card}" if source == LIVE else f"compiled for {card}, not run"
+    if source == LIVE:
+        return f"measured here on {card}"
+    interpreted = any(trial.method == "interpret" for trial in trials)
+    return f"compiled for {card}, {'checked in the interpreter' if interpreted else 'not run'}"
 
 
 def formats_of(problem: Problem) -> str:

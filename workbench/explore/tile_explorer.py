@@ -1,15 +1,17 @@
 """The tile explorer: sweep one shape, and see which configurations are fast and why."""
 
 import threading
+import weakref
 from typing import Any
 
 import ipywidgets as widgets
 
-from ..core import Problem
+from ..core import Kernel, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, machine_of
 from ..core.problem import LAYOUTS, PRODUCTS
-from ..measure.catalog import catalog
+from ..measure.catalog import catalog, find, own_kernels
 from ..measure.recordings import recorded_sweep, shipped
+from ..tuning.definition import on_define
 from ..tuning.search import candidates_of
 from . import details, heatmap
 from .job import Work
@@ -31,12 +33,25 @@ ALL = "all"
 SHAPE = ("m", "n", "k", "batch", "layout")
 
 
+_open: "weakref.WeakSet[TileExplorer]" = weakref.WeakSet()
+
+
+def _on_define(name: str) -> None:
+    for explorer in list(_open):
+        explorer.outdate(name)
+
+
+on_define.append(_on_define)
+
+
 def _kernels() -> list[str]:
-    return [name for name, each in catalog().items() if not each.peer and set(each.ops) & set(PRODUCTS)]
+    known = catalog() | own_kernels
+    return [name for name, each in known.items() if not each.peer and set(each.ops) & set(PRODUCTS)]
 
 
 def _has_cpu_kernel(problem: Problem, kernel: str = ALL) -> bool:
-    return any(not catalog()[name].refusal(problem, machine_of("cpu")) for name in _kernels() if kernel in (ALL, name))
+    cpu, named = machine_of("cpu"), (find(name) for name in _kernels() if kernel in (ALL, name))
+    return any(not each.refusal(problem, cpu) and not each.needs_gpu(problem, cpu) for each in named)
 
 
 def _first_problem(kernel: str) -> Problem:
@@ -51,6 +66,7 @@ class TileExplorer(Explorer):
         super().__init__(heatmap.empty_figure())
         self._given, self._cells = problem, heatmap.Cells()
         self._picked: tuple[str, str] | None = None
+        self._outdated: set[str] = set()  # kernels that have been defined again since Run
         self._drawing = threading.RLock()  # the job's thread and the controls both redraw
         self._recordings = list(
             dict.fromkeys(trial.problem for trial in shipped("sweep") if trial.problem.op in PRODUCTS)
@@ -89,7 +105,21 @@ class TileExplorer(Explorer):
         if same:
             self.recording.value = same[0]
         if not problem.on_gpu and not _has_cpu_kernel(problem, kernel):
-            self.source.value = RECORDED if same else "sm_90"
+            self.source.value = RECORDED if same and kernel not in own_kernels else "sm_90"
+        _open.add(self)
+
+    def outdate(self, name: str) -> None:
+        """Takes a kernel's trials off the map, also those of a sweep that is still running."""
+        self._outdated.add(name)
+        if name not in self.kernel.options and name in _kernels():
+            chosen, self.kernel.options = self.kernel.value, [*self.kernel.options, name]
+            self.kernel.value = chosen
+        if any(trial.kernel == name for trial in self.trials):
+            self.job.status.value = f"{name} has been defined again: press Run"
+            self._take(self.trials)
+
+    def _take(self, trials: list[Trial]) -> None:
+        super()._take([trial for trial in trials if trial.kernel not in self._outdated])
 
     def _problem(self, device: str) -> Problem:
         controls = (self.m, self.n, self.k, self.batch, self.storage)
@@ -110,6 +140,7 @@ class TileExplorer(Explorer):
 
     def _begin(self, source: str) -> None:
         self.trials, self.shown_source, self._picked = [], source, None
+        self._outdated.clear()
         if (source in (LIVE, RECORDED)) != (self.metric.value in heatmap.TIMED):
             self.metric.value = "speed over peer" if source in (LIVE, RECORDED) else "registers"
 
@@ -126,7 +157,8 @@ class TileExplorer(Explorer):
         self._begin(source)
         if source == LIVE:
             return lambda session: session.search(problem, candidates)
-        return lambda session: session.inspect(problem, [each for each in candidates if not each.kernel.peer], machine)
+        compiled = [each for each in candidates if not each.kernel.peer]
+        return lambda session: session.inspect(problem, compiled, machine, interpret=kernel in own_kernels)
 
     def _switch_view(self) -> None:
         self._picked = None
@@ -149,7 +181,9 @@ class TileExplorer(Explorer):
             if knobs and set(knobs) != set(control.options):
                 # A CPU kernel has blocks too, but its register tile matters more.
                 new_tile = {f"tile_{axis}"} - set(control.options)
-                liked = *new_tile, control.value, f"block_{axis}", knobs[0]
+                by_ending = [knob for knob in knobs if knob.lower().endswith(axis)]
+                others = [knob for knob in knobs if control is self.across or knob != self.across.value]
+                liked = *new_tile, control.value, f"block_{axis}", *by_ending, *others, knobs[0]
                 control.options = knobs
                 control.value = next(knob for knob in liked if knob in knobs)
 
@@ -170,8 +204,9 @@ class TileExplorer(Explorer):
                 self.details.value = ""
 
 
-def tiles(problem: Problem | None = None, kernel: str | None = None) -> TileExplorer:
+def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:
     """Sweeps a shape and maps the result. It also browses recorded trials, and compiles for absent chips."""
+    kernel = kernel.name if isinstance(kernel, Kernel) else kernel
     if kernel is not None and kernel not in _kernels():
         raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(_kernels())}")
     return TileExplorer(_first_problem(kernel or ALL) if problem is None else check_product(problem), kernel or ALL)

@@ -14,7 +14,7 @@ from ..core import Candidate, Config, Problem, Scalar
 from ..core.machine import machine_of
 from ..formats import STORAGE_NAMES
 from ..measure.catalog import find
-from ..ops.linear import LinearArgs
+from ..ops.linear import LinearArgs, inputs
 from ..tuning import choice
 from . import calls, layout
 from .checks import FIELDS, Shape, Tensors
@@ -59,6 +59,19 @@ def problem_of(folded: Named, options: Options, device: str) -> Problem:
     )
 
 
+def _layouts(args: LinearArgs) -> dict[str, object]:
+    """The stride of an axis of one element means nothing."""
+    return {
+        name: (
+            each.dtype,
+            each.data_ptr(),
+            [(size, step * (size > 1)) for size, step in zip(each.shape, each.stride(), strict=True)],
+        )
+        for name, each in args._asdict().items()
+        if isinstance(each, torch.Tensor)
+    }
+
+
 class Call:
     def __init__(self, tensors: Tensors, options: Options, shape: Shape, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.device = shape, dtype, tensors[0].device
@@ -86,7 +99,11 @@ class Call:
             launches = candidate.kernel.launches(problem, args, candidate.config)
             return Plan(launches, [given[name] for name in names], machine, self.device)
 
-        self.choice, self.plan = choice.choose(problem, machine, make, options.kernel, options.config)
+        def as_measured() -> bool:
+            """Only matmul has an alpha."""
+            return options.transposed and _layouts(args) == _layouts(inputs(problem, machine, "meta"))
+
+        self.choice, self.plan = choice.choose(problem, machine, make, options.kernel, options.config, as_measured)
 
     def clobbers_input(self, pointers: list[int]) -> bool:
         start = pointers[self.out_slot]

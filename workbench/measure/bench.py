@@ -1,37 +1,25 @@
-"""Checks and times configurations. This runs in a worker, where a fault costs only that process."""
+"""The contest of an op's kernels: its inputs, its float64 reference, and guarded outputs."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..backends import compiler
 from ..backends.plan import Plan, stand_in
-from ..core import Candidate, CompileError, Kernel, Launch, Machine, Problem, Refusal, Resources
-from ..core.machine import machine_of
+from ..core import Candidate, CompileError, Kernel, Launch, Machine, Problem, Refusal
 from ..formats import parse
 from ..ops import OPS
 from .ceilings import ceilings
-from .timer import SWEEP, Method, Rotation, Turn, await_idle_cores, captured, take_turns
+from .contest import MAX_COPIES, Contest, Outcome, copies_wanted, graph_of, verdict
+from .timer import Rotation, Turn
 
 GUARD = 1024  # bytes on each side of an output
 POISON = 0xFF  # NaN in every floating format
-MAX_COPIES = 512
-SHORTEST_CALL_US = 4.0
-
-
-@dataclass(frozen=True)
-class Outcome:
-    status: str
-    reason: str = ""
-    times_us: tuple[float, ...] = ()
-    error: float | None = None
-    resources: Resources | None = None
-    cold: bool = True
 
 
 def floors_us(problem: Problem, machine: Machine) -> tuple[float, float]:
@@ -46,11 +34,6 @@ def floors_us(problem: Problem, machine: Machine) -> tuple[float, float]:
     return op.flops(problem) / gflops / 1e3, op.traffic(problem) / bandwidth_gbs / 1e3
 
 
-def copies_wanted(nbytes: int, machine: Machine) -> int:
-    """To cycle through three times the cache."""
-    return max(2, math.ceil(3 * machine.cache_bytes / nbytes))
-
-
 def _tensors(args: Any) -> dict[str, torch.Tensor]:
     return {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
 
@@ -60,24 +43,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if 0 in tensor.stride() else tensor.clone()
 
 
-@cache
-def _side_stream() -> torch.cuda.Stream:
-    """The default stream cannot be captured."""
-    return torch.cuda.Stream()
-
-
-class Bench:
-    """One problem's operands, in enough copies to cycle through three times the cache, and its reference."""
-
+class Bench(Contest):
     def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
         op = OPS[problem.op]
-        self.problem, self.machine = problem, machine_of(problem.device)
-        self.peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
-        self.timed_once: dict[Candidate, Outcome] = {}  # a CPU's peers, which would take most of a sweep's time
-        if problem.on_gpu:
-            torch.cuda.set_device(torch.device(problem.device).index or 0)
-            torch.cuda.set_stream(_side_stream())
-            torch.cuda.empty_cache()
         args = op.inputs(problem, self.machine, problem.device)
         self.expected = op.expected(problem, args)
         outputs = {name: getattr(args, name) for name in op.outputs(problem)}
@@ -93,11 +62,13 @@ class Bench:
         self.copies = [(tensors, [tensor.data_ptr() for tensor in tensors]) for tensors in copies]
         self.cursor = itertools.count()
 
-    def _plan(self, candidate: Candidate) -> tuple[Plan, Resources | None]:
+    def floors_us(self) -> tuple[float, float]:
+        return floors_us(self.problem, self.machine)
+
+    def _launches(self, candidate: Candidate, machine: Machine) -> tuple[list[Launch], list[torch.Tensor]]:
         stand_ins = {name: stand_in(tensor) for name, tensor in _tensors(self.args).items()}
-        launches = candidate.kernel.launches(self.problem, self.args._replace(**stand_ins), candidate.config)
-        resources = compiler.resources(launches, self.machine)
-        return Plan(launches, list(stand_ins.values()), self.machine, self.args.out.device), resources
+        args = self.args._replace(**stand_ins, machine=machine)
+        return candidate.kernel.launches(self.problem, args, candidate.config), list(stand_ins.values())
 
     def _check(self, turn: Callable[[], object], peer: bool) -> Outcome:
         for buffer in self.guarded:
@@ -107,7 +78,7 @@ class Bench:
         bands = torch.cat([band for buffer in self.guarded for band in (buffer[:GUARD], buffer[-GUARD:])])
         if not fault and (bands != POISON).any():
             fault = "it wrote outside its output"
-        return Outcome("wrong" if fault else "ok", fault, error=error if math.isfinite(error) else None)
+        return verdict(error, fault)
 
     def _turn(self, kernel: Kernel, plan: Plan, laps: int) -> Turn:
         calls: list[Callable[[], object]] = [partial(plan.run, *copy) for copy in self.copies]
@@ -119,72 +90,33 @@ class Bench:
             calls[0]()  # whatever it compiles must be done before the capture
         if not self.problem.on_gpu:
             return Rotation(calls, itertools.count() if kernel.bare else self.cursor, kernel.own_threads)
+        return graph_of(calls, laps)
 
-        def turn() -> None:
-            for call in calls * laps:
-                call()
-
-        return captured(turn)
-
-    def _admit(self, candidate: Candidate) -> tuple[Outcome, Plan | None]:
+    def _enter(self, candidate: Candidate, laps: int) -> tuple[Outcome, Turn | None]:
         try:
-            plan, resources = self._plan(candidate)
+            launches, stand_ins = self._launches(candidate, self.machine)
+            resources = compiler.resources(launches, self.machine)
+            plan = Plan(launches, stand_ins, self.machine, self.args.out.device)
         except (Refusal, CompileError) as error:
             return Outcome(error.status, str(error)), None
         outcome = self._check(lambda: plan.run(*self.copies[0]), candidate.kernel.peer)
-        return replace(outcome, resources=resources, cold=self.cold), plan if outcome.status == "ok" else None
+        turn = self._turn(candidate.kernel, plan, laps) if outcome.status == "ok" else None
+        return replace(outcome, resources=resources, cold=self.cold), turn
 
-    def _recheck(self, turn: Turn) -> Outcome:
+    def _recheck(self, candidate: Candidate, turn: Turn) -> Outcome:
         """Of what was timed. The first copy's output is the one that is judged."""
         return self._check(turn.calls[0] if isinstance(turn, Rotation) else turn, peer=False)
 
-    def race(self, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:
-        """Checks each, times the right ones in turns, then checks what was timed."""
-        on_gpu, laps = self.problem.on_gpu, 1
-        if on_gpu:
-            call_us = max(SHORTEST_CALL_US, *floors_us(self.problem, self.machine))
-            laps = max(1, math.ceil(method.turn_us / call_us / len(self.copies)))
-        outcomes, turns = [], {}
-        for index, candidate in enumerate(candidates):
-            if method == SWEEP and candidate in self.timed_once:
-                outcome = self.timed_once[candidate]
-            elif (candidate, laps) in self.peers:
-                outcome, turns[index] = self.peers[candidate, laps]
-            else:
-                outcome, plan = self._admit(candidate)
-                if plan:
-                    turns[index] = self._turn(candidate.kernel, plan, laps)
-                    if candidate.kernel.peer:
-                        self.peers[candidate, laps] = outcome, turns[index]
-            outcomes.append(outcome)
-        if not turns:
-            return outcomes
-        if not on_gpu:
-            await_idle_cores(self.machine.sms)
-        calls = laps * len(self.copies) if on_gpu else 1
-        for index, times in zip(turns, take_turns(list(turns.values()), method, on_gpu), strict=True):
-            kernel = candidates[index].kernel
-            again = outcomes[index] if kernel.peer else self._recheck(turns[index])
-            if again.status == "ok":
-                outcomes[index] = replace(outcomes[index], times_us=tuple(round(each / calls, 2) for each in times))
-            else:
-                outcomes[index] = replace(outcomes[index], status="wrong", reason=f"on a repeat, {again.reason}")
-            if kernel.peer and not on_gpu:
-                self.timed_once[candidates[index]] = outcomes[index]
-        return outcomes
+    def rehearse(self, candidate: Candidate, chip: Machine) -> Outcome:
+        from ..backends.interpreter import NotInterpretable, interpreted
 
-
-_bench = lru_cache(maxsize=1)(Bench)
-
-
-def prepare(problem: Problem) -> tuple[float, float]:
-    """Returns the problem's floors."""
-    _bench.cache_clear()  # before the next one is built, so that two never hold memory at once
-    return floors_us(problem, _bench(problem).machine)
-
-
-def race(problem: Problem, candidates: Sequence[Candidate], method: Method) -> list[Outcome]:
-    return _bench(problem).race(candidates, method)
+        launches, stand_ins = self._launches(candidate, chip)
+        in_python = [interpreted(each) if compiler.is_native(each) else each for each in launches]
+        plan = Plan(in_python, stand_ins, self.machine, self.args.out.device)
+        try:
+            return self._check(lambda: plan.run(*self.copies[0]), peer=False)
+        except NotInterpretable as error:
+            return Outcome("refused", str(error))
 
 
 def launches_of(problem: Problem, candidate: Candidate, machine: Machine) -> list[Launch]:

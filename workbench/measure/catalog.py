@@ -7,6 +7,8 @@ from functools import cache
 from .. import kernels
 from ..core import Kernel, Machine, Problem
 
+own_kernels: dict[str, Kernel] = {}  # the user's, by name
+
 
 @cache
 def catalog() -> dict[str, Kernel]:
@@ -20,9 +22,10 @@ def catalog() -> dict[str, Kernel]:
 def find(kernel: str | Kernel) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
-    if not isinstance(kernel, str) or kernel not in catalog():
-        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(catalog())}")
-    return catalog()[kernel]
+    known = catalog() | own_kernels
+    if not isinstance(kernel, str) or kernel not in known:
+        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(known)}")
+    return known[kernel]
 
 
 def applicable(problem: Problem, machine: Machine) -> list[Kernel]:
@@ -31,6 +34,13 @@ def applicable(problem: Problem, machine: Machine) -> list[Kernel]:
     if not found:
         raise ValueError(f"problem is {problem.label}, which no kernel takes; a call with these formats is emulated")
     return sorted(found, key=lambda kernel: -kernel.priority)
+
+
+def contenders(problem: Problem, machine: Machine) -> list[Kernel]:
+    """Ours that apply, and then the user's."""
+    own = [each for each in list(own_kernels.values()) if not each.refusal(problem, machine)]
+    runnable = [each for each in own if machine.arch or not each.needs_gpu(problem, machine)]
+    return [each for each in applicable(problem, machine) if not each.peer] + runnable
 
 
 def rivals(problem: Problem, machine: Machine) -> list[Kernel]:

@@ -3,16 +3,24 @@
 import os
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from ..backends import compiler
 from ..core import Candidate, Launch, Machine, Problem
-from . import bench
-from .bench import Outcome
-from .worker import Worker, WorkerLost
+from . import bench, spares
+from .contest import Outcome
+from .worker import Role, Worker, WorkerLost
 
 MAX_COMPILERS = 16
 COMPILE_SECONDS = 180.0
+
+
+def finished(outcome: Outcome) -> Future[Outcome]:
+    done: Future[Outcome] = Future()
+    done.set_result(outcome)
+    return done
 
 
 class Compilers:
@@ -20,40 +28,38 @@ class Compilers:
         # A GPU's worker needs a core meanwhile. A CPU's waits.
         self.count = max(1, min(MAX_COMPILERS, len(os.sched_getaffinity(0)) - bool(machine.arch)))
         self._machine = machine
-        self._workers = [Worker(stop, niceness=10) for _ in range(self.count)]
+        self.workers = spares.take(stop, Role(niceness=10), self.count * bool(machine.arch))
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for worker in self._workers:
+        for worker in reversed(self.workers):
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(self.count)
         self._jobs: dict[tuple[str, ...], Future[Outcome]] = {}
 
     def submit(self, problem: Problem, candidate: Candidate, launches: list[Launch] | Outcome) -> Future[Outcome]:
-        done: Future[Outcome] = Future()
         if isinstance(launches, Outcome):
-            done.set_result(launches)
-            return done
+            return finished(launches)
         keys = tuple(compiler.cache_key(launch, self._machine) for launch in launches if compiler.is_native(launch))
         if all(map(compiler.cached, keys)):
-            done.set_result(Outcome("ok"))
-            return done
+            return finished(Outcome("ok"))
+        return self.once(keys, bench.build, problem, candidate, self._machine)
+
+    def once(self, keys: tuple[str, ...], build: Callable[..., Outcome], *args: Any) -> Future[Outcome]:
         if keys not in self._jobs or self._jobs[keys].cancelled():
-            self._jobs[keys] = self._threads.submit(self._build, problem, candidate)
+            self._jobs[keys] = self._threads.submit(self._build, build, *args)
         return self._jobs[keys]
 
-    def _build(self, problem: Problem, candidate: Candidate) -> Outcome:
+    def _build(self, build: Callable[..., Outcome], *args: Any) -> Outcome:
         if not self._machine.arch:
-            return bench.build(problem, candidate, self._machine)  # its compiler is already a process apart
+            return build(*args)  # its compiler is already a process apart
         worker = self._idle.get()
         try:
-            outcome: Outcome = worker.call(COMPILE_SECONDS, bench.build, problem, candidate, self._machine)
+            outcome: Outcome = worker.call(COMPILE_SECONDS, build, *args)
             return outcome
         except WorkerLost as lost:
             return Outcome("timed_out" if lost.status == "timed_out" else "compile_error", f"while compiling, {lost}")
         finally:
             self._idle.put(worker)
 
-    def close(self) -> None:
+    def finish(self) -> None:
         """`stop` must be set, or this waits for the compiles under way."""
         self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.close()

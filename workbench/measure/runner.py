@@ -1,32 +1,42 @@
 """A Runner turns candidates into trials. Search, benchmarks and widgets see only this."""
 
 import itertools
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
+from dataclasses import replace
+from functools import cache
 from statistics import median
 from typing import Any, Protocol
 
 from ..backends import compiler
 from ..backends.binary import digest
-from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Refusal, Trial
+from ..core import Candidate, CompileError, Config, CudaFunction, Kernel, Launch, Machine, Problem, Refusal, Trial
 from ..ops import OPS
-from . import bench
-from .bench import Outcome
+from . import bench, spares
 from .catalog import find, rivals
 from .compilers import Compilers
+from .contest import Outcome
+from .crew import Crew
+from .station import PREPARE_SECONDS, Station
 from .timer import SWEEP, Method
-from .worker import Worker, WorkerLost
+from .worker import Role, WorkerLost
 
-PREPARE_SECONDS = 600.0
 TRIAL_SECONDS = 20.0
 FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile, or convert its weights
+INTERPRETER_SECONDS = 60.0
 SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
+MOST_INTERPRETED_FLOPS = 2 * 512**3
+HOPELESS = 2.0  # times the best so far
 
 
 class Runner(Protocol):
     machine: Machine
+
+    def fingerprint(self, problem: Problem, candidate: Candidate) -> str:
+        """What its trial would carry."""
 
     def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         """Says what will be asked for later, so that it can compile meanwhile."""
@@ -37,10 +47,8 @@ class Runner(Protocol):
     def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
         """Times them all and the peers, or just the named one, in turns, as one heat. The peers' trials come last."""
 
-    def inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
-        """Compiles each, and runs none."""
-
-    def close(self) -> None: ...
+    def close(self, keep: bool = False) -> None:
+        """With `keep`, sound workers may wait for the next runner."""
 
 
 def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[str, list[Launch] | Outcome]:
@@ -52,37 +60,77 @@ def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[
         return digest(str(error))[:16], Outcome(error.status, str(error))
 
 
+class Seals:
+    """Keeps each kernel as it was when first seen, so that a cell run meanwhile cannot mix two versions."""
+
+    def __init__(self) -> None:
+        self._sealed = cache(self._seal)
+
+    @staticmethod
+    def _seal(kernel: Kernel) -> Kernel:
+        return kernel.sealed()
+
+    def __call__(self, candidate: Candidate) -> Candidate:
+        return candidate._replace(kernel=self._sealed(candidate.kernel))
+
+
 class LocalRunner:
-    """Measures on this machine, in one worker that is replaced whenever a configuration harms it.
+    """Measures on this machine, in one worker for each of `gpus`, which is replaced whenever a configuration harms it.
 
     Setting `stop` makes whatever is running raise Cancelled.
     """
 
-    def __init__(self, machine: Machine, stop: threading.Event, timeout: float | None = None) -> None:
+    def __init__(
+        self, machine: Machine, stop: threading.Event, timeout: float | None = None, gpus: Sequence[str] = ("",)
+    ) -> None:
         self.machine, self._stop, self._timeout = machine, stop, timeout
         self._compilers = Compilers(machine, stop)
-        self._worker = Worker(stop, threads=0 if machine.arch else machine.sms)
-        self._prepared: Problem | None = None
+        roles = [Role(threads=0 if machine.arch else machine.sms, gpu=gpu) for gpu in gpus]
+        self._stations = Crew([Station(*spares.take(stop, role)) for role in roles])
+        self._sealed = Seals()
         self._cpu_floors: dict[Problem, tuple[float, float]] = {}  # the worker measures them
+        self._best_us: dict[Problem, float] = {}
         self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
 
     def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
         if (problem, candidate) not in self._described:
-            self._described[problem, candidate] = describe(problem, candidate, self.machine)
+            self._described[problem, candidate] = describe(problem, self._sealed(candidate), self.machine)
         return self._described[problem, candidate]
 
+    def fingerprint(self, problem: Problem, candidate: Candidate) -> str:
+        return self._describe(problem, candidate)[0]
+
     def _compile(self, problem: Problem, candidate: Candidate) -> Future[Outcome]:
-        return self._compilers.submit(problem, candidate, self._describe(problem, candidate)[1])
+        return self._compilers.submit(problem, self._sealed(candidate), self._describe(problem, candidate)[1])
+
+    def _peers(self, problem: Problem, name: str) -> list[Kernel]:
+        return [find(name)] if name else rivals(problem, self.machine)
+
+    def _recipe(self, problem: Problem) -> tuple[Any, ...]:
+        return bench.Bench, problem
+
+    def _prepare(self, station: Station, problem: Problem) -> bool:
+        # A worker sees only its own card.
+        return station.prepare(problem, *self._recipe(replace(problem, device=problem.device.partition(":")[0])))
 
     def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
-        if candidates:
-            self._worker.start()
+        for station in self._stations.members[: len(candidates)]:
+            station.start()
         for candidate in candidates if self.machine.arch else ():
             self._compile(problem, candidate)
 
     def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
-        self.expect(problem, candidates[:1])
-        return (self._screen_when_ready if self.machine.arch else self._screen_in_waves)(problem, candidates)
+        if not self.machine.arch:
+            self.expect(problem, candidates[:1])
+            return self._screen_in_waves(problem, candidates)
+        self.expect(problem, candidates)
+        return self._screen_when_ready(problem, candidates)
+
+    def _alone(self, problem: Problem, candidate: Candidate) -> Trial:
+        trial = self.race(problem, [candidate], SWEEP)[0]
+        if trial.time_us and trial.ours:
+            self._best_us[problem] = min(trial.time_us, self._best_us.get(problem, math.inf))
+        return trial
 
     def _screen_in_waves(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         """On the CPU, nothing is timed while a compiler has a core."""
@@ -92,7 +140,7 @@ class LocalRunner:
             compiling = {job for job in wave.values() if not job.done()}
             if place == len(candidates) or not 0 < len(compiling) < self._compilers.count:
                 wait(compiling)
-                yield from [self.race(problem, [each], SWEEP)[0] for each in wave]  # drawn while the next compiles
+                yield from [self._alone(problem, each) for each in wave]  # drawn while the next compiles
                 wave = {}
 
     def _screen_when_ready(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
@@ -102,48 +150,96 @@ class LocalRunner:
         try:
             # as_completed would shuffle those that are already done, and the likeliest should go first.
             ready = [job for job in waiting if job.done()]
-            for job in itertools.chain(ready, as_completed(waiting.keys() - ready)):
-                for candidate in waiting[job]:
-                    yield self.race(problem, [candidate], SWEEP)[0]
+            jobs = itertools.chain(ready, as_completed(waiting.keys() - ready))
+            in_order = (candidate for job in jobs for candidate in waiting[job])
+            yield from self._stations.map(lambda candidate: self._alone(problem, candidate), in_order)
         finally:
             for job in waiting:
                 job.cancel()
 
     def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
-        peers = [Candidate(kernel, Config()) for kernel in ([find(peer)] if peer else rivals(problem, self.machine))]
+        peers = [Candidate(kernel, Config()) for kernel in self._peers(problem, peer)]
         self.expect(problem, candidates)
         jobs = {each: self._compile(problem, each) for each in (*candidates, *peers)}
         outcomes = {each: job.result() for each, job in jobs.items()}
-        self._measure(problem, outcomes, peers, method)
+        with self._stations.member() as station:
+            self._measure(station, problem, outcomes, peers, method)
         timed = [(median(outcomes[each].times_us), each.kernel.name) for each in peers if outcomes[each].times_us]
         peer_us, peer_name = min(timed) if timed else (None, "")
         shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "heat": time.time()}
         return [self._trial(problem, candidate, outcome, **shared) for candidate, outcome in outcomes.items()]
 
-    def inspect(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
+    def inspect(self, problem: Problem, candidates: Sequence[Candidate], interpret: bool = False) -> Iterator[Trial]:
+        """Compiles each, and times none. With `interpret`, Triton code is also checked in the interpreter."""
+        if interpret:
+            self.expect(problem, candidates)
         for candidate, job in [(candidate, self._compile(problem, candidate)) for candidate in candidates]:
-            # A job may have been another candidate's, with the same binary and other resources.
-            outcome = bench.build(problem, candidate, self.machine) if job.result().status == "ok" else job.result()
-            yield self._trial(problem, candidate, outcome, method="compile")
+            outcome, method = job.result(), "compile"
+            if outcome.status == "ok":
+                outcome = self._compiled(problem, candidate)
+            if outcome.status == "ok" and interpret:
+                checked = self._rehearse(
+                    replace(problem, device="cpu"), candidate, self._describe(problem, candidate)[1]
+                )
+                if checked.status == "refused":
+                    outcome = replace(outcome, reason=checked.reason)
+                else:
+                    outcome, method = replace(checked, resources=outcome.resources), "interpret"
+            yield self._trial(problem, candidate, outcome, method=method)
+
+    def _compiled(self, problem: Problem, candidate: Candidate) -> Outcome:
+        # Its job may have been another candidate's, with the same binary and other resources.
+        return bench.build(problem, self._sealed(candidate), self.machine)
+
+    def _rehearse(self, problem: Problem, candidate: Candidate, launches: Any) -> Outcome:
+        if any(isinstance(launch.function, CudaFunction) for launch in launches):
+            return Outcome("refused", "CUDA has no interpreter.")
+        if self._flops(problem) > MOST_INTERPRETED_FLOPS:
+            return Outcome("refused", "The interpreter checks products of up to 512³.")
+        with self._stations.member() as station:
+            self._prepare(station, problem)
+            try:
+                seconds = self._timeout or INTERPRETER_SECONDS
+                outcome: Outcome = station.ask(seconds, "rehearse", self._sealed(candidate), self.machine)
+            except WorkerLost as lost:
+                return Outcome(lost.status, str(lost))
+            if outcome.status == "wrong":
+                station.distrust()
+        if outcome.status == "refused":
+            return replace(outcome, reason=f"The interpreter cannot run it: {outcome.reason}")
+        return outcome
+
+    def _flops(self, problem: Problem) -> int:
+        return OPS[problem.op].flops(problem)
+
+    def _floors_us(self, problem: Problem) -> tuple[float, float]:
+        return (
+            bench.floors_us(problem, self.machine) if self.machine.clock_mhz else self._cpu_floors.get(problem, (0, 0))
+        )
 
     def _trial(self, problem: Problem, candidate: Candidate, outcome: Outcome, **more: Any) -> Trial:
-        floors = bench.floors_us(problem, self.machine) if self.machine.arch else self._cpu_floors.get(problem, (0, 0))
+        floors = self._floors_us(problem)
         return Trial(
             kernel=candidate.kernel.name,
-            fingerprint=self._describe(problem, candidate)[0],
+            fingerprint=self.fingerprint(problem, candidate),
             problem=problem,
             config=candidate.config,
             machine=self.machine,
             ours=not candidate.kernel.peer,
             compute_floor_us=round(floors[0], 3),
             memory_floor_us=round(floors[1], 3),
-            flops=OPS[problem.op].flops(problem),
+            flops=self._flops(problem),
             **vars(outcome),
             **more,
         )
 
     def _measure(
-        self, problem: Problem, outcomes: dict[Candidate, Outcome], peers: list[Candidate], method: Method
+        self,
+        station: Station,
+        problem: Problem,
+        outcomes: dict[Candidate, Outcome],
+        peers: list[Candidate],
+        method: Method,
     ) -> None:
         """Replaces the outcome of each that compiled."""
         fit = [each for each, outcome in outcomes.items() if outcome.status == "ok"]
@@ -152,40 +248,44 @@ class LocalRunner:
             outcomes.update(dict.fromkeys(fit, Outcome("refused", "there was nothing to time it against")))
             return
         try:
-            outcomes.update(zip(fit, self._ask(problem, fit, method), strict=True))
+            outcomes.update(zip(fit, self._ask(station, problem, fit, method), strict=True))
         except WorkerLost as lost:
             if len(suspects) > 1:
                 # Try each alone, to learn whose fault it was, and go on with the rest.
                 for suspect in suspects:
                     try:
-                        self._ask(problem, [suspect], SWEEP)
+                        self._ask(station, problem, [suspect], SWEEP)
                     except WorkerLost as alone:
                         outcomes[suspect] = Outcome(alone.status, str(alone))
                 if any(outcomes[suspect].status != "ok" for suspect in suspects):
-                    return self._measure(problem, outcomes, peers, method)
+                    return self._measure(station, problem, outcomes, peers, method)
             outcomes.update(dict.fromkeys(fit, Outcome(lost.status, str(lost))))
 
-    def _ask(self, problem: Problem, candidates: list[Candidate], method: Method) -> list[Outcome]:
-        first = self._prepared != problem or not self._worker.alive
-        if first:
-            self._prepared = None
-            try:
-                self._cpu_floors[problem] = self._worker.call(PREPARE_SECONDS, bench.prepare, problem)
-            except WorkerLost as lost:
-                raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
-            self._prepared = problem
+    def _ask(self, station: Station, problem: Problem, candidates: list[Candidate], method: Method) -> list[Outcome]:
+        first = self._prepare(station, problem)
+        if not self.machine.arch and problem not in self._cpu_floors:
+            self._cpu_floors[problem] = station.ask(PREPARE_SECONDS, "floors_us")
         calls = 2 * (method.rounds + 4) * len(candidates)
-        seconds = (
-            self._timeout or TRIAL_SECONDS + calls * OPS[problem.op].flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
-        )
+        seconds = self._timeout or TRIAL_SECONDS + calls * self._flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
         peers_are_ready = problem.op == "linear" and problem.on_gpu and not problem.weight_only
         seconds += FIRST_TRIAL_SECONDS * (first and not peers_are_ready and not self._timeout)
-        outcomes: list[Outcome] = self._worker.call(seconds, bench.race, problem, candidates, method)
+        may_drop = method == SWEEP and not candidates[0].kernel.peer
+        hopeless_us = HOPELESS * self._best_us.get(problem, math.inf) if may_drop else math.inf
+        outcomes: list[Outcome] = station.ask(seconds, "race", [*map(self._sealed, candidates)], method, hopeless_us)
         if any(outcome.status == "wrong" for outcome in outcomes):
-            self._prepared = None  # it may have damaged the inputs too
+            station.distrust()
         return outcomes
 
-    def close(self) -> None:
+    def close(self, keep: bool = False) -> None:
         self._stop.set()
-        self._worker.close()
-        self._compilers.close()
+        self._stations.finish()
+        self._compilers.finish()
+        measuring = [station.worker for station in self._stations.members]
+        workers = [*self._compilers.workers, *measuring]
+        try:
+            while keep and workers:
+                spares.keep(workers[-1], holds_operands=workers[-1] in measuring)
+                workers.pop()
+        finally:
+            for worker in workers:
+                worker.close()

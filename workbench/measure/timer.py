@@ -1,6 +1,7 @@
 """Times contenders in turns, so that clocks and power treat them alike."""
 
 import gc
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ Turn = Callable[[], None]
 CPU_STRETCH = 10  # a CPU is noisier, so its turns last this many times longer
 FALLING_ASLEEP_SECONDS = 0.1
 WAKING_SECONDS = 0.01
+HOPELESS_ROUNDS = 3
 IDLE_SECONDS, PATIENCE_SECONDS = 0.04, 1.5
 
 
@@ -113,11 +115,16 @@ class _CpuClock:
 _time_on_cpu = _CpuClock()
 
 
-def take_turns(turns: Sequence[Turn], method: Method, on_gpu: bool) -> list[list[float]]:
-    """Each contender's microseconds in each round. The order rotates from round to round."""
+def take_turns(turns: Sequence[Turn], method: Method, on_gpu: bool, hopeless_us: float = math.inf) -> list[list[float]]:
+    """Each contender's microseconds in each round. The order rotates from round to round.
+
+    If the first contender's turn keeps taking over `hopeless_us`, a few rounds are all.
+    """
     clock = _time_on_gpu if on_gpu else partial(_time_on_cpu, method.turn_us)
-    first_round_us, places = sum(clock(turns)), len(turns)
-    warm_rounds = int(method.warm_up_us / max(first_round_us, method.turn_us)) if on_gpu else 0
+    first_round, places = clock(turns), len(turns)
+    if first_round[0] > hopeless_us and min((few := clock([*turns] * HOPELESS_ROUNDS))[::places]) > hopeless_us:
+        return [few[place::places] for place in range(places)]
+    warm_rounds = int(method.warm_up_us / max(sum(first_round), method.turn_us)) if on_gpu else 0
     order = [(lap + place) % places for lap in range(warm_rounds + method.rounds) for place in range(places)]
     times: list[list[float]] = [[] for _ in turns]
     for contender, elapsed in zip(order, clock([turns[contender] for contender in order]), strict=True):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 START_SECONDS = 300
 POLL_SECONDS = 0.05
@@ -29,28 +29,43 @@ class Cancelled(Exception):
     pass
 
 
+class Role(NamedTuple):
+    niceness: int = 0
+    threads: int = 0  # torch's; 0 leaves them as they are
+    gpu: str = ""  # the only one that it sees, as CUDA_VISIBLE_DEVICES names it
+
+
+def surroundings() -> tuple[dict[str, str], str]:
+    """What a new worker would inherit: its environment and its folder."""
+    paths = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return os.environ | {"PYTHONPATH": paths}, os.getcwd()
+
+
 class Worker:
-    def __init__(self, stop: threading.Event, niceness: int = 0, threads: int = 0) -> None:
-        self._stop, self._options = stop, (str(niceness), str(threads))
+    def __init__(self, stop: threading.Event, role: Role) -> None:
+        self.stop, self.role = stop, role
+        self.started_at, self.started_in = 0.0, surroundings()
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = False
 
     @property
     def alive(self) -> bool:
-        return self._process is not None
+        return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
         """Returns at once; the imports go on in the background."""
-        if self._process:
+        if self.alive:
             return
+        self.close()
         ours, theirs = socket.socketpair()
         self._connection, self._ready = Connection(ours.detach()), False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
+        self.started_at, self.started_in = time.time(), surroundings()
+        environment = self.started_in[0] | ({"CUDA_VISIBLE_DEVICES": self.role.gpu} if self.role.gpu else {})
         with theirs:
             # In a session of its own, Ctrl-C spares it, and one signal ends it with its compilers.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *self._options],
+                [sys.executable, "-P", "-m", __name__, *map(str, (theirs.fileno(), *self.role[:2]))],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -60,7 +75,7 @@ class Worker:
             )
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
-        if self._stop.is_set():
+        if self.stop.is_set():
             raise Cancelled
         self.start()
         try:
@@ -82,7 +97,7 @@ class Worker:
     def _receive(self, seconds: float) -> Any:
         deadline = time.monotonic() + seconds
         while not self._connection.poll(POLL_SECONDS):
-            if self._stop.is_set():
+            if self.stop.is_set():
                 raise Cancelled
             if time.monotonic() > deadline:
                 raise WorkerLost("timed_out", f"it gave no answer in {seconds:.0f} s")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..measure import recordings
-from .search import likeliest_first, tune_in
+from .search import by_estimate, tune_in
 from .session import Session
 
 on_gpu = partial(Problem, device="cuda")
@@ -146,7 +146,7 @@ def record(folder: Path, tables: Sequence[Table]) -> list[list[Trial]]:
     def work(session: Session) -> list[list[Trial]]:
         tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE], breadth=BREADTH)
         for problem in (each for each in SWEPT_WHOLE if each in problems):
-            session.search(problem, likeliest_first(problem))
+            session.search(problem, by_estimate(problem, machine_of("cuda")))
         for table in tables:
             session.compare(table.curves, None, table.peer)
         found = _compare(session, tables)

@@ -7,8 +7,10 @@ from functools import cache, partial
 from itertools import groupby
 from typing import TypeVar
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal
-from ..measure.catalog import applicable, catalog, find
+from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
+from ..measure.catalog import applicable, catalog, find, own_kernels
+from ..measure.runner import describe
+from ..measure.store import latest_heats, user_store
 from .finals import Finals
 
 Made = TypeVar("Made")
@@ -67,21 +69,59 @@ def _carries_over(candidate: Candidate, problem: Problem, machine: Machine, kern
         return False
 
 
-def _tuned(problem: Problem, machine: Machine, kernels: list[Kernel]) -> Iterator[tuple[Candidate, str]]:
+def _as_candidate(trial: Trial, kernel: Kernel, problem: Problem, machine: Machine) -> Candidate:
+    """The kernel may have gained or lost a knob since."""
+    known = {knob: value for knob, value in trial.config.items() if knob in kernel.knobs(problem, machine)}
+    return Candidate(kernel, next(kernel.completions(problem, machine, known)))
+
+
+def _proven(trial: Trial, problem: Problem, machine: Machine) -> Candidate | None:
+    """The user's kernel of this trial, if it is still the very code that was checked on this problem."""
+    if trial.problem.key != problem.key or not (kernel := own_kernels.get(trial.kernel)):
+        return None
+    candidate = Candidate(kernel, trial.config)
+    return candidate if describe(problem, candidate, machine)[0] == trial.fingerprint else None
+
+
+def _tuned(
+    problem: Problem, machine: Machine, kernels: list[Kernel], as_measured: Callable[[], bool]
+) -> Iterator[tuple[Candidate, str]]:
+    by_name = {each.name: each for each in kernels}
     for distance, same_size, source, heat in _finals(machine).near(problem):
         tuned = heat[0].problem
         grounds = source if source != "recorded" else f"recorded on {heat[0].machine.name}"
-        for trial in heat if same_size else heat[:1]:
-            if kernel := next((each for each in kernels if each.name == trial.kernel), None):
-                # The kernel may have gained or lost a knob since.
-                known = {knob: value for knob, value in trial.config.items() if knob in kernel.knobs(problem, machine)}
-                candidate = Candidate(kernel, next(kernel.completions(problem, machine, known)))
+        for trial in heat if same_size else [t for t in heat if t.kernel in catalog() or t.kernel in by_name][:1]:
+            if trial.kernel in by_name:
+                candidate = _as_candidate(trial, by_name[trial.kernel], problem, machine)
                 if same_size or _carries_over(candidate, problem, machine, kernels):
                     yield candidate, grounds + f", for {tuned.label}" * (distance > 0)
+            elif trial.kernel in own_kernels and as_measured() and (own := _proven(trial, problem, machine)):
+                yield own, grounds
+
+
+def _best_of(kernel: Kernel, problem: Problem, machine: Machine) -> Iterator[tuple[Candidate, str]]:
+    """From the latest final that it ran in, which another kernel's may have followed."""
+    ran = [
+        t for t in user_store().trials(machine.name, "final", problem) if t.kernel == kernel.name and t.ok and t.ours
+    ]
+    for trial in sorted(latest_heats(ran), key=lambda trial: trial.time_us or 0):
+        yield _as_candidate(trial, kernel, problem, machine), "tuned here"
+
+
+def neighbours_winners(problem: Problem, machine: Machine) -> Iterator[Candidate]:
+    """The nearest first, whatever a cost model thinks of them."""
+    by_name = {each.name: each for each in applicable(problem, machine)}
+    for neighbour in _finals(machine).near(problem):
+        if neighbour.distance and (winner := neighbour.finalists[0]).kernel in by_name:
+            yield _as_candidate(winner, by_name[winner.kernel], problem, machine)
 
 
 def _options(
-    problem: Problem, machine: Machine, kernel: str | Kernel | None, config: Mapping[str, int] | None
+    problem: Problem,
+    machine: Machine,
+    kernel: str | Kernel | None,
+    config: Mapping[str, int] | None,
+    as_measured: Callable[[], bool],
 ) -> Iterator[tuple[Candidate, str]]:
     # A peer with a bare form would convert its operands anew in every call.
     kernels = [each for each in applicable(problem, machine) if not each.bare] if kernel is None else [find(kernel)]
@@ -93,7 +133,9 @@ def _options(
         return
     if reason := kernels[0].refusal(problem, machine):
         raise Refusal(reason)
-    yield from _tuned(problem, machine, kernels)
+    if kernel is not None:
+        yield from _best_of(kernels[0], problem, machine)
+    yield from _tuned(problem, machine, kernels, lambda: kernel is None and as_measured())
     for tier in tiers(problem, machine, kernels):
         for default in tier[:DEFAULTS_TRIED]:
             yield default, "default" if kernel or not default.kernel.peer else "no kernel of ours applies"
@@ -105,10 +147,14 @@ def choose(
     make: Callable[[Candidate], Made],
     kernel: str | Kernel | None = None,
     config: Mapping[str, int] | None = None,
+    as_measured: Callable[[], bool] = bool,
 ) -> tuple[Choice, Made]:
-    """The first that `make` does not refuse, of: the stored best, the nearest tuned shape's, the defaults."""
+    """The first that `make` does not refuse, of: the stored best, the nearest tuned shape's, the defaults.
+
+    A kernel of the user's may ignore strides or alpha. So it runs unasked only if the operands are `as_measured`.
+    """
     refusals = []
-    for candidate, source in _options(problem, machine, kernel, config):
+    for candidate, source in _options(problem, machine, kernel, config, as_measured):
         try:
             return Choice(candidate.kernel.name, candidate.config, source, not candidate.kernel.peer), make(candidate)
         except Refusal as refusal:

@@ -1,9 +1,9 @@
 """What a tune gained: for each problem, before, after and the peer, all from one final."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..core import Candidate, Trial
+from ..core import Candidate, Machine, Problem, Trial
 from .results import Results
 from .shapes import Workload
 
@@ -14,32 +14,42 @@ TIMES = ("before_us", "after_us", "peer_us")
 
 
 class Gains(Results):
-    def __init__(self, results: Results, before: Mapping[str, Candidate], workload: Workload) -> None:
+    def __init__(
+        self,
+        results: Results,
+        before: Mapping[tuple[Machine, str], Candidate],
+        workload: Workload,
+        machines: Mapping[Problem, Sequence[Machine]],
+    ) -> None:
         super().__init__(results, interrupted=results.interrupted)
-        self._workload = workload
-        finals = [trial for trial in self if trial.method == "final" and trial.ok and trial.problem.key in before]
-        self._after = {trial.problem.key: trial for trial in reversed(finals)}
-        self._before: dict[str, Trial] = {
-            trial.problem.key: trial
-            for trial in finals
-            if (trial.kernel, trial.config) == ((was := before[trial.problem.key]).kernel.name, was.config)
+        self._workload, self._machines = workload, machines
+        finals = [((t.machine, t.problem.key), t) for t in self if t.method == "final" and t.ok]
+        self._after: dict[object, Trial] = {place: trial for place, trial in reversed(finals) if place in before}
+        self._before: dict[object, Trial] = {
+            place: trial
+            for place, trial in finals
+            if (was := before.get(place)) and (trial.kernel, trial.config) == (was.kernel.name, was.config)
         }
 
     def gains(self) -> "pd.DataFrame":
-        """A problem that held no final has no times."""
+        """A row for each problem and model of card. One that held no final has no times."""
         import pandas as pd
 
         rows = []
         for problem in self._workload:
-            before, after = self._before.get(problem.key), self._after.get(problem.key)
-            times = before and before.time_us, after and after.time_us, after and after.peer_us
-            chosen = (after.peer, after.kernel, dict(after.config)) if after else ("", "", {})
-            rows.append([problem.label, self._workload.calls.get(problem, 1), *times, *chosen])
-        table = pd.DataFrame(rows, columns=["problem", "calls", *TIMES, "peer", "kernel", "config"])
+            machines: Sequence[Machine | None] = self._machines.get(problem) or ()
+            for machine in machines or [None]:
+                before, after = (each.get((machine, problem.key)) for each in (self._before, self._after))
+                times = before and before.time_us, after and after.time_us, after and after.peer_us
+                chosen = (after.peer, after.kernel, dict(after.config)) if after else ("", "", {})
+                calls = self._workload.calls.get(problem, 1)
+                rows.append([problem.label, calls, *times, *chosen, machine.name if machine else ""])
+        table = pd.DataFrame(rows, columns=["problem", "calls", *TIMES, "peer", "kernel", "config", "machine"])
         table = table.astype(dict.fromkeys(TIMES, float))
         table.insert(5, "over_before", table.before_us / table.after_us)
         table.insert(6, "over_peer", table.peer_us / table.after_us)
         return table
 
     def _summary(self) -> "pd.DataFrame":
-        return self.gains().drop(columns="config").round(2)
+        table = self.gains()
+        return table.drop(columns=["config", *["machine"] * (table.machine.nunique() < 2)]).round(2)

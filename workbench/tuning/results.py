@@ -1,5 +1,6 @@
 """Trials as a table."""
 
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from html import escape
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MEASURES = ("time_us", "spread", "peer_us", "speedup", "tflops", "roofline_share", "error")
-SHOWN_ROWS = 12
+SPEEDS = ("time_us", "peer_us", "speedup", "tflops", "roofline_share")
+RESOURCES = ("registers", "shared_bytes", "spill_bytes")
+SHOWN_ROWS, SHOWN_FAILURES = 12, 3
 
 
 def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
@@ -24,15 +27,15 @@ def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
 
 def row(trial: Trial) -> dict[str, Any]:
     problem = trial.problem
-    moved = OPS[problem.op].traffic(problem)
+    moved = OPS[problem.op].traffic(problem) if problem.op in OPS else None
     used = asdict(trial.resources) if trial.resources else dict.fromkeys(field.name for field in fields(Resources))
     return {
         "problem": problem.label,
         "kernel": trial.kernel,
         "status": trial.status,
         **{measure: getattr(trial, measure) for measure in MEASURES},
-        "gbs": moved / trial.time_us / 1e3 if trial.time_us else None,
-        "ceiling_gbs": moved / trial.memory_floor_us / 1e3 if trial.memory_floor_us else None,
+        "gbs": moved / trial.time_us / 1e3 if moved and trial.time_us else None,
+        "ceiling_gbs": moved / trial.memory_floor_us / 1e3 if moved and trial.memory_floor_us else None,
         **used,
         **trial.config,  # a CPU kernel's `threads` is a knob, and a GPU kernel's a resource
         "limit": trial.limit,
@@ -46,12 +49,12 @@ def row(trial: Trial) -> dict[str, Any]:
 
 
 class Results:
-    """The latest trial of each configuration: problem by problem, the best first."""
+    """The latest trial of each configuration: for each problem and machine, the best first."""
 
     def __init__(self, trials: Iterable[Trial], *, interrupted: bool = False, recorded: bool = False) -> None:
-        latest: dict[str, dict[object, Trial]] = {}
+        latest: dict[object, dict[object, Trial]] = {}
         for trial in trials:
-            latest.setdefault(trial.problem.key, {})[trial.kernel, trial.config] = trial
+            latest.setdefault((trial.problem.key, trial.machine), {})[trial.kernel, trial.config] = trial
         self._groups = [sorted(group.values(), key=rank) for group in latest.values()]
         self.trials = tuple(trial for group in self._groups for trial in group)
         self.interrupted, self.recorded = interrupted, recorded
@@ -86,22 +89,43 @@ class Results:
     def __len__(self) -> int:
         return len(self.trials)
 
+    @property
+    def _untimed(self) -> bool:
+        return any(trial.method in ("compile", "interpret") for trial in self.trials)
+
     def _heading(self) -> str:
         cards = ", ".join(dict.fromkeys(trial.machine.name for trial in self.trials))
         where = f"recorded on {cards}, not measured here" if self.recorded else f"measured on {cards or 'nothing'}"
+        if self._untimed:
+            interpreted = any(trial.method == "interpret" for trial in self.trials)
+            where = f"compiled for {cards}{' and run in the interpreter' * interpreted}, not timed"
         failed = sum(not trial.ok for trial in self.trials)
-        return f"{len(self)} trials {where}" + f"; {failed} failed" * bool(failed) + "; interrupted" * self.interrupted
+        return (
+            f"{len(self)} trial{'s' * (len(self) != 1)} {where}"
+            + f"; {failed} failed" * bool(failed)
+            + "; interrupted" * self.interrupted
+        )
 
     def _summary(self) -> "pd.DataFrame":
-        """One problem's leaders, or each problem's best."""
+        """One problem's leaders and its first failures, or each problem's best."""
         several = len(self._groups) > 1
-        table = Results([group[0] for group in self._groups] if several else self.trials[:SHOWN_ROWS]).frame()
-        columns = ["problem", "kernel", "status", "time_us", "peer_us", "speedup", "tflops", "roofline_share"]
-        knobs = [] if several else list(dict.fromkeys(knob for t in self.trials[:SHOWN_ROWS] for knob in t.config))
-        return table[columns[not several :] + knobs].round(2)
+        failed = [trial for trial in self.trials[SHOWN_ROWS:] if not trial.ok]
+        shown = (
+            [group[0] for group in self._groups] if several else [*self.trials[:SHOWN_ROWS], *failed[:SHOWN_FAILURES]]
+        )
+        table = Results(shown).frame()
+        if not shown:
+            return table
+        first = [name for name in ("problem", "machine") if table[name].nunique() > 1] + ["kernel", "status"]
+        figures = [name for name in (RESOURCES if self._untimed else SPEEDS) if table[name].notna().any()]
+        knobs = [] if several else list(dict.fromkeys(knob for trial in shown for knob in trial.config))
+        table["why"] = [textwrap.shorten(trial.reason, 90, placeholder="…") for trial in Results(shown)]
+        table = table.astype({name: "Int64" for name in RESOURCES if name in figures})
+        return table[list(dict.fromkeys(first + figures + knobs + ["why"] * any(table.why)))].round(2)
 
     def __repr__(self) -> str:
         return f"{self._heading()}\n{self._summary().to_string(index=False)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(self._heading())}</p>{self._summary().to_html(index=False, na_rep='', border=0)}"
+        table = self._summary().astype(object)
+        return f"<p>{escape(self._heading())}</p>{table.where(table.notna(), '').to_html(index=False, border=0)}"

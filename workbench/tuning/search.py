@@ -1,25 +1,29 @@
 """wb.sweep, wb.tune and wb.compare."""
 
+import itertools
 import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Space
-from ..core.machine import machine_of
-from ..measure.catalog import applicable, find, rivals
+from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal
+from ..core.machine import chip_machine
+from ..measure.catalog import applicable, catalog, contenders, find, rivals
 from ..measure.worker import Cancelled
-from .choice import tiers
+from .choice import neighbours_winners, tiers
+from .definition import Spaces, check_space
 from .gains import Gains
 from .results import Results
-from .session import Session, current_choice
+from .session import USUAL_CHIP, Session, current_choice
 from .shapes import Workload, read_shapes
 
 TUNED_WITHOUT_BUDGET = 32  # configurations of each problem
 UNDERDOG_STEP = 10  # the other kernels each get one try for this many of the favourite's
+SEEDS = 3  # neighbouring problems whose winners are tried first
+LEAST_SECONDS = 1e-3
 GRACE_SECONDS = 7  # past a budget, for the final under way
 
 Problems = Problem | Iterable[Problem] | str | os.PathLike[str]
@@ -39,21 +43,15 @@ def check_problems(problems: Problems) -> Workload:
     return Workload(map(check_problem, problems if isinstance(problems, Iterable) else [problems]))
 
 
-def _check_seconds(argument: str, seconds: object) -> None:
+def check_seconds(argument: str, seconds: object) -> None:
     if seconds is not None and not (isinstance(seconds, Real) and 0 < float(seconds) < math.inf):
         raise ValueError(f"{argument} is {seconds!r}; it must be a positive number of seconds, or None")
 
 
-def candidates_of(
-    problem: Problem, machine: Machine, kernel: str | Kernel | None, space: Space | Mapping[str, Iterable[int]] | None
-) -> list[Candidate]:
+def candidates_of(problem: Problem, machine: Machine, kernel: str | Kernel | None, space: Spaces) -> list[Candidate]:
     """A given space applies to the kernels that have all its knobs."""
-    ours = [each for each in applicable(problem, machine) if not each.peer]
-    kernels = ours + rivals(problem, machine) if kernel is None else [find(kernel)]
-    if isinstance(space, Mapping):
-        space = Space(**space)
-    if space is not None and not isinstance(space, Space):
-        raise TypeError(f"space is {space!r}; it must be a wb.Space, such as wb.Space(block_m=[64, 128])")
+    kernels = contenders(problem, machine) + rivals(problem, machine) if kernel is None else [find(kernel)]
+    space = check_space(space)
     if kernels[0].refusal(problem, machine):
         return [Candidate(kernels[0], Config())]  # its trial will say why
     if space is None:
@@ -69,90 +67,126 @@ def _completed(problem: Problem, machine: Machine, kernel: Kernel, config: Confi
     """What forcing this configuration would run; if nothing, the closest, whose trial will say why."""
     try:
         return current_choice(problem, machine, kernel, config)
-    except Refusal:
+    except (Refusal, CompileError):
         return Candidate(kernel, next(kernel.completions(problem, machine, config)))
 
 
 def sweep(
     problem: Problem,
     kernel: str | Kernel | None = None,
-    space: Space | Mapping[str, Iterable[int]] | None = None,
+    space: Spaces = None,
     *,
     fresh: bool = False,
     timeout: float | None = None,
+    address: str | None = None,
 ) -> Results:
     """Checks and times every configuration. From then on, calls of this shape use the winner.
 
-    Stored trials are reused unless `fresh`. `timeout` is the seconds after which a trial counts as hung.
-    An interrupt returns what is finished.
+    Stored trials are reused unless `fresh`. `timeout` is the seconds after which a trial counts as hung. `address` is
+    a Ray cluster's. An interrupt returns what is finished. A kernel of the user's that needs a GPU, on a problem for
+    the CPU, is compiled, and checked in Triton's interpreter.
     """
-    _check_seconds("timeout", timeout)
-    candidates = candidates_of(check_problem(problem), machine_of(problem.device), kernel, space)
-    return Session(fresh=fresh, timeout=timeout).run(lambda session: session.search(problem, candidates))
+    check_problem(problem)
+    check_seconds("timeout", timeout)
+
+    def work(session: Session) -> None:
+        if (
+            kernel is not None
+            and not problem.on_gpu
+            and find(kernel).needs_gpu(problem, chip := chip_machine(USUAL_CHIP))
+        ):
+            return session.rehearse(problem, candidates_of(problem, chip, kernel, space))
+        for machine in session.machines(problem):
+            session.search(problem, candidates_of(problem, machine, kernel, space), machine)
+
+    return Session(fresh=fresh, timeout=timeout, address=address).run(work)
 
 
-def likeliest_first(problem: Problem) -> list[Candidate]:
-    """The present choice, then every kernel's space from its head, mostly the favourite's."""
-    machine = machine_of(problem.device)
-    ours = [kernel for kernel in applicable(problem, machine) if not kernel.peer]
+def by_estimate(problem: Problem, machine: Machine, breadth: int | None = None) -> list[Candidate]:
+    """Every kernel's space from its head, mostly the favourite's. Each of the user's has a `breadth` of its own."""
+    kernels = contenders(problem, machine)
     placed = [
-        ((place + 1) * (UNDERDOG_STEP * order or 1), candidate)
-        for order, tier in enumerate(tiers(problem, machine, ours))
-        for place, candidate in enumerate(tier)
+        (place * (UNDERDOG_STEP * order or 1), candidate)
+        for order, tier in enumerate(tiers(problem, machine, [each for each in kernels if each.name in catalog()]))
+        for place, candidate in enumerate(tier, 1)
     ]
-    placed.sort(key=lambda entry: entry[0])
-    return list(dict.fromkeys([current_choice(problem, machine), *(candidate for _, candidate in placed)]))
+    ours = [candidate for _, candidate in sorted(placed, key=lambda entry: entry[0])]
+    own = tiers(problem, machine, [each for each in kernels if each.name not in catalog()])
+    in_turn = itertools.zip_longest(*(each[:breadth] for each in (ours, *own)))
+    return [candidate for turn in in_turn for candidate in turn if candidate]
+
+
+def likeliest_first(problem: Problem, machine: Machine, estimated: Sequence[Candidate]) -> list[Candidate]:
+    """The present choice and the neighbours' winners, ahead of the rest."""
+    seeds = itertools.islice(neighbours_winners(problem, machine), SEEDS)
+    return list(dict.fromkeys([current_choice(problem, machine), *seeds, *estimated]))
 
 
 def tune_in(
     session: Session, problems: Sequence[Problem], seconds: float | None = None, breadth: int = TUNED_WITHOUT_BUDGET
 ) -> None:
     end, overrun = time.monotonic() + (seconds or 0), 0.0
-    lists = {problem: likeliest_first(problem)[: None if seconds else breadth] for problem in problems}
-    for problem, candidates in () if seconds else lists.items():
-        session.expect(problem, candidates)
-    for place, (problem, candidates) in enumerate(lists.items()):
+    pairs = [(problem, machine) for problem in problems for machine in session.machines(problem)]
+    for pair in pairs:
+        applicable(*pair)  # fails now, not an hour in
+    heads = {pair: by_estimate(*pair, breadth) for pair in ([] if seconds else pairs)}
+    for (problem, machine), head in heads.items():
+        session.expect(problem, head, machine)
+    for place, (problem, machine) in enumerate(pairs):
         now = time.monotonic()
         if seconds and place and now > end:
             raise Cancelled
         # A final comes after its deadline, and takes about as long as the last one did.
-        deadline = now + max(0, (end - now) / (len(lists) - place) - overrun)
-        session.search(problem, candidates, deadline if seconds else None)
+        deadline = now + max(0, (end - now) / (len(pairs) - place) - overrun)
+        estimated = by_estimate(problem, machine) if seconds else heads[problem, machine]
+        session.search(problem, likeliest_first(problem, machine, estimated), machine, deadline if seconds else None)
         overrun = max(0, time.monotonic() - deadline)
 
 
-def tune(problems: Problems, seconds: float | None = None, *, m: Any = None, progress: bool | None = None) -> Gains:
+def tune(
+    problems: Problems,
+    seconds: float | None = None,
+    *,
+    m: Any = None,
+    progress: bool | None = None,
+    address: str | None = None,
+) -> Gains:
     """Searches the likeliest configurations of each problem, remembers the winners, and shows what was gained.
 
     `problems` may also be anything that `read_shapes` takes, and `m` is as it is there. With `seconds`, the search goes
     on down the list until each problem's share of that time is used. Progress shows in a terminal or a notebook.
+    `address` is a Ray cluster's: each model of card there is tuned apart.
     """
     from tqdm.auto import tqdm
 
-    _check_seconds("seconds", seconds)
+    check_seconds("seconds", seconds)
     is_source = isinstance(problems, (str, os.PathLike))
     workload = read_shapes(problems, m=m) if is_source else check_problems(problems).varied(m)  # type: ignore[arg-type]
-    for problem in workload:
-        applicable(problem, machine_of(problem.device))  # fails now, not an hour in
+    machines: dict[Problem, list[Machine]] = {}
 
     def show() -> None:
         bar.set_postfix(trials=len(session.trials), refresh=False)
         bar.update(len(session.before) - bar.n)
 
-    session = Session(show)
+    def work(session: Session) -> None:
+        machines.update({problem: session.machines(problem) for problem in workload})
+        bar.total = sum(map(len, machines.values()))
+        tune_in(session, workload, seconds and max(seconds - (time.monotonic() - start), LEAST_SECONDS))
+
+    session, start = Session(show, address=address), time.monotonic()
     alarm = threading.Timer((seconds or 0) + GRACE_SECONDS, session.cancel)
     disable = None if progress is None else not progress
     with tqdm(total=len(workload), desc="Tuning", unit="problem", miniters=0, disable=disable) as bar:
         try:
             if seconds:
                 alarm.start()
-            results = session.run(lambda session: tune_in(session, workload, seconds))
+            results = session.run(work)
         finally:
             alarm.cancel()
-    return Gains(results, session.before, workload)
+    return Gains(results, session.before, workload, machines)
 
 
-def compare(problems: Problems, *, kernel: str | Kernel | None = None) -> Results:
+def compare(problems: Problems, *, kernel: str | Kernel | None = None, address: str | None = None) -> Results:
     """Times what a call would run now, in turns with the peers: one trial for each problem. It tunes nothing."""
     listed = check_problems(problems)
-    return Session().run(lambda session: session.compare(listed, kernel))
+    return Session(address=address).run(lambda session: session.compare(listed, kernel))

@@ -3,19 +3,26 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Trial
-from ..core.machine import machine_of
+from ..core import Candidate, Config, Kernel, Machine, Problem, Task, Trial
+from ..core.machine import chip_machine, gpus_for, machine_of
+from ..measure import spares
 from ..measure.bench import launches_of
-from ..measure.runner import LocalRunner, Runner, describe
+from ..measure.runner import LocalRunner, Runner
 from ..measure.store import user_store
 from ..measure.timer import COMPARE, FINAL, SWEEP
 from ..measure.worker import Cancelled
 from . import choice
 from .results import Results, rank
 
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
 FINALISTS = 6
+USUAL_CHIP = "sm_90"
 
 
 def current_choice(
@@ -27,40 +34,76 @@ def current_choice(
         launches_of(problem, candidate, machine)
         return candidate
 
-    return choice.choose(problem, machine, accept, kernel, config)[1]
+    return choice.choose(problem, machine, accept, kernel, config, as_measured=lambda: True)[1]
 
 
 class Session:
+    """Methods that take a `machine` mean this computer's by default. On a cluster, `machines` lists the others."""
+
     def __init__(
-        self, on_progress: Callable[[], None] | None = None, *, fresh: bool = False, timeout: float | None = None
+        self,
+        on_progress: Callable[[], None] | None = None,
+        *,
+        fresh: bool = False,
+        timeout: float | None = None,
+        address: str | None = None,
+        local: Callable[..., LocalRunner] = LocalRunner,
     ) -> None:
+        if address is not None and (not isinstance(address, str) or address in ("", "local")):
+            raise ValueError(
+                f"address is {address!r}; it must name a running Ray cluster, such as 'auto' or 'host:6379', "
+                "or be None for this machine"
+            )
         self.trials: list[Trial] = []
         self.total = 0  # configurations that it has set out to screen
-        self.before: dict[str, Candidate] = {}  # by problem: what a call would have run when its final began
+        self.before: dict[tuple[Machine, str], Candidate] = {}  # what a call would have run when a final began
         self._on_progress, self._fresh, self._timeout = on_progress, fresh, timeout
+        self._address, self._local = address, local
         self._stop = threading.Event()
-        self._runners: dict[Machine, Runner] = {}
+        self._runners: dict[str, Sequence[Runner]] = {}  # by device, or by chip
+        self._cluster: Cluster | None = None
 
     def cancel(self) -> None:
         """May be called from any thread."""
         self._stop.set()
 
     def run(self, work: Callable[["Session"], None]) -> Results:
-        """Returns what is finished, also after an interrupt, and leaves no process behind."""
+        """Returns what is finished, also after an interrupt, which leaves no process behind."""
+        finished = False
         try:
             work(self)
+            finished = True
             return Results(self.trials)
         except (KeyboardInterrupt, Cancelled):
             return Results(self.trials, interrupted=True)
         finally:
-            for runner in self._runners.values():
-                runner.close()
+            with ExitStack() as closing:  # in reverse, and all of them whatever one raises
+                if self._cluster:
+                    closing.callback(self._cluster.close)
+                if not finished:
+                    closing.callback(spares.dismiss)
+                for runner in (runner for runners in self._runners.values() for runner in runners):
+                    closing.callback(runner.close, finished)
 
-    def _runner(self, problem: Problem) -> Runner:
-        machine = machine_of(problem.device)
-        if machine not in self._runners:
-            self._runners[machine] = LocalRunner(machine, self._stop, self._timeout)
-        return self._runners[machine]
+    def _start(self, device: str) -> Sequence[Runner]:
+        if not self._address:
+            return [self._local(machine_of(device), self._stop, self._timeout, gpus_for(device))]
+        from .cluster import Cluster
+
+        self._cluster = self._cluster or Cluster(self._address, self._stop, self._timeout)
+        return self._cluster.runners(device)
+
+    def _runners_for(self, problem: Problem) -> Sequence[Runner]:
+        device = problem.device.partition(":")[0] if self._address else problem.device
+        if device not in self._runners:
+            self._runners[device] = self._start(device)
+        return self._runners[device]
+
+    def machines(self, problem: Problem) -> list[Machine]:
+        return [runner.machine for runner in self._runners_for(problem)]
+
+    def _runner(self, problem: Problem, machine: Machine | None = None) -> Runner:
+        return next(runner for runner in self._runners_for(problem) if machine in (None, runner.machine))
 
     def _report(self, trials: Sequence[Trial]) -> None:
         self.trials += trials
@@ -68,34 +111,40 @@ class Session:
             self._on_progress()
 
     def _current(
-        self, problem: Problem, stored: Sequence[Trial], wanted: Sequence[Candidate]
+        self, runner: Runner, problem: Problem, stored: Sequence[Trial], wanted: Sequence[Candidate]
     ) -> dict[Candidate, Trial]:
         """The stored trials that still speak for these candidates: the same code, on the same software."""
-        machine = machine_of(problem.device)
-        latest = {(trial.kernel, trial.config): trial for trial in stored if trial.machine == machine}
+        latest = {(trial.kernel, trial.config): trial for trial in stored if trial.machine == runner.machine}
         found = {each: latest.get((each.kernel.name, each.config)) for each in ([] if self._fresh else wanted)}
         return {
             each: replace(trial, problem=problem)
             for each, trial in found.items()
-            if trial and trial.fingerprint == describe(problem, each, machine)[0]
+            if trial and trial.fingerprint == runner.fingerprint(problem, each)
         }
 
-    def _screened(self, problem: Problem, candidates: Sequence[Candidate]) -> dict[Candidate, Trial]:
-        stored = user_store().trials(machine_of(problem.device).name, SWEEP.name, problem)
-        return self._current(problem, stored, candidates)
+    def _screened(self, runner: Runner, problem: Problem, candidates: Sequence[Candidate]) -> dict[Candidate, Trial]:
+        return self._current(runner, problem, user_store().trials(runner.machine.name, SWEEP.name, problem), candidates)
 
-    def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+    def expect(self, problem: Problem, candidates: Sequence[Candidate], machine: Machine | None = None) -> None:
         """Starts compiling for a later `search`."""
-        done = self._screened(problem, candidates)
-        self._runner(problem).expect(problem, [each for each in candidates if each not in done])
+        runner = self._runner(problem, machine)
+        done = self._screened(runner, problem, candidates)
+        runner.expect(problem, [each for each in candidates if each not in done])
 
-    def search(self, problem: Problem, candidates: Sequence[Candidate], deadline: float | None = None) -> None:
+    def search(
+        self,
+        problem: Problem,
+        candidates: Sequence[Candidate],
+        machine: Machine | None = None,
+        deadline: float | None = None,
+    ) -> None:
         """Times each alone, then holds a final among the best. Its winner is what calls use from then on."""
         self.total += len(candidates)
-        done = self._screened(problem, candidates)
+        runner = self._runner(problem, machine)
+        done = self._screened(runner, problem, candidates)
         self._report(list(done.values()))
         by_name = {(each.kernel.name, each.config): each for each in candidates}
-        for trial in self._runner(problem).screen(problem, [each for each in candidates if each not in done]):
+        for trial in runner.screen(problem, [each for each in candidates if each not in done]):
             user_store().add([trial])
             done[by_name[trial.kernel, trial.config]] = trial
             self._report([trial])
@@ -103,15 +152,15 @@ class Session:
                 break
         fit = sorted((each for each, trial in done.items() if trial.ok and trial.ours), key=lambda c: rank(done[c]))
         if fit:
-            self._report([t for t in self._final(problem, fit[:FINALISTS]) if (t.kernel, t.config) in by_name])
+            self._report([t for t in self._final(runner, problem, fit[:FINALISTS]) if (t.kernel, t.config) in by_name])
 
-    def _final(self, problem: Problem, finalists: list[Candidate]) -> list[Trial]:
+    def _final(self, runner: Runner, problem: Problem, entrants: list[Candidate]) -> list[Trial]:
         """The present choice takes part too, so that a narrow sweep cannot make calls slower."""
-        runner = self._runner(problem)
-        self.before[problem.key] = current_choice(problem, runner.machine)
-        entrants = list(dict.fromkeys([*finalists, self.before[problem.key]]))
+        if not isinstance(problem, Task):
+            self.before[runner.machine, problem.key] = present = current_choice(problem, runner.machine)
+            entrants = list(dict.fromkeys([*entrants, present]))
         stored = user_store().latest(runner.machine.name, FINAL.name, problem.key)
-        if len(held := self._current(problem, stored, entrants)) == len(entrants):
+        if len(held := self._current(runner, problem, stored, entrants)) == len(entrants):
             return list(held.values())
         heat = runner.race(problem, entrants, FINAL)
         user_store().add(heat)
@@ -120,8 +169,9 @@ class Session:
 
     def check(self, problem: Problem, candidate: Candidate) -> Trial:
         """Runs it in the worker against float64, unless a stored trial speaks for it. No choice changes."""
-        if not (trial := self._screened(problem, [candidate]).get(candidate)):
-            user_store().add([trial := next(self._runner(problem).screen(problem, [candidate]))])
+        runner = self._runner(problem)
+        if not (trial := self._screened(runner, problem, [candidate]).get(candidate)):
+            user_store().add([trial := next(runner.screen(problem, [candidate]))])
         return trial
 
     def replay(self, trials: Sequence[Trial]) -> None:
@@ -129,20 +179,28 @@ class Session:
         self.total += len(Results(trials))
         self._report(trials)
 
-    def inspect(self, problem: Problem, candidates: Sequence[Candidate], machine: Machine) -> None:
-        """Only compiles, for a chip that need not be present. These trials have no times, and are not stored."""
+    def inspect(
+        self, problem: Problem, candidates: Sequence[Candidate], machine: Machine, interpret: bool = False
+    ) -> None:
+        """Compiles, for a chip that need not be present. These trials have no times, and are not stored."""
         self.total += len(candidates)
-        runner = self._runners.setdefault(machine, LocalRunner(machine, self._stop))
-        for trial in runner.inspect(problem, candidates):
+        runner = self._local(machine, self._stop, self._timeout, [""])
+        self._runners[machine.name] = [*self._runners.get(machine.name, ()), runner]
+        for trial in runner.inspect(problem, candidates, interpret):
             self._report([trial])
+
+    def rehearse(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        """What can be done for GPU code on a CPU: it is compiled, and Triton's is checked in the interpreter."""
+        self.inspect(problem, candidates, chip_machine(USUAL_CHIP), interpret=True)
 
     def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> None:
         """Always measures: a ratio means something only within one run."""
-        self.total += len(problems)
-        chosen = {problem: [current_choice(problem, machine_of(problem.device), kernel)] for problem in problems}
-        for problem, ours in chosen.items():
-            self._runner(problem).expect(problem, ours)
-        for problem, ours in chosen.items():
-            heat = self._runner(problem).race(problem, ours, COMPARE, peer)
+        pairs = [(problem, runner) for problem in problems for runner in self._runners_for(problem)]
+        self.total += len(pairs)
+        chosen = {pair: [current_choice(pair[0], pair[1].machine, kernel)] for pair in pairs}
+        for (problem, runner), ours in chosen.items():
+            runner.expect(problem, ours)
+        for (problem, runner), ours in chosen.items():
+            heat = runner.race(problem, ours, COMPARE, peer)
             user_store().add(heat)
             self._report(heat[:1])

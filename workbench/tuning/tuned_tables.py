@@ -10,7 +10,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..core import Candidate, Trial
+from ..core import Candidate, CompileError, Task, Trial
 from ..core.machine import machine_of
 from ..measure.bench import launches_of
 from ..measure.catalog import find
@@ -56,6 +56,8 @@ def _final(entry: dict[str, Any]) -> Final:
     shared = {"problem": entry["problem"], "machine": entry["machine"], "method": FINAL.name, "heat": entry["measured"]}
     winner = {**entry["result"], "kernel": entry["kernel"], "config": entry["config"]}
     final = [Trial.from_record(record | shared) for record in (winner, *entry["others"])]
+    if isinstance(final[0].problem, Task):
+        raise ValueError("its problem is no product")
     for trial in final:
         _check_fields(trial)
     if not (final[0].ok and final[0].ours) or min(map(rank, final)) != rank(final[0]):
@@ -98,7 +100,7 @@ def _stored_finals() -> Iterable[Final]:
     for card in store.cards():
         for key in store.problems(card, FINAL.name):
             final = sorted(store.latest(card, FINAL.name, key), key=rank)
-            if final and final[0].ok and final[0].ours:
+            if final and final[0].ok and final[0].ours and not isinstance(final[0].problem, Task):
                 yield final
 
 
@@ -130,7 +132,7 @@ def _checked(session: Session, trial: Trial) -> Trial:
         candidate = Candidate(kernel, next(kernel.completions(trial.problem, trial.machine, trial.config)))
         launches_of(trial.problem, candidate, trial.machine)
         status, reason = ("refused", f"{kernel.name} is a peer") if kernel.peer else ("ok", "")
-    except ValueError as error:
+    except (ValueError, CompileError) as error:
         status, reason = "refused", str(error)
     if status == "ok" and _is_here(trial) and not (ran := session.check(trial.problem, candidate)).ok:
         status, reason = ran.status, ran.reason

@@ -1,0 +1,138 @@
+"""Checks and times contenders. This runs in a worker, where a fault costs only that process."""
+
+import gc
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from ..core import Candidate, Machine, Problem, Resources
+from ..core.machine import machine_of
+from .timer import SWEEP, Method, Turn, await_idle_cores, captured, take_turns
+
+MAX_COPIES = 512
+SHORTEST_CALL_US = 4.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    reason: str = ""
+    times_us: tuple[float, ...] = ()
+    error: float | None = None
+    resources: Resources | None = None
+    cold: bool = True
+
+
+def verdict(error: float, fault: str) -> Outcome:
+    return Outcome("wrong" if fault else "ok", fault, error=error if math.isfinite(error) else None)
+
+
+def copies_wanted(nbytes: int, machine: Machine) -> int:
+    """To cycle through three times the cache."""
+    return max(2, math.ceil(3 * machine.cache_bytes / nbytes))
+
+
+def graph_of(calls: Sequence[Callable[[], object]], laps: int) -> Turn:
+    def turn() -> None:
+        for call in [*calls] * laps:
+            call()
+
+    return captured(turn)
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """The default stream cannot be captured."""
+    return torch.cuda.Stream()
+
+
+class Contest(ABC):
+    """One problem's operands, in enough copies to cycle through three times the cache, and its reference."""
+
+    copies: Sequence[Any]
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.machine = problem, machine_of(problem.device)
+        self._peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
+        self._timed_once: dict[Candidate, Outcome] = {}  # a CPU's peers, which would take most of a sweep's time
+        if problem.on_gpu:
+            torch.cuda.set_stream(_side_stream())
+            torch.cuda.empty_cache()
+
+    def floors_us(self) -> tuple[float, float]:
+        return 0.0, 0.0
+
+    @abstractmethod
+    def _enter(self, candidate: Candidate, laps: int) -> tuple[Outcome, Turn | None]:
+        """Checks it, and gives its turn if it is right."""
+
+    @abstractmethod
+    def _recheck(self, candidate: Candidate, turn: Turn) -> Outcome: ...
+
+    @abstractmethod
+    def rehearse(self, candidate: Candidate, chip: Machine) -> Outcome:
+        """Checks Triton code in the interpreter."""
+
+    def race(self, candidates: Sequence[Candidate], method: Method, hopeless_us: float = math.inf) -> list[Outcome]:
+        """Checks each, times the right ones in turns, then checks what was timed.
+
+        The rounds are cut short if a call of the first candidate takes over `hopeless_us`.
+        """
+        on_gpu, laps = self.problem.on_gpu, 1
+        if on_gpu:
+            laps = max(1, math.ceil(method.turn_us / max(SHORTEST_CALL_US, *self.floors_us()) / len(self.copies)))
+        outcomes, turns = [], {}
+        for index, candidate in enumerate(candidates):
+            if method == SWEEP and candidate in self._timed_once:
+                outcome = self._timed_once[candidate]
+            elif (candidate, laps) in self._peers:
+                outcome, turns[index] = self._peers[candidate, laps]
+            else:
+                outcome, turn = self._enter(candidate, laps)
+                if turn:
+                    turns[index] = turn
+                    if candidate.kernel.peer:
+                        self._peers[candidate, laps] = outcome, turn
+            outcomes.append(outcome)
+        if not turns:
+            return outcomes
+        if not on_gpu:
+            await_idle_cores(self.machine.sms)
+        calls = laps * len(self.copies) if on_gpu else 1
+        rounds = take_turns(list(turns.values()), method, on_gpu, calls * hopeless_us if 0 in turns else math.inf)
+        for index, times in zip(turns, rounds, strict=True):
+            candidate = candidates[index]
+            again = outcomes[index] if candidate.kernel.peer else self._recheck(candidate, turns[index])
+            if again.status == "ok":
+                outcomes[index] = replace(outcomes[index], times_us=tuple(round(each / calls, 2) for each in times))
+            else:
+                outcomes[index] = replace(outcomes[index], status="wrong", reason=f"on a repeat, {again.reason}")
+            if candidate.kernel.peer and not on_gpu:
+                self._timed_once[candidate] = outcomes[index]
+        return outcomes
+
+
+_held: list[Contest] = []
+
+
+def prepare(kind: Callable[..., Contest], *args: Any) -> None:
+    _held.clear()  # before the next one is built, so that two never hold memory at once
+    _held.append(kind(*args))
+
+
+def ask(method: str, *args: Any) -> Any:
+    """Calls a method of the prepared contest."""
+    return getattr(_held[0], method)(*args)
+
+
+def release() -> None:
+    _held.clear()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # a worker whose card has faulted is not worth keeping
+        torch.cuda.empty_cache()

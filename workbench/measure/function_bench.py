@@ -1,0 +1,233 @@
+"""The contest of a user's function, which launches its own kernels and may allocate its own outputs."""
+
+import copy
+import inspect
+import itertools
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.compiler.errors import CompilationError
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from ..backends import triton_launchers
+from ..backends.interpreter import NotInterpretable, interpreting
+from ..backends.python_code import is_triton, packed, reachable
+from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Refusal, kernel
+from ..ops.function import Truth
+from .contest import MAX_COPIES, Contest, Outcome, copies_wanted, graph_of, verdict
+from .timer import Rotation, Turn, captured
+
+Inputs = tuple[Any, ...]
+
+STATUS_OF: dict[type[Exception], str] = {
+    AssertionError: "refused",
+    OutOfResources: "out_of_resources",
+    CompilationError: "compile_error",
+    PTXASError: "compile_error",
+}
+
+
+@kernel("function")
+def function(problem: Problem, args: Any, config: Config) -> list[Launch]:
+    raise Refusal("a function makes its own launches")
+
+
+@kernel("function", peer=True)
+def reference(problem: Problem, args: Any, config: Config) -> list[Launch]:
+    raise Refusal("a reference makes its own launches")
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, torch.Tensor)]
+
+
+@contextmanager
+def _poisoning() -> Iterator[None]:
+    """`torch.empty` gives NaN, so that recycled memory cannot pass for a result."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # the public call imports all of Inductor
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Any]
+    inputs: Callable[[], Any]
+    reference: Callable[..., Any]
+    tolerance: float | None
+
+    @cached_property
+    def reached(self) -> list[Any]:
+        return reachable(self.function)
+
+    @cached_property
+    def uses_triton(self) -> bool:
+        return any(map(is_triton, self.reached))
+
+    def takes(self, knob: str) -> bool:
+        """As a keyword. Any other knob is forced on its Triton launches."""
+        with suppress(TypeError, ValueError):
+            return bool(inspect.signature(self.function).bind_partial(**{knob: 0}))
+        return False
+
+    def make(self) -> Inputs:
+        made = self.inputs()
+        return tuple(made) if isinstance(made, tuple | list) else (made,)
+
+    def bound(self, config: Config) -> Callable[..., Any]:
+        call = partial(self.function, **{knob: value for knob, value in config.items() if self.takes(knob)})
+        forced = {knob: value for knob, value in config.items() if knob not in call.keywords}
+        return triton_launchers.forcing(forced)(call) if self.uses_triton else call
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def _outputs(returned: Any, given: Inputs, before: Inputs) -> list[torch.Tensor]:
+    """What it returned, or else the arguments that it changed."""
+    pairs = zip(tensors_in(given), tensors_in(before), strict=True)
+    return tensors_in(returned) or [now for now, was in pairs if not torch.equal(_bytes(now), _bytes(was))]
+
+
+def _run(call: Callable[..., Any], inputs: Inputs) -> list[torch.Tensor]:
+    given = copy.deepcopy(inputs)  # keeps strides, and what shares memory
+    with _poisoning():
+        return _outputs(call(*given), given, inputs)
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+class FunctionBench(Contest):
+    def __init__(self, problem: Problem, parcel: bytes) -> None:
+        super().__init__(problem)
+        self._case: Case = pickle.loads(parcel)
+        if problem.on_gpu:
+            import cupy
+
+            cupy.cuda.Stream.from_external(torch.cuda.current_stream()).use()  # else its launches miss the graph
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        with _poisoning():
+            self._inputs: Inputs = tree_map_only(torch.Tensor, torch.detach, self._case.make())
+        self._truth = self._reference_truth()
+        wanted = copies_wanted(max(1, sum(each.nbytes for each in tensors_in(self._inputs))), self.machine)
+        self._cold = wanted <= MAX_COPIES
+        self.copies = [copy.deepcopy(self._inputs) for _ in range(min(wanted, MAX_COPIES))]
+        self._cursor = itertools.count()
+
+    def _reference_truth(self) -> Truth:
+        if not (plain := _run(self._case.reference, self._inputs)):
+            raise ValueError("the reference returned no tensor, and changed no argument")
+        wide = tree_map_only(
+            torch.Tensor, lambda each: each.double() if each.is_floating_point() else each, self._inputs
+        )
+        exact = plain
+        with suppress(Exception):  # it need not take float64
+            exact = _run(self._case.reference, wide)
+        alike = [each.shape for each in exact] == [each.shape for each in plain]
+        return Truth(exact if alike else plain, plain, self._case.tolerance)
+
+    def _judged(self, outputs: list[torch.Tensor]) -> Outcome:
+        return verdict(*self._truth.judge(outputs)) if outputs else Outcome("wrong", "it wrote no output")
+
+    def _check(self, call: Callable[..., Any]) -> Outcome:
+        try:
+            return self._judged(_run(call, self._inputs))
+        except (RuntimeError, OSError, NotInterpretable):
+            raise  # the card may have faulted, and then the worker must go
+        except Exception as error:
+            status = next((status for kind, status in STATUS_OF.items() if isinstance(error, kind)), "crashed")
+            return Outcome(status, f"{type(error).__name__}: {error}".strip())
+
+    def _restore(self, given: Inputs) -> Inputs:
+        for now, was in zip(tensors_in(given), tensors_in(self._inputs), strict=True):
+            _bytes(now).copy_(_bytes(was))
+        return given
+
+    def _enter(self, candidate: Candidate, laps: int) -> tuple[Outcome, Turn | None]:
+        call = self._case.reference if candidate.kernel.peer else self._case.bound(candidate.config)
+        outcome = Outcome("ok") if candidate.kernel.peer else self._check(call)
+        if outcome.status != "ok":
+            return outcome, None
+        kept: list[Any] = [None] * len(self.copies)  # so that outputs cycle through memory as inputs do
+
+        def run(place: int) -> None:
+            kept[place] = None
+            kept[place] = call(*self.copies[place])
+
+        calls = [partial(run, place) for place in range(len(self.copies))]
+        calls[0]()  # whatever it compiles must be done before the capture
+        try:
+            with _never_waiting() if self.problem.on_gpu else nullcontext():
+                calls[0]()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return Outcome("refused", "it waits for the card, so it cannot be timed in a CUDA graph"), None
+        turn = graph_of(calls, laps) if self.problem.on_gpu else Rotation(calls, self._cursor)
+        return replace(outcome, cold=self._cold), turn
+
+    def race(self, *args: Any, **kwargs: Any) -> list[Outcome]:
+        """What works in place would otherwise go on from the last contender's results."""
+        outcomes = super().race(*args, **kwargs)
+        if _outputs(None, self.copies[0], self._inputs):
+            for given in self.copies:
+                self._restore(given)
+        return outcomes
+
+    def _recheck(self, candidate: Candidate, turn: Turn) -> Outcome:
+        """On a GPU, from a graph: a launch that misses the capture would have been timed as free."""
+        call = self._case.bound(candidate.config)
+        if not self.problem.on_gpu:
+            return self._check(call)
+        given, returned = copy.deepcopy(self._inputs), []
+        with _poisoning():
+            replay = captured(lambda: returned.append(call(*given)))
+        torch.cuda.synchronize()
+        self._restore(given)
+        replay()
+        return self._judged(_outputs(returned, given, self._inputs))
+
+    def rehearse(self, candidate: Candidate, chip: Machine) -> Outcome:
+        try:
+            with interpreting():
+                return self._check(self._case.bound(candidate.config))
+        except NotInterpretable as error:
+            return Outcome("refused", str(error))
+
+    def requests(self, configs: Sequence[Config], chip: Machine) -> list[bytes]:
+        """What each would compile, for `precompile`. One that fails here will fail its own trial."""
+        parcels = []
+        for config in configs:
+            found: list[triton_launchers.Request] = []
+            with suppress(Exception):
+                call = partial(self._case.bound(config), *copy.deepcopy(self._inputs))
+                found = triton_launchers.requests_of(call, None if self.problem.on_gpu else chip)
+            parcels.append(packed(found, "a Triton function"))
+        return parcels
+
+
+def precompile(parcel: bytes, machine: Machine) -> Outcome:
+    try:
+        return Outcome("ok", resources=triton_launchers.precompile(pickle.loads(parcel), machine))
+    except (Refusal, CompileError) as error:
+        return Outcome(error.status, str(error))

@@ -1,0 +1,41 @@
+"""A Station: the worker that measures on one device, and what it has been prepared for."""
+
+from typing import Any
+
+from ..core import Problem
+from . import contest
+from .worker import Worker, WorkerLost
+
+PREPARE_SECONDS = 600.0
+
+
+class Station:
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self._prepared: Problem | None = None
+        self.begun = False
+
+    def start(self) -> None:
+        """Ahead of its first job. After that, only the thread that holds it may touch the worker."""
+        if not self.begun:
+            self.begun = True
+            self.worker.start()
+
+    def prepare(self, problem: Problem, *recipe: Any) -> bool:
+        """Whether it had to. The recipe is a kind of contest, and its arguments."""
+        if self._prepared == problem and self.worker.alive:
+            return False
+        self._prepared, self.begun = None, True
+        try:
+            self.worker.call(PREPARE_SECONDS, contest.prepare, *recipe)
+        except WorkerLost as lost:
+            raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
+        self._prepared = problem
+        return True
+
+    def ask(self, seconds: float, method: str, *args: Any) -> Any:
+        return self.worker.call(seconds, contest.ask, method, *args)
+
+    def distrust(self) -> None:
+        """A wrong kernel may have damaged the inputs too."""
+        self._prepared = None
