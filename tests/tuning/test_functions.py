@@ -12,6 +12,7 @@ from tests.support.cells import Notebook
 from workbench.backends import triton_launchers
 from workbench.backends.python_code import packed
 from workbench.core.machine import chip_machine
+from workbench.measure.function_bench import Case
 from workbench.measure.store import user_store
 from workbench.ops.function import Truth
 
@@ -41,6 +42,21 @@ def scale_all(x, n, BLOCK: tl.constexpr):
 
 def scale(x):
     scale_all[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel(), 64)
+"""
+WRAPPERS = """
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        scale(x)
+
+class Scaler(torch.nn.Module):
+    def forward(self, x):
+        scale(x)
+
+def passing_on(x, **meta):
+    scale_all[(triton.cdiv(x.numel(), meta["BLOCK"]),)](x, x.numel(), **meta)
+
+wrappers = {"apply": Scale.apply, "module": Scaler(), "decorator": lambda *a, **k: scale(*a, **k), "meta": passing_on}
 """
 IN_PYTHON = """
 calls = []
@@ -111,6 +127,14 @@ def test_knobs_are_forced_on_a_launcher_that_has_none_and_works_in_place_on_copi
     assert {trial.config.BLOCK: trial.status for trial in results} == {32: "ok", 48: "compile_error"}
     assert results.best.resources.threads == 32
     assert torch.equal(users, before)
+
+
+@pytest.mark.parametrize("wrapper", ["apply", "module", "decorator", "meta"])
+def test_knobs_reach_the_kernel_through_what_takes_any_keyword(wrapper):
+    function = Notebook().run(SCALE + WRAPPERS)["wrappers"][wrapper]
+    call = Case(function, tuple, print, None).bound({"BLOCK": 32, "num_warps": 1})
+    (request,) = triton_launchers.requests_of(lambda: call(torch.ones(100)), chip_machine("sm_90"))
+    assert (list(request.constants.values()), request.options["num_warps"]) == ([32], 1)
 
 
 def test_what_is_compiled_ahead_is_what_the_jit_of_another_process_asks_for(tmp_path, monkeypatch):

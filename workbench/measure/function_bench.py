@@ -77,9 +77,14 @@ class Case:
 
     def takes(self, knob: str) -> bool:
         """As a keyword. Any other knob is forced on its Triton launches."""
-        with suppress(TypeError, ValueError):
-            return bool(inspect.signature(self.function).bind_partial(**{knob: 0}))
-        return False
+        try:
+            signature = inspect.signature(self.function)
+            signature.bind_partial(**{knob: 0})
+        except (TypeError, ValueError):
+            return False
+        # A bare (*args, **kwargs), as of autograd's `apply`, a module or a decorator, hides what is behind it.
+        forwards = all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values())
+        return not (forwards and knob in triton_launchers.knobs_of(self.reached))
 
     def make(self) -> Inputs:
         made = self.inputs()
