@@ -159,3 +159,13 @@ def test_a_cells_kernel_is_mapped_and_its_trials_go_when_the_cell_runs_again():
     assert "defined again" in explorer.job.status.value
     run(explorer)
     assert {trial.status for trial in explorer.trials} == {"wrong"}
+
+
+@pytest.mark.parametrize(
+    ("knobs", "axes"),
+    [("BM BN BK", "BN BM"), ("BM BK", "BK BM"), ("BM GROUP_M", "BM GROUP_M"), ("A B", "A B"), ("SIDE", "SIDE SIDE")],
+)
+def test_the_axes_start_on_two_knobs_whatever_their_names(knobs, axes):
+    explorer = wb.explore.tiles(wb.Problem(40, 48, 80, device="cpu"), "cuda_hopper")
+    explorer._offer_knobs(knobs.split())
+    assert [explorer.across.value, explorer.down.value] == axes.split()

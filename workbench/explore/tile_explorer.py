@@ -61,6 +61,12 @@ def _first_problem(kernel: str) -> Problem:
     return weight_only if for_cpu and _has_cpu_kernel(weight_only, kernel) else dense
 
 
+def _knob_for(axis: str, control: widgets.Dropdown, knobs: list[str]) -> str:
+    new_tile = {f"tile_{axis}"} - set(control.options)  # a CPU kernel has blocks too, but its tile matters more
+    by_ending = sorted(knobs, key=lambda knob: (not knob.lower().endswith(axis), knob.lower().endswith("m")))
+    return next(knob for knob in (*new_tile, control.value, f"block_{axis}", *by_ending) if knob in knobs)
+
+
 class TileExplorer(Explorer):
     def __init__(self, problem: Problem, kernel: str) -> None:
         super().__init__(heatmap.empty_figure())
@@ -177,15 +183,14 @@ class TileExplorer(Explorer):
             )
 
     def _offer_knobs(self, knobs: list[str]) -> None:
-        for control, axis in ((self.across, "n"), (self.down, "m")):
-            if knobs and set(knobs) != set(control.options):
-                # A CPU kernel has blocks too, but its register tile matters more.
-                new_tile = {f"tile_{axis}"} - set(control.options)
-                by_ending = [knob for knob in knobs if knob.lower().endswith(axis)]
-                others = [knob for knob in knobs if control is self.across or knob != self.across.value]
-                liked = *new_tile, control.value, f"block_{axis}", *by_ending, *others, knobs[0]
-                control.options = knobs
-                control.value = next(knob for knob in liked if knob in knobs)
+        if not knobs or set(knobs) == set(self.across.options) == set(self.down.options):
+            return
+        # Both are chosen first, since each change of a control redraws.
+        across = _knob_for("n", self.across, knobs)
+        down = _knob_for("m", self.down, [knob for knob in knobs if knob != across] or knobs)
+        for control, knob in ((self.across, across), (self.down, down)):
+            control.options = knobs
+            control.value = knob
 
     def redraw(self) -> None:
         with self._drawing:
