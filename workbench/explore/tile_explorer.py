@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from ..core import Kernel, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, machine_of
 from ..core.problem import LAYOUTS, PRODUCTS
-from ..measure.catalog import catalog, find, own_kernels
+from ..measure.catalog import find, known_kernels, own_kernels
 from ..measure.recordings import recorded_sweep, shipped
 from ..tuning.definition import on_define
 from ..tuning.search import candidates_of
@@ -45,8 +45,7 @@ on_define.append(_on_define)
 
 
 def _kernels() -> list[str]:
-    known = catalog() | own_kernels
-    return [name for name, each in known.items() if not each.peer and set(each.ops) & set(PRODUCTS)]
+    return [name for name, each in known_kernels().items() if not each.peer and set(each.ops) & set(PRODUCTS)]
 
 
 def _has_cpu_kernel(problem: Problem, kernel: str = ALL) -> bool:

@@ -19,10 +19,14 @@ def catalog() -> dict[str, Kernel]:
     return {kernel.name: kernel for kernel in found}
 
 
+def known_kernels() -> dict[str, Kernel]:
+    return catalog() | own_kernels
+
+
 def find(kernel: str | Kernel) -> Kernel:
     if isinstance(kernel, Kernel):
         return kernel
-    known = catalog() | own_kernels
+    known = known_kernels()
     if not isinstance(kernel, str) or kernel not in known:
         raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(known)}")
     return known[kernel]

@@ -163,10 +163,9 @@ class FunctionBench(Contest):
             status = next((status for kind, status in STATUS_OF.items() if isinstance(error, kind)), "crashed")
             return Outcome(status, f"{type(error).__name__}: {error}".strip())
 
-    def _restore(self, given: Inputs) -> Inputs:
+    def _restore(self, given: Inputs) -> None:
         for now, was in zip(tensors_in(given), tensors_in(self._inputs), strict=True):
             _bytes(now).copy_(_bytes(was))
-        return given
 
     def _enter(self, candidate: Candidate, laps: int) -> tuple[Outcome, Turn | None]:
         call = self._case.reference if candidate.kernel.peer else self._case.bound(candidate.config)

@@ -70,6 +70,10 @@ def _tidied(launch: Any) -> Launch:
     return launch
 
 
+def members_of(kernel: Kernel) -> dict[str, Any]:
+    return {field.name: getattr(kernel, field.name) for field in fields(Kernel)}
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class OwnKernel(Kernel):
     parcel: bytes = b""  # of a sealed copy: what it was made from
@@ -111,8 +115,7 @@ class OwnKernel(Kernel):
     def sealed(self) -> "OwnKernel":
         if self.parcel:
             return self
-        members = {field.name: getattr(self, field.name) for field in fields(Kernel)}
-        return _opened(packed(members, f"kernel {self.name}"))
+        return _opened(packed(members_of(self), f"kernel {self.name}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _opened, (self.sealed().parcel,)

@@ -64,11 +64,7 @@ class Seals:
     """Keeps each kernel as it was when first seen, so that a cell run meanwhile cannot mix two versions."""
 
     def __init__(self) -> None:
-        self._sealed = cache(self._seal)
-
-    @staticmethod
-    def _seal(kernel: Kernel) -> Kernel:
-        return kernel.sealed()
+        self._sealed = cache(lambda kernel: kernel.sealed())
 
     def __call__(self, candidate: Candidate) -> Candidate:
         return candidate._replace(kernel=self._sealed(candidate.kernel))

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields
 from typing import Any
 
 from .. import core
@@ -11,7 +10,7 @@ from ..core.kernel import Builder
 from ..core.problem import OPS, check_one_of
 from ..formats import DTYPES, parse
 from ..measure.catalog import catalog, own_kernels
-from ..measure.own import OwnKernel
+from ..measure.own import OwnKernel, members_of
 from . import choice
 
 Spaces = Space | Mapping[str, Iterable[int]] | None
@@ -55,7 +54,7 @@ def kernel(op: str, space: Spaces = None, *, formats: Iterable[str] = tuple(DTYP
             return plain(build)  # the same text, moved to a file that the catalog finds
         if build.__name__ in catalog():
             raise ValueError(f"the package has a kernel named {build.__name__}; give this one another name")
-        made = OwnKernel(**{field.name: getattr(plain(build), field.name) for field in fields(Kernel)})
+        made = OwnKernel(**members_of(plain(build)))
         own_kernels[made.name] = made
         choice.forget()
         for listener in on_define:

@@ -113,13 +113,14 @@ class Results:
         shown = (
             [group[0] for group in self._groups] if several else [*self.trials[:SHOWN_ROWS], *failed[:SHOWN_FAILURES]]
         )
-        table = Results(shown).frame()
+        listed = Results(shown)
+        table = listed.frame()
         if not shown:
             return table
         first = [name for name in ("problem", "machine") if table[name].nunique() > 1] + ["kernel", "status"]
         figures = [name for name in (RESOURCES if self._untimed else SPEEDS) if table[name].notna().any()]
         knobs = [] if several else list(dict.fromkeys(knob for trial in shown for knob in trial.config))
-        table["why"] = [textwrap.shorten(trial.reason, 90, placeholder="…") for trial in Results(shown)]
+        table["why"] = [textwrap.shorten(trial.reason, 90, placeholder="…") for trial in listed]
         table = table.astype({name: "Int64" for name in RESOURCES if name in figures})
         return table[list(dict.fromkeys(first + figures + knobs + ["why"] * any(table.why)))].round(2)
 
