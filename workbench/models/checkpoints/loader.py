@@ -1,0 +1,144 @@
+"""wb.load."""
+
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...functional.checks import FLOATS
+from ..fusion import fuse
+from ..layers import QuantizedLinear, is_linear, weight_of
+from .extras import needed
+from .reader import Checkpoint, Source, naming, read_checkpoint
+from .settings import CONFIG, GENERATION_CONFIG, KEYS, Settings, texts
+from .tensor_files import read_object
+
+# These would hand the layers to another library, or name code or files for transformers to fetch.
+DROPPED_KEYS = {
+    *(*KEYS, "auto_map", "configuration_files", "transformers_weights"),
+    *(f"{mark}{part}_implementation" for mark in ("", "_") for part in ("attn", "experts")),
+}
+
+
+def _cleaned(settings: Settings) -> dict[str, Any]:
+    kept = ((key, value) for key, value in settings.items() if key not in DROPPED_KEYS)
+    return {key: _cleaned(value) if isinstance(value, dict) else value for key, value in kept}
+
+
+def _skeleton(transformers: Any, settings: Settings) -> Any:
+    """The model that config.json describes, on the meta device."""
+    if not settings:
+        raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
+    if str(kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"model_type is {kind!r}, which transformers lacks, and a checkpoint's own code is never run")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, CONFIG).write_text(json.dumps(_cleaned(settings)), encoding="utf-8")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        named = (getattr(transformers, name, None) for name in texts(settings, "architectures"))
+        classes = [each for each in named if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
+        with torch.device("meta"):
+            if classes:
+                return classes[0](config)
+            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except ImportError:
+        raise
+    except Exception as error:  # each model checks its config in its own way
+        raise ValueError(f"{CONFIG} describes no model that transformers can build: {error}") from error
+
+
+def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
+    """The module of each quantized layer. transformers has renamed many since their checkpoints were written."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    changes, expected = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+    renamings, merges = ([each for each in changes if isinstance(each, k)] for k in (WeightRenaming, WeightConverter))
+    places = {}
+    for layer, (weight, _, _) in checkpoint.layers.items():
+        name = f"{layer}.weight"
+        key, merged = rename_source_key(name, renamings, merges, skeleton.base_model_prefix, expected)
+        if key not in expected:
+            key, merged = rename_source_key(name, [], [], skeleton.base_model_prefix, expected)
+        if key not in expected:
+            if any(re.search(spare, name) for spare in skeleton._keys_to_ignore_on_load_unexpected or ()):
+                continue
+            raise ValueError(f"{name} has no place in the {type(skeleton).__name__} of {CONFIG}")
+        places[layer] = key.rpartition(".")[0]
+        if merged or not is_linear(module := skeleton.get_submodule(places[layer])):
+            raise ValueError(
+                f"{name} is quantized, but transformers holds it in {key}, which is no linear layer of its own; "
+                "wb.read_weights reads it"
+            )
+        if (due := weight_of(module).shape) != weight.shape:
+            raise ValueError(f"{name} has shape {list(weight.shape)}; by {CONFIG} it must be {list(due)}")
+    return places
+
+
+def _untie(skeleton: Any, places: dict[str, str]) -> None:
+    """A quantized head is no longer the embedding."""
+    if any(f"{place}.weight" in skeleton.all_tied_weights_keys for place in places.values()):
+        skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
+
+
+def _state(skeleton: Any, checkpoint: Checkpoint, places: dict[str, str]) -> dict[str, torch.Tensor]:
+    """For each quantized weight, a stand-in that has its shape and takes no memory."""
+    state = dict(checkpoint.tensors)
+    for layer, place in places.items():
+        module = skeleton.get_submodule(place)
+        state[f"{layer}.weight"] = torch.zeros((), dtype=checkpoint.dtype).expand(module.weight.shape)
+        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
+        if module.bias is None and (bias := state.pop(f"{layer}.bias", None)) is not None and bias.any():
+            raise ValueError(f"{layer}.bias is not 0, but by {CONFIG} that layer has no bias")
+    return state
+
+
+def _built(transformers: Any, checkpoint: Checkpoint) -> Any:
+    skeleton = _skeleton(transformers, checkpoint.config)
+    places = _places(skeleton, checkpoint)
+    _untie(skeleton, places)
+    model, report = type(skeleton).from_pretrained(
+        None,
+        config=skeleton.config,
+        state_dict=_state(skeleton, checkpoint, places),
+        dtype=checkpoint.dtype,
+        ignore_mismatched_sizes=True,  # reported below, by name
+        output_loading_info=True,
+    )
+    if report["mismatched_keys"]:
+        name, found, due = min(report["mismatched_keys"])
+        raise ValueError(f"{name} has shape {list(found)}; by {CONFIG} it must be {list(due)}")
+    if report["missing_keys"]:
+        raise ValueError(f"{min(report['missing_keys'])} is missing")
+    for layer, place in places.items():
+        module, (weight, x_format, x_scale) = model.get_submodule(place), checkpoint.layers[layer]
+        transposed = not isinstance(module, torch.nn.Linear)
+        model.set_submodule(place, QuantizedLinear(weight, module.bias, x_format, x_scale, transposed=transposed))
+    if model.can_generate():
+        path = checkpoint.folder / GENERATION_CONFIG
+        if path.is_file():
+            model.generation_config = transformers.GenerationConfig.from_dict(read_object(path))
+    return model
+
+
+def load(folder: Source, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Any:
+    """A transformers model whose quantized layers run on our kernels. `folder` may also be a name on Hugging Face.
+
+    It goes to `device`, by default the CPU. `dtype` is that of its activations and unquantized tensors, by default
+    the checkpoint's; codes and scales stay as they are stored.
+    """
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, torch.bfloat16 or torch.float32")
+    try:
+        target = torch.device("cpu" if device is None else device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device is {device!r}; it must be one device, such as 'cpu' or 'cuda:0'") from None
+    transformers = needed("transformers", "wb.load")
+    with naming(folder):
+        model = _built(transformers, read_checkpoint(folder, dtype))
+    model.name_or_path = model.config.name_or_path = str(folder)
+    fuse(model.to(target))
+    return model.eval()

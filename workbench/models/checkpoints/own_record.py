@@ -1,0 +1,90 @@
+"""What wb.save keeps beyond compressed-tensors, so that wb.load gives back the very layers that were saved.
+
+The record lies in each safetensors file's metadata, so it goes when another tool writes the weights anew.
+This is a stored format: later releases must go on reading every version of it.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from ...formats import parse
+from ...functional import QTensor
+from ...tuning.text_files import parse_json
+from .compressed_layout import CompressedTensors
+from .settings import Settings, section
+from .stored_layers import Layer, reblocked
+from .tensor_files import TensorFiles
+
+KEY, FORMAT_VERSION = "gemm_workbench", 1
+CONV1D_CODES = "conv1d.codes"  # safetensors, under a name that loaders of *.safetensors pass over
+TUNED = "tuned.json"
+
+
+def metadata(layers: Mapping[str, Layer], conv1d_config: Settings | None) -> dict[str, str]:
+    formats = {name: {"weight": layer.weight.format, "x": layer.x_format} for name, layer in layers.items()}
+    return {KEY: json.dumps({"format_version": FORMAT_VERSION, "layers": formats, "conv1d_config": conv1d_config})}
+
+
+def read_record(files: TensorFiles) -> Settings:
+    """Empty if another tool wrote these files."""
+    said = {each.get(KEY) for each in files.metadata}
+    if len(said) > 1:
+        raise ValueError("its shards come from different saves; they must all come from one")
+    if (text := said.pop()) is None:
+        return {}
+    record = section({KEY: parse_json(text)}, KEY)
+    if (version := record.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"wb.save wrote it in format {version!r}, and this release reads {FORMAT_VERSION}; upgrade gemm-workbench"
+        )
+    return record
+
+
+def _conv1d_layers(record: Settings, files: TensorFiles, folder: Path) -> dict[str, Layer]:
+    if not (config := section(record, "conv1d_config")):
+        return {}
+    if not (folder / CONV1D_CODES).is_file():
+        raise ValueError(f"{CONV1D_CODES} is missing; it holds the codes of the Conv1D layers")
+    codes = TensorFiles(folder / CONV1D_CODES)
+    if read_record(codes) != record:
+        raise ValueError(f"{CONV1D_CODES} comes from another save than the weights beside it")
+    layers = dict(CompressedTensors(config).layers(codes))
+    for name in layers:
+        files.take(f"{name}.weight")  # the dequantized copy, for other loaders
+    return layers
+
+
+def _in_own_blocks(weight: QTensor, format: object) -> QTensor:
+    """Undoes the repeating of scales that made the groups divide K."""
+    stored, own, shape = parse(weight.format), parse(format), tuple(weight.shape)
+    if own == stored:
+        return weight
+    if (own.element, own.asym) != (stored.element, stored.asym):
+        raise ValueError(f"config.json makes it {stored.name}, but it was saved as {own.name}")
+
+    def coarser(values: torch.Tensor) -> torch.Tensor:
+        found = reblocked(values, stored, own, shape)
+        if not torch.equal(reblocked(found, own, stored, shape).nan_to_num(), values.nan_to_num()):
+            raise ValueError(f"it was saved as {own.name}, but its scales or zero points differ within a block")
+        return found
+
+    zeros = None if weight.zeros is None else coarser(weight.zeros)
+    return QTensor.from_codes(weight.codes, coarser(weight.scales), own.name, zeros)
+
+
+def restore(layers: dict[str, Layer], record: Settings, files: TensorFiles, folder: Path) -> None:
+    """Makes `layers`, as compressed-tensors gave them, into those that were saved."""
+    layers |= _conv1d_layers(record, files, folder)
+    saved = section(record, "layers")
+    for name in saved:
+        try:
+            formats = section(saved, name)
+            if name not in layers:
+                raise ValueError("it was saved quantized, but is missing, or config.json does not quantize it")
+            weight = _in_own_blocks(layers[name].weight, formats.get("weight"))
+            layers[name] = Layer(weight, parse(formats["x"]).name if formats.get("x") else None, layers[name].x_scale)
+        except ValueError as error:
+            raise ValueError(f"{name}.weight: {error}") from None
