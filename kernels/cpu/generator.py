@@ -267,4 +267,4 @@ def generate(isa: Isa, design: Design) -> str:
     writer = Writer(isa, design)
     tiles = "\n\n".join(["// The register tiles.", writer.decoder(), *writer.tiles()]) + "\n"
     parts = header("numbers.h"), prelude(isa), writer.constants(), header("tile.h"), tiles
-    return "\n".join([*parts, header("staging.h"), header("product.h")])
+    return "\n".join([*parts, header("staging.h"), header("epilogue.h"), header("product.h")])

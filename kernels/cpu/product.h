@@ -1,9 +1,5 @@
 // The loops around the register tiles: rows of x in blocks, then tasks of columns, then blocks of K.
 
-struct Weight { Matrices codes, scales, zeros, bias; };
-
-enum Activation : i64 { NONE, RELU, GELU, GELU_TANH, SILU };
-
 struct Arguments {
   Matrices x, x_scales;
   Weight weights[2];  // the second only if gated
@@ -23,15 +19,6 @@ struct Arguments {
     return a;
   }
 };
-
-static void activate(Activation kind, i64 count, float* values) {
-  for (i64 i = 0; kind != NONE && i < count; ++i) {
-    float v = values[i], gate = kind == SILU ? v : v * (1.59576912f + 0.07135482f * v * v);
-    if (kind == RELU) values[i] = v < 0 ? 0 : v;
-    else if (kind == GELU) values[i] = 0.5f * v * (1 + __builtin_erff(v * 0.70710678f));
-    else values[i] = v / (1 + __builtin_expf(-gate));  // (1 + tanh u) / 2 is sigmoid(2u)
-  }
-}
 
 // One thread's scratch, and its work on one task: `cols` columns of the output, for a block of rows.
 struct Worker {
@@ -85,20 +72,15 @@ struct Worker {
 
   void finish(const Arguments& a, const Activations& x, i64 first_row, i64 col, i64 cols) {
     float* side = values + 2 * a.block_n;
-    auto add = [&](float* to, const Matrices& addend, i64 row, float factor) {
-      if (!addend.data) return;
-      addend.read(row, col, cols, side);
-      for (i64 i = 0; i < cols; ++i) to[i] += factor * side[i];
-    };
     for (i64 row = 0; row < x.rows; ++row) {
       for (int half = 0; half < a.halves(); ++half) {
         float *to = values + half * a.block_n, factor = a.alpha * x.factors[row];
         const Sum* from = sums + (half * a.block_m + row) * a.block_n;
         if (WHOLE_SUMS) a.weights[half].scales.transposed().read(0, col, cols, side);
         for (i64 i = 0; i < cols; ++i) to[i] = float(from[i]) * factor * (WHOLE_SUMS ? side[i] : 1.f);
-        add(to, a.weights[half].bias, 0, 1.f);
+        add_row(to, a.weights[half].bias, 0, col, cols, 1.f, side);
       }
-      add(values, a.residual, first_row + row, a.beta);
+      add_row(values, a.residual, first_row + row, col, cols, a.beta, side);
       activate(a.activation, cols, values);
       if (a.halves() == 2) for (i64 i = 0; i < cols; ++i) values[i] *= values[a.block_n + i];
       a.out.write(first_row + row, col, cols, values);
