@@ -47,7 +47,7 @@ def test_contenders_take_turns_in_a_rotating_order():
 @pytest.mark.parametrize(("turns_us", "rounds"), [([300] * 4, 3), ([300, 300, 99, 300], 10), ([99], 10)])
 def test_only_a_contender_that_stays_hopeless_is_dropped_early(monkeypatch, turns_us, rounds):
     times = itertools.chain(turns_us, itertools.repeat(300))
-    monkeypatch.setattr(timer, "_time_on_gpu", lambda turns: [turn() for turn in turns])
+    monkeypatch.setattr(timer, "time_on_gpu", lambda turns: [turn() for turn in turns])
     ours, peers = take_turns([lambda: next(times), lambda: 50], Method("test", 10, 0, 0), True, hopeless_us=100)
     assert (ours, peers) == ([300] * rounds, [50] * rounds)
 

@@ -145,10 +145,10 @@ def test_the_recordings_are_small_labelled_and_leave_the_untuned_shapes_out():
 
 def test_recording_one_table_keeps_the_others_and_each_problem_s_first_comparison(tmp_path):
     old, new = wb.Problem(1, 8, 8), wb.Problem(2, 8, 8)
-    benchmark.merge(tmp_path, "card", [old, new], [made_up(problem=each, method="compare") for each in (old, new)])
+    benchmark.merge(tmp_path, H100, [old, new], [made_up(problem=each, method="compare") for each in (old, new)])
     again = [made_up(problem=new, method="compare", peer=peer) for peer in ("usual", "other")]
-    benchmark.merge(tmp_path, "card", [new], again)
-    assert read(tmp_path / "card-compare.jsonl.gz") == [made_up(problem=old, method="compare"), again[0]]
+    benchmark.merge(tmp_path, H100, [new], again)
+    assert read(*tmp_path.glob("*-compare.jsonl.gz")) == [made_up(problem=old, method="compare"), again[0]]
 
 
 def test_a_tune_starts_from_the_winners_of_neighbours_that_a_call_would_pass_over():

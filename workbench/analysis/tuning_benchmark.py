@@ -2,10 +2,12 @@
 
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -13,17 +15,19 @@ import torch
 import triton
 import triton.language as tl
 
-from ..core import Config, Launch, Problem, Space, Trial, cdiv
-from ..measure import spares
+from ..core import Config, Launch, Machine, Problem, Space, Trial, cdiv
+from ..core.machine import machine_of
+from ..measure import recordings, spares
 from ..measure.catalog import own_kernels
+from ..measure.runner import LocalRunner
 from ..ops.linear import LinearArgs
 from ..tuning import choice, kernel, sweep, tune
-from ..tuning.benchmark import LLAMA_3_8B, on_gpu
+from ..tuning.benchmark import LLAMA_3_8B, TABLES, on_gpu
 from ..tuning.search import by_estimate
-from ..tuning.session import Session
 
 USERS_SPACE = Space(BM=[64, 128], BN=[64, 128, 256], BK=[32, 64], num_warps=[4, 8], num_stages=[2, 3, 4, 5])
 USERS_SHAPES = ((4096, 4096, 4096), (512, 6144, 4096))
+HELD_OUT = ("untuned", "int4-untuned")
 FORMATS = (("bf16",), ("e4m3/row",), ("bf16", "int4/g128"))
 
 
@@ -119,17 +123,22 @@ def tuning_seconds(problems: Sequence[Problem]) -> tuple[int, float]:
     return len(results.winners), seconds
 
 
-def exhaustive_sweeps(problems: Sequence[Problem]) -> list[list[Trial]]:
-    """Each problem's trials from before its final."""
-    with from_nothing():
-        session = Session()
+def record_held_out(folder: Path) -> None:
+    """Sweeps the benchmark's untuned problems whole. No final is held or stored, so they stay untuned."""
+    machine, stop = machine_of("cuda"), threading.Event()
+    spaces = {problem: by_estimate(problem, machine) for name in HELD_OUT for problem in TABLES[name].problems}
+    with closing(LocalRunner(machine, stop)) as runner:
+        for problem, space in spaces.items():
+            runner.expect(problem, space)
+        trials = [trial for problem, space in spaces.items() for trial in runner.screen(problem, space)]
+    recordings.write(recordings.path_in(folder, machine, "heldout"), trials)
 
-        def work(_: Session) -> None:
-            for problem in problems:
-                session.search(problem, by_estimate(problem, session.machines(problem)[0]))
 
-        _timed(partial(session.run, work))
-    return [[t for t in session.trials if (t.problem, t.method) == (problem, "sweep")] for problem in problems]
+def held_out_sweeps(folder: Path) -> list[list[Trial]]:
+    sweeps: dict[tuple[Machine, Problem], list[Trial]] = {}
+    for trial in recordings.read_all(folder, "heldout"):
+        sweeps.setdefault((trial.machine, trial.problem), []).append(trial)
+    return list(sweeps.values())
 
 
 def share_found(swept: Sequence[Trial], tried: float) -> float:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import median
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .timer import SWEEP, Method, Turn, await_idle_cores, captured, take_turns
 
 MAX_COPIES = 512
 SHORTEST_CALL_US = 4.0
+OUTCLASSED = 1.1  # times the fastest peer
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Contest(ABC):
     def __init__(self, problem: Problem) -> None:
         self.problem, self.machine = problem, machine_of(problem.device)
         self._peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
-        self._timed_once: dict[Candidate, Outcome] = {}  # a CPU's peers, which would take most of a sweep's time
+        self._timed_once: dict[Candidate, Outcome] = {}
         if problem.on_gpu:
             torch.cuda.set_stream(_side_stream())
             torch.cuda.empty_cache()
@@ -112,9 +114,16 @@ class Contest(ABC):
                 outcomes[index] = replace(outcomes[index], times_us=tuple(round(each / calls, 2) for each in times))
             else:
                 outcomes[index] = replace(outcomes[index], status="wrong", reason=f"on a repeat, {again.reason}")
-            if candidate.kernel.peer and not on_gpu:
-                self._timed_once[candidate] = outcomes[index]
+        self._retire_peers(dict(zip(candidates, outcomes, strict=True)))
         return outcomes
+
+    def _retire_peers(self, outcomes: dict[Candidate, Outcome]) -> None:
+        """They would take most of a sweep's time. On a GPU the fastest stays, to show the drift of the clock."""
+        timed = {
+            each: median(found.times_us) for each, found in outcomes.items() if each.kernel.peer and found.times_us
+        }
+        kept_us = OUTCLASSED * min(timed.values(), default=0) * self.problem.on_gpu
+        self._timed_once |= {each: outcomes[each] for each, time_us in timed.items() if time_us > kept_us}
 
 
 _held: list[Contest] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from ..core import Problem, Trial
+from ..core import Machine, Problem, Trial
 
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "recorded"
@@ -22,14 +22,23 @@ def read(path: Path) -> list[Trial]:
 def write(path: Path, trials: Iterable[Trial]) -> None:
     records = [{"format_version": FORMAT_VERSION}, *(trial.to_record() for trial in trials)]
     text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+    path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_suffix(".part")
     aside.write_bytes(gzip.compress(text.encode(), mtime=0))
     aside.replace(path)
 
 
+def path_in(folder: Path, machine: Machine, method: str) -> Path:
+    return folder / f"{machine.name.removeprefix('NVIDIA ').lower().replace(' ', '-')}-{method}.jsonl.gz"
+
+
+def read_all(folder: Path, method: str) -> list[Trial]:
+    return [trial for path in sorted(folder.glob(f"*-{method}.jsonl.gz")) for trial in read(path)]
+
+
 @cache
 def shipped(method: str) -> list[Trial]:
-    return [trial for path in sorted(FOLDER.glob(f"*-{method}.jsonl.gz")) for trial in read(path)]
+    return read_all(FOLDER, method)
 
 
 def recorded_sweep(problem: Problem) -> list[Trial]:

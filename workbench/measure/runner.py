@@ -29,7 +29,7 @@ FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile, or conver
 INTERPRETER_SECONDS = 60.0
 SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
 MOST_INTERPRETED_FLOPS = 2 * 512**3
-HOPELESS = 2.0  # times the best so far
+HOPELESS = {True: 1.25, False: 2.0}  # by on_gpu: times the best so far
 
 
 class Runner(Protocol):
@@ -266,7 +266,7 @@ class LocalRunner:
         peers_are_ready = problem.op == "linear" and problem.on_gpu and not problem.weight_only
         seconds += FIRST_TRIAL_SECONDS * (first and not peers_are_ready and not self._timeout)
         may_drop = method == SWEEP and not candidates[0].kernel.peer
-        hopeless_us = HOPELESS * self._best_us.get(problem, math.inf) if may_drop else math.inf
+        hopeless_us = HOPELESS[problem.on_gpu] * self._best_us.get(problem, math.inf) if may_drop else math.inf
         outcomes: list[Outcome] = station.ask(seconds, "race", [*map(self._sealed, candidates)], method, hopeless_us)
         if any(outcome.status == "wrong" for outcome in outcomes):
             station.distrust()

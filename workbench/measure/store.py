@@ -28,8 +28,8 @@ SCHEMA = (
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
 LATEST_HEAT = """
-    SELECT record FROM trials WHERE (card, method, problem) = (?1, ?2, ?3)
-    AND heat = (SELECT max(heat) FROM trials WHERE (card, method, problem) = (?1, ?2, ?3)) ORDER BY id"""
+    SELECT record FROM trials WHERE (card, method, problem) = (?, ?, ?)
+    AND heat = (SELECT max(heat) FROM trials WHERE (card, method, problem) = (?, ?, ?)) ORDER BY id"""
 
 
 def latest_heats(trials: Iterable[Trial]) -> list[Trial]:
@@ -148,7 +148,7 @@ class Store:
     def latest(self, card: str, method: str, key: str) -> list[Trial]:
         """The latest heat of the problem with this key."""
         unsaved = [trial for trial in self._in_memory(card, method) if trial.problem.key == key]
-        return latest_heats(self._select(LATEST_HEAT, card, method, key) + unsaved)
+        return latest_heats(self._select(LATEST_HEAT, *(card, method, key) * 2) + unsaved)
 
     def problems(self, card: str, method: str) -> list[str]:
         """Their keys. Only the index is read."""

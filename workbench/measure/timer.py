@@ -54,7 +54,7 @@ def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Turn) -> None
     graph.replay()
 
 
-def _time_on_gpu(turns: Sequence[Turn]) -> list[float]:
+def time_on_gpu(turns: Sequence[Turn]) -> list[float]:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
     turns[-1]()  # keeps the card busy while the host queues the first timed turn
     marks[0].record()
@@ -120,7 +120,7 @@ def take_turns(turns: Sequence[Turn], method: Method, on_gpu: bool, hopeless_us:
 
     If the first contender's turn keeps taking over `hopeless_us`, a few rounds are all.
     """
-    clock = _time_on_gpu if on_gpu else partial(_time_on_cpu, method.turn_us)
+    clock = time_on_gpu if on_gpu else partial(_time_on_cpu, method.turn_us)
     first_round, places = clock(turns), len(turns)
     if first_round[0] > hopeless_us and min((few := clock([*turns] * HOPELESS_ROUNDS))[::places]) > hopeless_us:
         return [few[place::places] for place in range(places)]

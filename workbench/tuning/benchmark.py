@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from ..core import Problem, Trial
+from ..core import Machine, Problem, Trial
 from ..core.machine import machine_of
 from ..measure import recordings
 from .search import by_estimate, tune_in
@@ -125,11 +125,11 @@ def recorded_problems(tables: Sequence[Table]) -> list[Problem]:
     return list(dict.fromkeys(each for table in tables if table.tuned for each in (*table.problems, *table.curves)))
 
 
-def merge(folder: Path, card: str, problems: Sequence[Problem], trials: Sequence[Trial]) -> None:
+def merge(folder: Path, card: Machine, problems: Sequence[Problem], trials: Sequence[Trial]) -> None:
     """Replaces what this card's files say about these problems, and keeps the rest."""
     keys = {problem.key for problem in problems}
     for method in ("sweep", "final", "compare"):
-        path = folder / f"{card}-{method}.jsonl.gz"
+        path = recordings.path_in(folder, card, method)
         kept = [trial for trial in recordings.read(path) if trial.problem.key not in keys] if path.exists() else []
         new = [trial for trial in trials if trial.method == method and trial.problem.key in keys]
         # Where two tables compare one problem, the first has its usual peer.
@@ -139,14 +139,14 @@ def merge(folder: Path, card: str, problems: Sequence[Problem], trials: Sequence
 
 def record(folder: Path, tables: Sequence[Table]) -> list[list[Trial]]:
     """Tunes and measures the tables, and keeps their trials in the folder. Like any sweep, it resumes."""
-    card = machine_of("cuda").name.removeprefix("NVIDIA ").lower().replace(" ", "-")
+    card = machine_of("cuda")
     folder.mkdir(parents=True, exist_ok=True)
     problems = recorded_problems(tables)
 
     def work(session: Session) -> list[list[Trial]]:
         tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE], breadth=BREADTH)
         for problem in (each for each in SWEPT_WHOLE if each in problems):
-            session.search(problem, by_estimate(problem, machine_of("cuda")))
+            session.search(problem, by_estimate(problem, card))
         for table in tables:
             session.compare(table.curves, None, table.peer)
         found = _compare(session, tables)
