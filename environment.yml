@@ -8,8 +8,9 @@ dependencies:
   - pip
   - cxx-compiler
   - pip:
-      - -e .[lab,hub,ray,dev]
+      - -e .[lab,hub,models,ray,dev]
       - torch==2.11.0
       - triton==3.6.0
       - cupy-cuda13x==14.2.0
       - nvidia-cuda-crt==13.0.88
+      - transformers==5.17.0

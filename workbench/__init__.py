@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
     from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize, record_shapes
+    from .models import convert, layers, load, plan, read_weights, report, restore, save
     from .tuning import (
         compare,
         export_tuned,
@@ -29,6 +30,7 @@ __all__ = [
     "Space",
     "Trial",
     "compare",
+    "convert",
     "explore",
     "export_tuned",
     "fp8",
@@ -37,14 +39,21 @@ __all__ = [
     "import_tuned",
     "kernel",
     "last_choice",
+    "layers",
     "linear",
+    "load",
     "matmul",
+    "plan",
     "precision",
     "quantize",
     "read_shapes",
+    "read_weights",
     "record_shapes",
     "recorded",
+    "report",
     "resources",
+    "restore",
+    "save",
     "source",
     "sweep",
     "sweep_function",
@@ -55,6 +64,7 @@ _HOMES = {
     "analysis": ("precision",),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize", "record_shapes"),
+    "models": ("convert", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
     "tuning": (
         "compare",
         "export_tuned",

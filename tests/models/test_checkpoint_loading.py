@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
     write_gptq_model,
 )
 from workbench.models.fusion import problems
-from workbench.models.layers import QuantizedLinear
+from workbench.models.quantized_linear import QuantizedLinear
 
 transformers = pytest.importorskip("transformers")
 

@@ -13,7 +13,7 @@ from tests.support.trials import made_up
 from workbench.measure.store import user_store
 from workbench.models.checkpoints import saver, staging, tensor_files
 from workbench.models.fusion import problems
-from workbench.models.layers import QuantizedLinear, weight_of
+from workbench.models.quantized_linear import QuantizedLinear, weight_of
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")

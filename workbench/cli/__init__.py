@@ -15,7 +15,17 @@ from ..kernels.cpu.isa import widest
 from ..measure import recordings
 from ..tuning import compare, export_tuned, import_tuned, read_shapes, tune
 from ..tuning.shapes import Workload
-from .bench import GPU_TABLES, PROBLEM, TUNING_TABLES, cpu_sheets, gpu_sheets, speed_sheet
+from .bench import (
+    ANYWHERE,
+    GPU_TABLES,
+    PROBLEM,
+    TUNING_TABLES,
+    cpu_sheets,
+    gpu_sheets,
+    model_sheet,
+    search_sheet,
+    speed_sheet,
+)
 from .doctor import doctor_sheet
 from .output import Column, Sheet, as_json
 
@@ -72,10 +82,11 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("source", nargs="?", help=f"{SOURCE}. Default: the benchmark's own tables")
     _add_workload_options(bench)
     about = "only this table; may be repeated. Default: the GPU kernels' tables, or with no GPU, cpu"
-    bench.add_argument("--table", action="append", choices=[*GPU_TABLES, *TUNING_TABLES, "cpu"], help=about)
+    bench.add_argument("--table", action="append", choices=[*GPU_TABLES, *TUNING_TABLES, *ANYWHERE], help=about)
     record = command("record", "tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
-    record.add_argument("--table", action="append", choices=GPU_TABLES, help="only this table; may be repeated")
+    about = "only this table; may be repeated. Default: all but search"
+    record.add_argument("--table", action="append", choices=[*GPU_TABLES, "search"], help=about)
     command("doctor", "try the store, the compilers and a kernel on each device, and say what is missing")
     return parser
 
@@ -118,11 +129,16 @@ def _bench(options: argparse.Namespace) -> Iterator[Sheet]:
     if not recording and vars(_parser().parse_args(["bench"])) != vars(options) | {"table": None, "json": False}:
         raise ValueError("options such as --m and --x go with a source")
     names = options.table or (GPU_TABLES if has_gpu or recording else ["cpu"])
-    if on_gpu := [name for name in names if name != "cpu"]:
-        if not has_gpu:
-            what = "record" if recording else f"the table {on_gpu[0]}"
-            raise ValueError(f"{what} needs a CUDA GPU, and this machine has none")
-        yield from gpu_sheets(on_gpu, options.folder if recording else None)
+    on_gpu, folder = [name for name in names if name not in ANYWHERE], options.folder if recording else None
+    if (on_gpu or recording) and not has_gpu:
+        what = "record" if recording else f"the table {on_gpu[0]}"
+        raise ValueError(f"{what} needs a CUDA GPU, and this machine has none")
+    if on_gpu:
+        yield from gpu_sheets(on_gpu, folder)
+    if "search" in names:
+        yield search_sheet(folder)
+    if "model" in names:
+        yield model_sheet(has_gpu)
     if "cpu" in names:
         yield from cpu_sheets()
 

@@ -13,6 +13,7 @@ from ..analysis import cpu_benchmark
 from ..core import Trial
 from ..core.machine import machine_of
 from ..functional import linear, quantize
+from ..measure import recordings
 from ..measure.ceilings import ceilings
 from ..tuning import benchmark
 from ..tuning.results import row
@@ -21,7 +22,8 @@ from .output import Column, Sheet
 FEW_ROWS = 16
 HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
 GPU_TABLES = (*benchmark.TABLES, "packing", "host")
-TUNING_TABLES = ("autotune", "search", "workload")  # minutes each, so only on request
+TUNING_TABLES = ("autotune", "workload")  # minutes each, so only on request
+ANYWHERE = ("search", "model", "cpu")
 PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
 ROOFLINE = Column("roofline_share", "Roofline", "{:.0%}")
 
@@ -82,25 +84,49 @@ def _cpu_sheet(title: str, peer: str, lines: Sequence[cpu_benchmark.Line]) -> Sh
 def tuning_sheet(name: str) -> Sheet:
     from ..analysis import tuning_benchmark as tuning
 
-    rows: list[dict[str, Any]]
     if name == "autotune":
         races = list(tuning.against_autotune())
         rows = [r._asdict() | {"problem": r.problem.label, "speedup": r.autotune_seconds / r.seconds} for r in races]
         columns = [PROBLEM, Column("seconds", "Ours, s", "{:.1f}"), Column("autotune_seconds", "Its, s", "{:.1f}")]
         columns += [RATIO, Column("winner_over_autotunes", "Our winner's time over its", "{:.3f}")]
         return Sheet("A user's kernel of 96 configurations, against triton.autotune", columns, rows)
-    if name == "workload":
-        tuned, seconds = tuning.tuning_seconds(problems := tuning.llama_workload())
-        columns = [Column("problems", "Problems tuned", "{}"), Column("seconds", "Seconds", "{:.0f}")]
-        title = "Llama-3-8B's layers in bf16, FP8 per row and int4, at M = 1 to 4096"
-        return Sheet(title, columns, [{"problems": tuned, "seconds": seconds}], tuned == len(problems))
+    tuned, seconds = tuning.tuning_seconds(problems := tuning.llama_workload())
+    columns = [Column("problems", "Problems tuned", "{}"), Column("seconds", "Seconds", "{:.0f}")]
+    title = "Llama-3-8B's layers in bf16, FP8 per row and int4, at M = 1 to 4096"
+    return Sheet(title, columns, [{"problems": tuned, "seconds": seconds}], tuned == len(problems))
+
+
+def model_sheet(on_gpu: bool) -> Sheet:
+    from ..models import benchmark as models
+
     rows = [
+        each._asdict() | {"ratio": each.ours / each.against} for each in (models.on_gpu if on_gpu else models.on_cpu)()
+    ]
+    columns = [Column("name", "Figure"), Column("against", "First", "{:,.2f}"), Column("ours", "Second", "{:,.2f}")]
+    title = "Llama-3-8B's shape with random weights, compiled with a static cache" if on_gpu else models.USUAL_MODEL
+    return Sheet(title, [*columns, Column("ratio", "Ratio", "{:.2f}×")], rows)
+
+
+def search_sheet(folder: Path | None) -> Sheet:
+    """A replay of recorded sweeps. With a folder, it records them first."""
+    from ..analysis import tuning_benchmark as tuning
+
+    if folder:
+        tuning.record_held_out(folder)
+    sweeps = tuning.held_out_sweeps(folder or recordings.FOLDER)
+    if not sweeps:
+        raise ValueError("no sweeps of the untuned shapes are recorded; run `workbench record --table search` on a GPU")
+    rows: list[dict[str, Any]] = [
         {"problem": swept[0].problem.label, "space": len(swept)}
         | {f"found_{percent}": tuning.share_found(swept, percent / 100) for percent in (10, 20)}
-        for swept in tuning.exhaustive_sweeps(benchmark.TABLES["untuned"].problems)
+        for swept in sweeps
     ]
     columns = [Column(f"found_{percent}", f"Of the best, trying {percent}%", "{:.1%}") for percent in (10, 20)]
-    title = "The search, on shapes that no cost model has seen"
+    near, nearer = (sum(row[key] >= share for row in rows) for key, share in (("found_20", 0.97), ("found_10", 0.99)))
+    title = (
+        f"The search, on {len(rows)} sweeps recorded on {sweeps[0][0].machine.name}: "
+        f"{near} within 3% at 20%, {nearer} within 1% at 10%"
+    )
     return Sheet(title, [PROBLEM, Column("space", "Configurations", "{}"), *columns], rows)
 
 

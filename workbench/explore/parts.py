@@ -122,9 +122,10 @@ class Panel(widgets.VBox):
         for control in controls:
             control.observe(self.job.guarded(lambda _: callback()), "value")
 
-    def run_now(self) -> None:
+    def run_now(self, button: widgets.Button | None = None) -> None:
         """Within the cell, so that the next cell cannot disturb the times."""
-        self.job.run_button.click()
+        if not (button := button or self.job.run_button).disabled:
+            button.click()
         try:
             self.job.wait()
         except KeyboardInterrupt:

@@ -53,7 +53,7 @@ class Operand:
         return {FILE: self.path.value.strip(), GIVEN: self._given}.get(self.kind.value, self.kind.value)
 
 
-def _entries(text: str) -> list[Any]:
+def entries_of(text: str) -> list[Any]:
     """Formats with commas between them. A pair is written `x's * the weight's`."""
     pairs = [tuple(re.split("[*×]", entry)) for entry in text.split(",") if entry.strip()]
     return [pair if len(pair) > 1 else pair[0].strip() for pair in pairs]
@@ -105,7 +105,7 @@ class PrecisionExplorer(Panel):
 
     def prepare(self) -> Steps:
         given, sizes = (self.x.value, self.weight.value), (self.m.value, self.n.value, self.k.value)
-        entries, options = _entries(self.formats.value), (self.accumulate.value, OUTPUTS[self.out_dtype.value])
+        entries, options = entries_of(self.formats.value), (self.accumulate.value, OUTPUTS[self.out_dtype.value])
 
         def steps() -> Steps:
             x, weight = sources.operands(*given, sizes, 0, self._device)

@@ -61,7 +61,7 @@ def _divide(values: torch.Tensor, number: float) -> torch.Tensor:
     return values / values.new_full((), number)
 
 
-def _encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float) -> torch.Tensor:
+def encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float) -> torch.Tensor:
     if form.is_integer:
         lowest = 0 if form.asym else -form.largest - 1
         return (scaled.nan_to_num(0).round() + zeros).clamp(lowest, lowest + 2**form.bits - 1).to(form.dtype)
@@ -75,7 +75,7 @@ def _encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float) -> 
     return scaled.clamp(-form.largest, form.largest).to(form.dtype)
 
 
-def _decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
+def decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
     if form.element != "e2m1":
         return codes.float()
     # E2M1_VALUES by arithmetic: a table's copy to the GPU cannot be captured in a graph.
@@ -118,7 +118,7 @@ def quantize(
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
         zeros = (_block_max(-finite, form) / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
-    codes = _encode(values / spread(divisors, form, shape), form, 0.0 if zeros is None else spread(zeros, form, shape))
+    codes = encode(values / spread(divisors, form, shape), form, 0.0 if zeros is None else spread(zeros, form, shape))
     if codes.is_floating_point():
         codes = codes.view(torch.uint8).masked_fill(lost, FP8_NAN).view(form.dtype)
     else:
@@ -130,7 +130,7 @@ def dequantize(quantized: Quantized, form: Format, dtype: torch.dtype) -> torch.
     """(code - zero) · scale, in fp32, or in float64 if that is asked for."""
     codes, scales, zeros, tensor_scale = quantized
     exact, shape = torch.promote_types(dtype, torch.float32), tuple(codes.shape)
-    values, scales = _decode(codes, form).to(exact), scales.float().to(exact)
+    values, scales = decode(codes, form).to(exact), scales.float().to(exact)
     if zeros is not None:
         values = values - spread(zeros, form, shape)
     if tensor_scale is not None:

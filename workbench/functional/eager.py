@@ -80,6 +80,7 @@ class Call:
         out = given.setdefault("out", torch.empty(shape, dtype=dtype, device="meta"))
         layout.check_distinct_elements(out)
         names = [name for name in FIELDS if name in given]
+        self._operands = [(given[name].shape, given[name].dtype) for name in names if name != "out"]
         self.out_slot, self.spans = names.index("out"), [layout.span_bytes(given[name]) for name in names]
         # Adding in place is safe: each element of the residual is read just before it is written.
         alike = [(given[n].shape, given[n].stride(), given[n].dtype) == (shape, out.stride(), dtype) for n in names]
@@ -104,6 +105,10 @@ class Call:
             return options.transposed and _layouts(args) == _layouts(inputs(problem, machine, "meta"))
 
         self.choice, self.plan = choice.choose(problem, machine, make, options.kernel, options.config, as_measured)
+
+    def is_for(self, operands: list[torch.Tensor], out: torch.Tensor) -> bool:
+        same_output = (self.shape, self.dtype) == (out.shape, out.dtype)
+        return same_output and self._operands == [(each.shape, each.dtype) for each in operands]
 
     def clobbers_input(self, pointers: list[int]) -> bool:
         start = pointers[self.out_slot]
@@ -175,7 +180,7 @@ def multiply(
         return out.copy_(multiply(with_out(tensors, torch.empty_like(out)), options, scalars))
     if call.plan is not None:
         call.plan.run(present, pointers, scalars)
-        calls.last.choice = call.choice
+        calls.last.choice, calls.last.call = call.choice, call
     elif out.numel():
         _run_in_pieces(_named(with_out(tensors, out)), options, scalars)
     return out

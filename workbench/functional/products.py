@@ -134,7 +134,7 @@ def linear(
     cores, which keep about 14 bits. The other arguments are as for `matmul`.
     """
     checked = out_dtype, activation, accumulate
-    if type(x) is not QTensor and type(weight) is not QTensor:
+    if not (isinstance(x, QTensor) or isinstance(weight, QTensor)):
         options = Options(True, activation, tf32, kernel, config)
         return _run((x, weight, bias, residual, out), options, (1.0, 1.0), check_linear, checked)
     given = native(x, weight)

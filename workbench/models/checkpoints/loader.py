@@ -10,7 +10,7 @@ import torch
 
 from ...functional.checks import FLOATS
 from ..fusion import fuse
-from ..layers import QuantizedLinear, is_linear, weight_of
+from ..quantized_linear import QuantizedLinear, is_linear, weight_of
 from .extras import needed
 from .reader import Checkpoint, Source, naming, read_checkpoint
 from .settings import CONFIG, GENERATION_CONFIG, KEYS, Settings, texts

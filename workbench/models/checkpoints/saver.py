@@ -15,7 +15,7 @@ from ...measure.store import user_store
 from ...measure.timer import FINAL
 from ...tuning import export_tuned
 from ..fusion import problems
-from ..layers import QuantizedLinear
+from ..quantized_linear import QuantizedLinear
 from . import own_record
 from .compressed_layout import Scheme
 from .compressed_writer import layer_tensors, quantization_config, scheme_of

@@ -1,0 +1,8 @@
+"""From a model to a faster model: convert, plan, report, and checkpoints."""
+
+from .checkpoints import load, read_weights, save
+from .conversion import convert, layers, restore
+from .planner import plan
+from .reports import report
+
+__all__ = ["convert", "layers", "load", "plan", "read_weights", "report", "restore", "save"]

@@ -1,0 +1,145 @@
+"""GPTQ over a model: a block at a time, with each layer fitted to the inputs that the quantized model gives it."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.func import functional_call
+
+from ..formats import parse
+from ..functional import QTensor
+from .calibration import Batch, Enough, evaluating, first_input, input_sharers, rows_of, watching
+from .quantized_linear import is_conv1d, weight_of
+from .rounding import round_with_feedback
+
+
+def _hidden(output: Any) -> Any:
+    return output[0] if isinstance(output, (tuple, list)) else output
+
+
+def _chain(model: nn.Module, formats: Mapping[str, str], batch: Batch) -> dict[str, nn.Module]:
+    """The list of blocks with the most layers to quantize, if each runs once, on just what the one before it gave."""
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, (nn.ModuleList, nn.Sequential))}
+    if not lists:
+        return {}
+    path = max(lists, key=lambda name: sum(layer.startswith(f"{name}." * bool(name)) for layer in formats))
+    blocks = {f"{path}.{name}".lstrip("."): block for name, block in lists[path].named_children()}
+    ran: list[nn.Module] = []
+    last: list[Any] = [None]
+
+    def see(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        # A cache would be filled anew by each of a block's runs.
+        stateless = not any(
+            hasattr(each, "update") and not isinstance(each, dict) for each in (*args, *kwargs.values())
+        )
+        chained = bool(args) and (not ran or args[0] is last[0]) and _hidden(output) is not args[0]
+        ran.append(block if stateless and chained else model)
+        last[0] = _hidden(output)
+
+    handles = [block.register_forward_hook(see, with_kwargs=True) for block in blocks.values()]
+    try:
+        batch.run(model)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return blocks if ran == list(lists[path]) else {}
+
+
+def _block_calls(model: nn.Module, blocks: Sequence[nn.Module], batch: Batch) -> list[Batch]:
+    """Each block's arguments. Only the first keeps its hidden state."""
+    calls: list[Batch] = []
+
+    def see(block: nn.Module, call: Batch) -> None:
+        calls.append(_with_input(call, None) if calls else call)
+        if block is blocks[-1]:
+            raise Enough
+
+    with watching(blocks, see):
+        batch.run(model)
+    return calls
+
+
+def _with_input(call: Batch, hidden: Any) -> Batch:
+    return call._replace(args=(hidden, *call.args[1:]))
+
+
+def _rounded(name: str, layer: nn.Module, format: str, *moments: torch.Tensor) -> QTensor:
+    if not all(bool(each.isfinite().all()) for each in (weight_of(layer), *moments)):
+        raise ValueError(f"{name} has NaN or infinite weights or inputs; GPTQ needs finite ones")
+    return round_with_feedback(weight_of(layer), parse(format), *moments)
+
+
+def _square(layer: nn.Module) -> torch.Tensor:
+    weight = weight_of(layer)
+    return weight.new_zeros((weight.shape[1],) * 2, dtype=torch.float32)
+
+
+def _in_one_pass(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> dict[str, QTensor]:
+    layers = {name: model.get_submodule(name) for name in formats}
+    hessians = {layer: _square(layer) for layer in layers.values()}
+
+    def see(layer: nn.Module, call: Batch) -> None:
+        hessians[layer].addmm_((x := rows_of(call)).T, x)
+
+    with watching(hessians, see):
+        for batch in batches if layers else ():
+            batch.run(model)
+    return {name: _rounded(name, layer, formats[name], hessians.pop(layer)) for name, layer in layers.items()}
+
+
+def _in_block(
+    path: str, block: nn.Module, formats: Mapping[str, str], exact: list[Batch], rough: list[Batch]
+) -> tuple[dict[str, QTensor], list[Any], list[Any]]:
+    """Its weights, and its outputs in the original model and in the quantized one."""
+    layers = {name: layer for name, layer in block.named_modules(prefix=path) if name in formats}
+    found: dict[str, QTensor] = {}
+    values: dict[str, torch.Tensor] = {}
+
+    def run_rough(*args: Any, **kwargs: Any) -> Any:
+        return functional_call(block, values, args, kwargs, tie_weights=False)
+
+    groups = input_sharers(block, layers, exact[0]) if layers else []
+    groups += [[name] for name in layers if not any(name in group for group in groups)]  # such as a rare expert's
+    for group in groups:
+        first = layers[group[0]]
+        hessian, drift = _square(first), _square(first)
+        for exact_call, rough_call in zip(exact, rough, strict=True):
+            wanted, x = first_input(first, block, exact_call), first_input(first, run_rough, rough_call)
+            hessian.addmm_(x.T, x)
+            if len(wanted) == len(x) == len(rows_of(exact_call)):  # an expert may have been sent other tokens
+                drift.addmm_((wanted - x).T, x)
+        for name in group:
+            found[name] = weight = _rounded(name, layers[name], formats[name], hessian, drift)
+            key = f"{name}.weight".removeprefix(f"{path}.")
+            values[key] = weight.dequantize().T if is_conv1d(layers[name]) else weight.dequantize()
+    return found, [_hidden(call.run(block)) for call in exact], [_hidden(call.run(run_rough)) for call in rough]
+
+
+def _blockwise(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> Iterator[dict[str, QTensor]]:
+    blocks = _chain(model, formats, batches[0])
+    inside = {name for path, block in blocks.items() for name, _ in block.named_modules(prefix=path)}
+    calls = [_block_calls(model, list(blocks.values()), batch) for batch in batches if blocks]
+    yield _in_one_pass(model, {name: each for name, each in formats.items() if name not in inside}, batches)
+    exact = rough = [each[0].args[0] for each in calls]
+    for place, (path, block) in enumerate(blocks.items()):
+        given = [[*map(_with_input, (each[place] for each in calls), hidden)] for hidden in (exact, rough)]
+        found, exact, rough = _in_block(path, block, formats, *given)
+        yield found
+
+
+def quantize_by_gptq(
+    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]
+) -> Generator[tuple[str, QTensor], None, None]:
+    """A layer that has been yielded is not used again, so the caller may replace it at once."""
+    from tqdm.auto import tqdm
+
+    stages = _blockwise(model, formats, batches)
+    with tqdm(total=len(formats), desc="GPTQ", unit="layer", disable=None, delay=2) as bar:
+        while True:
+            with evaluating(model), torch.no_grad():
+                found = next(stages, None)
+            if found is None:
+                return
+            bar.update(len(found))
+            yield from found.items()

@@ -1,0 +1,81 @@
+"""GPTQ for one weight: each column's rounding error is made up for by the columns still to be rounded."""
+
+import torch
+import torch.nn.functional as F
+
+from ..formats import Format, reference
+from ..formats.reference import Quantized
+from ..functional import QTensor
+from ..functional.quantizer import NARROW_RULES
+
+DAMPING = 0.01  # of the Hessian's mean diagonal
+COLUMNS_AT_ONCE = 128
+SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68, 0.6, 0.5)  # of a block's range; clipping can pay
+
+
+def _block_sums(values: torch.Tensor, form: Format) -> torch.Tensor:
+    rows, cols = values.shape
+    height, width = min(form.block_rows or rows, rows), min(form.block_cols or cols, cols)
+    padded = F.pad(values, (0, -cols % width, 0, -rows % height))
+    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
+
+
+def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor) -> Quantized:
+    """The scales and zero points that lose least, with each column's error weighted. Its codes are of no use."""
+    rule = NARROW_RULES[dtype] if form.bits < 8 else reference.PLAIN
+    best = reference.quantize(weight, form, rule=rule)
+    least = torch.full(best.scales.shape, torch.inf, device=weight.device)
+    for shrink in SHRINKS if form.is_integer else ():
+        _, scales, zeros, _ = reference.quantize(weight * shrink, form, rule=rule)
+        rounded = reference.dequantize(reference.quantize(weight, form, scales, rule, zeros), form, torch.float32)
+        loss = _block_sums((rounded - weight).square_() * importance, form)
+        better, least = loss < least, loss.minimum(least)
+        zeros = None if zeros is None or best.zeros is None else zeros.where(better, best.zeros)
+        best = best._replace(scales=scales.where(better, best.scales), zeros=zeros)
+    return best
+
+
+def _inverse_factor(hessian: torch.Tensor) -> torch.Tensor:
+    """Upper triangular, with factorᵀ · factor the damped inverse."""
+    identity = torch.eye(len(hessian), device=hessian.device)
+    scale = float(hessian.diagonal().mean()) or 1.0
+    for damping in (DAMPING, 10 * DAMPING, 100 * DAMPING):  # fp32 can lose a large matrix's definiteness
+        lower, failed = torch.linalg.cholesky_ex((hessian + damping * scale * identity).flip(0, 1))
+        if not failed:
+            break
+    factor: torch.Tensor = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True)
+    return factor
+
+
+def round_with_feedback(
+    weight: torch.Tensor, form: Format, hessian: torch.Tensor, drift: torch.Tensor | None = None
+) -> QTensor:
+    """`hessian` is xᵀ·x. `drift` is (exact x − x)ᵀ·x, where x carries the errors of layers before this one.
+
+    Columns go in order of their inputs' size (act-order). Groups are fixed beforehand, so each stays a run along K.
+    """
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    back, factor = order.argsort(), _inverse_factor(hessian[order][:, order])
+    target = weight.float()
+    if drift is not None:
+        # By least squares, the weight that gives the exact outputs from the inputs that it will really get.
+        target = target + ((target @ drift)[:, order] @ factor.T @ factor)[:, back]
+    _, scales, zeros, tensor_scale = _best_blocks(target, form, weight.dtype, factor.diagonal()[back] ** -2)
+
+    def by_column(blocks: torch.Tensor) -> torch.Tensor:
+        return reference.spread(blocks, form, tuple(weight.shape)).expand(weight.shape).T[order].contiguous()
+
+    columns = target.T[order].contiguous()
+    steps = by_column(scales.float() * (1 if tensor_scale is None else tensor_scale))
+    offsets = [0.0] * len(order) if zeros is None else by_column(zeros)
+    codes, shares = torch.empty_like(columns, dtype=form.dtype), factor / factor.diagonal()[:, None]
+    for start in range(0, len(order), COLUMNS_AT_ONCE):
+        end = min(start + COLUMNS_AT_ONCE, len(order))
+        for place in range(start, end):
+            column, step, offset = columns[place], steps[place], offsets[place]
+            codes[place] = rounded = reference.encode(column / step, form, offset)
+            column.addcmul_(reference.decode(rounded, form) - offset, step, value=-1)  # now its error
+            columns[place + 1 : end].addr_(shares[place, place + 1 : end], column, alpha=-1)
+        columns[end:].addmm_(shares[start:end, end:].T, columns[start:end], alpha=-1)
+    parts = Quantized(codes[back].T.contiguous(), scales, zeros, tensor_scale)
+    return QTensor._packing(parts, form, weight.dtype)

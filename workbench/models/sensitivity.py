@@ -1,0 +1,84 @@
+"""What quantizing each layer does to a model's output.
+
+To second order, KL is half the mean square of gradient · error at the layer's output, where the gradient is of the log
+probability of a token drawn from the model itself. So one backward pass serves every layer and every format.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from .calibration import Batch, divergence, input_of, log_probabilities
+from .conversion import replacement, swapped
+from .recipes import Formats, Site
+
+RUN = 16  # tokens whose effects are added before squaring, since neighbours' errors are alike
+RUINOUS = 100.0  # stands for an overflow or NaN, which a solver cannot take
+
+
+def _gradients(
+    model: nn.Module, layers: Sequence[nn.Module], batch: Batch, generator: torch.Generator
+) -> tuple[dict[nn.Module, list[tuple[torch.Tensor, ...]]], int]:
+    """For each call of each layer, its input, its output and that output's gradient; and the count of tokens."""
+    calls: list[tuple[nn.Module, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+
+    def probe(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
+        calls.append((layer, input_of(Batch(args, kwargs)).detach(), output.detach(), torch.zeros_like(output)))
+        return output + calls[-1][3].requires_grad_()
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(probe, with_kwargs=True))
+        chances = log_probabilities(batch.run(model))
+        if chances.isnan().any():
+            raise ValueError("model gives NaN on the calibration before anything is quantized")
+        shares = torch.rand(len(chances), 1, generator=generator).to(chances.device)
+        drawn = torch.searchsorted(chances.detach().exp().cumsum_(1), shares).clamp_max(chances.shape[1] - 1)
+        found = torch.autograd.grad(chances.gather(1, drawn).sum(), [call[3] for call in calls], materialize_grads=True)
+    by_layer: dict[nn.Module, list[tuple[torch.Tensor, ...]]] = {layer: [] for layer in layers}
+    for (layer, x, output, _), gradient in zip(calls, found, strict=True):
+        by_layer[layer].append((x, output, gradient))
+    return by_layer, len(chances)
+
+
+def _effects(layer: nn.Module, formats: Formats, calls: Sequence[tuple[torch.Tensor, ...]]) -> torch.Tensor:
+    """For each token."""
+    rough = replacement(layer, formats)
+    found = [((rough.forward(x).float() - exact) * gradient).sum(-1).flatten() for x, exact, gradient in calls]
+    return torch.cat(found) if found else torch.zeros(0)
+
+
+class Sensitivity:
+    def __init__(self, model: nn.Module, units: Sequence[Sequence[nn.Module]], options: Sequence[Formats]) -> None:
+        self._model, self._units, self._options = model, units, options
+        self._sums = [[0.0] * len(options) for _ in units]
+        self._tokens, self._generator = 0, torch.Generator().manual_seed(0)
+
+    def add(self, batch: Batch) -> None:
+        layers = [layer for unit in self._units for layer in unit]
+        calls, tokens = _gradients(self._model, layers, batch, self._generator)
+        self._tokens += tokens
+        for row, unit in zip(self._sums, self._units, strict=True):
+            for place, formats in enumerate(self._options):
+                effects = nn.utils.rnn.pad_sequence([_effects(each, formats, calls[each]) for each in unit]).sum(1)
+                runs = nn.functional.pad(effects, (0, -len(effects) % RUN)).view(-1, RUN).sum(1)
+                row[place] += float(runs.double().square().sum()) / 2
+
+    def kl(self) -> list[list[float]]:
+        """For each unit and option, in nats a token."""
+        return [[min(RUINOUS, each / self._tokens) for each in row] for row in self._sums]
+
+
+def measured_kl(
+    model: nn.Module, sites: Mapping[str, Site], others: Mapping[str, nn.Module], batches: Sequence[Batch]
+) -> float:
+    total, tokens = 0.0, 0
+    for batch in batches:
+        exact = log_probabilities(batch.run(model))
+        with swapped(sites, others):
+            total += divergence(exact, log_probabilities(batch.run(model)))
+        tokens += len(exact)
+    return total / tokens

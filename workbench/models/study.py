@@ -1,0 +1,151 @@
+"""All that is measured for a plan. Any number of plans can then be solved from it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core import Machine, Problem
+from ..core.machine import machine_of
+from ..core.problem import check_size
+from .calibration import batches_of, device_of, evaluating, input_sharers
+from .clock import times_us, with_rows
+from .conversion import replacement, swapped
+from .fusion import fuse, gating_of
+from .plans import Option, Plan, Unit, fastest_within, most_faithful_within
+from .quantized_linear import QuantizedLinear, weight_of
+from .recipes import Formats, formats_of, sites_of
+from .recorded_times import predicted_us, recorded_card
+from .sensitivity import Sensitivity, measured_kl
+
+Group = tuple[str, ...]  # layers that share a format
+Times = dict[tuple[Group, Formats | None], float]
+
+
+def _asked(plan: Plan) -> dict[str, Formats | None]:
+    return {name: formats_of(spec, "plan") for name, spec in plan.recipe.items()}
+
+
+class Study:
+    def __init__(
+        self, model: nn.Module, calibration: object, options: Sequence[Formats], m: int, card: str | None = None
+    ) -> None:
+        self.model, self.m, self._options = model, check_size("m", m), options
+        self.sites = sites = sites_of(model)
+        if name := next((name for name, site in sites.items() if isinstance(site.layer, QuantizedLinear)), None):
+            raise ValueError(f"{name} is already converted; call wb.restore before planning")
+        self.card = None if card is None else recorded_card(card)
+        self.timing = f"timed on {machine_of(str(device_of(model))).name}"
+        if self.card:
+            self.timing = f"predicted from trials recorded on {self.card.name}"
+        self._obstacles = {name: site.obstacle or site.caution for name, site in sites.items()}
+        free = {name: site.layer for name, site in sites.items() if not self._obstacles[name]}
+        with self._running():
+            self.batches = batches_of(model, calibration)
+            self._groups = [tuple(each) for each in input_sharers(model, free, self.batches[0])]
+        grouped = {name for group in self._groups for name in group}
+        self._choices: dict[Group, Sequence[Formats | None]] = dict.fromkeys(self._groups, (None, *options))
+        self._choices |= {(name,): (None,) for name in sites if name not in grouped}
+        self.units: list[Unit] = []
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with torch.inference_mode(False), torch.no_grad(), evaluating(self.model):
+            yield
+
+    def _replacements(self, asked: Mapping[str, Formats | None]) -> dict[str, nn.Module]:
+        return {name: replacement(self.sites[name].layer, each) for name, each in asked.items() if each}
+
+    @contextmanager
+    def _trying(self, asked: Mapping[str, Formats | None]) -> Iterator[list[Any]]:
+        """Gives the layers that now stand at the asked sites."""
+        try:
+            with self._running(), swapped(self.sites, others := self._replacements(asked)):
+                fuse(self.model)
+                yield [others.get(name, self.sites[name].layer) for name in asked]
+        finally:
+            fuse(self.model)
+
+    @contextmanager
+    def applied(self, plan: Plan) -> Iterator[None]:
+        with self._trying(_asked(plan)):
+            yield
+
+    def _kind(self, group: Group) -> tuple[object, ...]:
+        """Groups of one kind take the same time."""
+        layers = [(name.rpartition(".")[2].strip("0123456789"), self.sites[name].layer) for name in group]
+        return tuple((leaf, layer.weight.shape, layer.weight.dtype, layer.bias is None) for leaf, layer in layers)
+
+    def _time_here(self, times: Times) -> Iterator[None]:
+        """A CPU's pace drifts, so there the formats take turns from block to block, within each pass."""
+        kinds, seen, places = {group: self._kind(group) for group in self._choices}, Counter[object](), {}
+        for group, kind in kinds.items():
+            places[group] = seen[kind] * (device_of(self.model).type == "cpu")
+            seen[kind] += 1
+        samples: dict[tuple[object, Formats | None], list[float]] = {}
+        for turn in range(len(self._options) + 1):
+            keys = {g: (kinds[g], each[(turn + places[g]) % len(each)]) for g, each in self._choices.items()}
+            asked = {name: key for group, key in keys.items() for name in group}
+            with self._trying({name: key[1] for name, key in asked.items()}) as layers:
+                by_layer = dict(zip(layers, asked.values(), strict=True))
+                totals = times_us(self.model, by_layer, with_rows(self.batches[0], self.m))
+            for key, count in Counter(keys.values()).items():
+                samples.setdefault(key, []).append(totals[key] / count)
+            yield
+        times |= {(g, each): min(samples[kinds[g], each]) for g, options in self._choices.items() for each in options}
+
+    def _time_on(self, card: Machine, group: Group, formats: Formats | None) -> float:
+        """With the model in bf16, as it would be there."""
+        x, weight = formats or (None, "bf16")
+        shapes = [weight_of(self.sites[name].layer).shape for name in group]
+        problems = [Problem(self.m, n, k, x or "bf16", weight, device="cuda") for n, k in shapes]
+        if formats and len(group) == 2 and (gating := gating_of(self.sites[group[0]].places[0][0])):
+            problems = [replace(problems[0], op="gated_linear", activation=gating.activation)]
+        return sum(predicted_us(problem, card) for problem in problems)
+
+    def measure(self) -> Iterator[int]:
+        """Fills `units`. After each step, it gives how many there are in all, and the model is as it was."""
+        times: Times = {}
+        steps = len(self.batches) + (0 if self.card else len(self._options) + 1)
+        if self.card:
+            times = {(g, each): self._time_on(self.card, g, each) for g in self._choices for each in self._choices[g]}
+        else:
+            yield from (steps for _ in self._time_here(times))
+        layers = [[self.sites[name].layer for name in group] for group in self._groups]
+        sensitivity = Sensitivity(self.model, layers, self._options)
+        for batch in self.batches if layers else ():
+            with self._running():
+                sensitivity.add(batch)
+            yield steps
+        losses = dict(zip(self._groups, sensitivity.kl(), strict=True))
+        for group, choices in self._choices.items():
+            pairs = zip(choices, [0.0, *losses.get(group, ())], strict=True)
+            options = tuple(Option(each, kl, times[group, each]) for each, kl in pairs)
+            obstacle = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
+            weights = sum(self.sites[name].layer.weight.numel() for name in group)
+            self.units.append(Unit(group, weights, options, obstacle))
+
+    def within_bits(self, bits: float) -> Plan:
+        return Plan(self.units, most_faithful_within(self.units, bits), self.m, self.timing)
+
+    def within_kl(self, max_kl: float) -> Plan:
+        return Plan(self.units, fastest_within(self.units, max_kl), self.m, self.timing)
+
+    def untouched(self) -> Plan:
+        return Plan(self.units, [unit.options[0] for unit in self.units], self.m, self.timing, 0.0)
+
+    def checked(self, plan: Plan) -> Plan:
+        """With its KL measured."""
+        with self._running():
+            others = self._replacements(_asked(plan))
+            return replace(plan, measured_kl=measured_kl(self.model, self.sites, others, self.batches) if others else 0)
+
+    def measured_us(self, plan: Plan) -> float:
+        """Of all the linear layers, here."""
+        with self._trying(_asked(plan)) as layers:
+            keys, batch = dict.fromkeys(layers, 0), with_rows(self.batches[0], self.m)
+            return min(times_us(self.model, keys, batch)[0] for _ in range(len(self._options) + 1))
