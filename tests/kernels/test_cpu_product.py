@@ -57,8 +57,9 @@ def test_float_sums_stay_under_1e_5_for_long_rows_of_one_sign(m, size):
     torch.manual_seed(0)
     x, weight = (torch.rand(m, 16384) + 10) * size, wb.quantize(torch.randn(64, 16384) / 1e4, "int4/g128/asym")
     right = x.double() @ weight.dequantize(torch.float64).T
-    assert (wb.linear(x, weight) - right).norm() / right.norm() < 1e-5
-    assert wb.last_choice().kernel == "cpu_generated"
+    for kernel in (None, "cpu_generated"):
+        assert (wb.linear(x, weight, kernel=kernel) - right).norm() / right.norm() < 1e-5
+        assert wb.last_choice().ours
 
 
 @pytest.mark.parametrize("vector_bits", VECTOR_BITS)

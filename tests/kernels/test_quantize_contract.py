@@ -102,3 +102,15 @@ def test_only_the_output_is_allocated_and_many_rows_fit_the_grid(name):
     right = reference.quantize(values, parse(name))
     assert same_bits(q.codes, right.codes)
     assert same_bits(q.scales, right.scales)
+
+
+@pytest.mark.parametrize("name", ["int4/g24/asym", "int3/row", "int2/7x200", "int4/tensor"])
+def test_the_plain_path_gives_the_same_a_few_rows_at_a_time(name, device, monkeypatch):
+    monkeypatch.setattr(quantize, "QUANTIZED_AT_ONCE", 1500)
+    monkeypatch.setattr(choice, "applicable", lambda *args: applicable(*args)[-1:])
+    values = torch.randn(37, 3, 100).transpose(0, 1)
+    found, right = wb.quantize(values.to(device), name), reference.quantize(values, parse(name))
+    assert wb.last_choice().kernel == "pytorch"
+    assert same_bits(found.codes, right.codes)
+    assert same_bits(found.scales, right.scales)
+    assert right.zeros is None or same_bits(found.zeros, right.zeros)

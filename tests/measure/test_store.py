@@ -111,3 +111,15 @@ def test_one_bad_row_does_not_hide_the_rest(path, record):
     execute(path, "UPDATE trials SET record = ? WHERE id = 1", record)
     with pytest.warns(UserWarning, match="cannot be read"):
         assert stored(Store(path)) == [TRIAL]
+
+
+def test_trials_added_in_the_background_are_all_stored_even_after_an_interrupt(path):
+    def interrupted():
+        with Store(path).adding() as add:
+            for _ in range(5):
+                add(TRIAL)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert stored(Store(path)) == [TRIAL] * 5

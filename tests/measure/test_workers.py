@@ -16,6 +16,7 @@ from tests.support.cells import Notebook
 from tests.support.trials import H100
 from workbench.core import Candidate, Config, machine
 from workbench.measure import spares
+from workbench.measure.compilers import Compilers
 from workbench.measure.runner import LocalRunner
 from workbench.measure.worker import Role
 from workbench.tuning.session import Session
@@ -105,3 +106,22 @@ def test_cuda_stands_for_every_card_of_the_current_ones_model(monkeypatch):
     assert [machine.gpus_for(device) for device in ("cuda", "cuda:1", "cpu")] == [["5", "GPU-f00"], ["3"], [""]]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert machine.gpus_for("cuda") == ["0", "2"]
+
+
+def test_what_is_needed_now_compiles_before_what_was_expected_for_later(monkeypatch):
+    monkeypatch.setattr("workbench.measure.compilers.MAX_COMPILERS", 1)
+    compilers, begun, go, order = (
+        Compilers(machine.machine_of("cpu"), threading.Event()),
+        threading.Event(),
+        threading.Event(),
+        [],
+    )
+    compilers.once(("busy",), lambda: (begun.set(), go.wait()))
+    begun.wait()
+    jobs = {name: compilers.once((name,), order.append, name) for name in "abcd"}
+    jobs["b"].cancel()
+    compilers.hurry([jobs["d"], jobs["c"]])
+    go.set()
+    jobs["a"].result()
+    compilers.finish()
+    assert order == ["d", "c", "a"]

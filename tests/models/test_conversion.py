@@ -119,11 +119,11 @@ def test_dropped_originals_cannot_be_restored_and_nothing_changes():
 
 @pytest.mark.gpu
 def test_the_originals_wait_off_the_card():
-    model = stack(*[2048] * 9).to("cuda", torch.bfloat16)
+    model = stack(*[8192, 16384] * 2, 8192).to("cuda", torch.bfloat16)
     dense, before = sum(each.nbytes for each in model.parameters()), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     wb.convert(model, "int4/g128")
-    assert torch.cuda.max_memory_allocated() - before < dense / 8
+    assert torch.cuda.max_memory_allocated() - before < 0.5e9
     assert torch.cuda.memory_allocated() - (before - dense) < 0.27 * dense
     assert all(each.is_cuda for each in wb.restore(model).parameters())
 

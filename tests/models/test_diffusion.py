@@ -64,7 +64,8 @@ def psnr(found, right):
     return -10 * np.log10(np.mean((found - right) ** 2) + 1e-30)
 
 
-def test_the_image_is_that_of_the_quantized_weights_and_its_error_falls_with_bits(tmp_path, device):
+def test_the_image_is_that_of_the_quantized_weights_and_its_error_falls_with_bits(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # its noise would exceed our kernels'
     pipe = pipeline(tmp_path, device)
     right, decibels = image(pipe), {}
     for format in ("int8/row", "int4/g32/asym"):

@@ -30,4 +30,7 @@ if __name__ == "__main__":
             values = wb.quantize(values, x) if "int" in x else values
             wb.linear(values, weight, torch.randn(case.n), kernel="cpu_generated", config=case.config)
             weight.dequantize()
+    for m, name in ((1, "int4/g64/asym"), (2, "int2/g96")) if 512 in VECTOR_BITS else ():
+        for n, k in ((1, 1), (91, 1003), (2, 1089), (136, 1280)):
+            wb.linear(torch.randn(m, k), wb.quantize(torch.randn(n, k), name), torch.randn(n), kernel="cpu_streaming")
     print("clean")

@@ -50,6 +50,7 @@ class WeightOnlyCase:
     weight: str
     config: dict = field(default_factory=dict)
     seed: int = 0
+    kernel: str = "cpu_generated"
 
     def __str__(self):
         knobs = (f"{knob}={value}" for knob, value in self.config.items())
@@ -73,7 +74,7 @@ class WeightOnlyCase:
         activation = chance.choice([None, *ACTIVATIONS])
         out, buffer = laid_out(torch.full((self.m, self.n), math.nan), layouts[3], SENTINEL)
 
-        options = {"residual": residual, "activation": activation, "kernel": "cpu_generated", "config": self.config}
+        options = {"residual": residual, "activation": activation, "kernel": self.kernel, "config": self.config}
         wb.linear(x, weight, bias, out=out, **options)
         assert wb.last_choice().ours
         right = x_values @ values.T + sum(addend.double() for addend in (bias, residual) if addend is not None)
@@ -93,3 +94,9 @@ def ragged(x, weight, config):
             "block_k": (128, 1024, 384)[seed % 3],
         }
         yield WeightOnlyCase(m, n, k, x, weight, config | blocks, seed + len(x + weight) + 100 * parse(weight).bits)
+
+
+def streamed(m, x, weight, cols):
+    for seed, (n, k) in enumerate([(1, 1), (91, 1003), (2, 1089), (136, 1280), (67, 2101), (300, 224)]):
+        config = {"cols": cols, "task_cols": (4, 32, 256)[seed % 3]}
+        yield WeightOnlyCase(m, n, k, x, weight, config, seed + 10 * cols + len(weight), "cpu_streaming")

@@ -3,8 +3,9 @@
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from ..backends import compiler
@@ -34,6 +35,8 @@ class Compilers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(self.count)
         self._jobs: dict[tuple[str, ...], Future[Outcome]] = {}
+        self._waiting: dict[Future[Outcome], Callable[[], Outcome]] = {}  # the next one first
+        self._lock = threading.Lock()
 
     def submit(self, problem: Problem, candidate: Candidate, launches: list[Launch] | Outcome) -> Future[Outcome]:
         if isinstance(launches, Outcome):
@@ -45,8 +48,26 @@ class Compilers:
 
     def once(self, keys: tuple[str, ...], build: Callable[..., Outcome], *args: Any) -> Future[Outcome]:
         if keys not in self._jobs or self._jobs[keys].cancelled():
-            self._jobs[keys] = self._threads.submit(self._build, build, *args)
+            with self._lock:
+                self._jobs[keys] = Future()
+                self._waiting[self._jobs[keys]] = partial(self._build, build, *args)
+            self._threads.submit(self._run_next)
         return self._jobs[keys]
+
+    def hurry(self, jobs: Iterable[Future[Outcome]]) -> None:
+        """Puts them ahead of what is being compiled for later problems."""
+        with self._lock:
+            if first := {job: self._waiting[job] for job in jobs if job in self._waiting}:
+                self._waiting = first | self._waiting
+
+    def _run_next(self) -> None:
+        with self._lock:
+            work = self._waiting.pop(job := next(iter(self._waiting)))
+        if job.set_running_or_notify_cancel():
+            try:
+                job.set_result(work())
+            except BaseException as error:
+                job.set_exception(error)
 
     def _build(self, build: Callable[..., Outcome], *args: Any) -> Outcome:
         if not self._machine.arch:

@@ -18,6 +18,7 @@ from .timer import SWEEP, Method, Turn, await_idle_cores, captured, take_turns
 MAX_COPIES = 512
 SHORTEST_CALL_US = 4.0
 OUTCLASSED = 1.1  # times the fastest peer
+HOPELESS = {True: 1.25, False: 2.0}  # by on_gpu: times the best so far
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ def graph_of(calls: Sequence[Callable[[], object]], laps: int) -> Turn:
 
 
 @cache
-def _side_stream() -> torch.cuda.Stream:
-    """The default stream cannot be captured."""
-    return torch.cuda.Stream()
+def side_stream(device: int) -> torch.cuda.Stream:
+    """The default stream cannot be captured. cuBLAS keeps 32 MB for each that it meets, so there is just one."""
+    return torch.cuda.Stream(device)
 
 
 class Contest(ABC):
@@ -63,7 +64,7 @@ class Contest(ABC):
         self._peers: dict[tuple[Candidate, int], tuple[Outcome, Turn]] = {}  # checked and captured once
         self._timed_once: dict[Candidate, Outcome] = {}
         if problem.on_gpu:
-            torch.cuda.set_stream(_side_stream())
+            torch.cuda.set_stream(side_stream(torch.cuda.current_device()))
             torch.cuda.empty_cache()
 
     def floors_us(self) -> tuple[float, float]:
@@ -80,14 +81,15 @@ class Contest(ABC):
     def rehearse(self, candidate: Candidate, chip: Machine) -> Outcome:
         """Checks Triton code in the interpreter."""
 
-    def race(self, candidates: Sequence[Candidate], method: Method, hopeless_us: float = math.inf) -> list[Outcome]:
+    def race(self, candidates: Sequence[Candidate], method: Method, best_us: float = 0.0) -> list[Outcome]:
         """Checks each, times the right ones in turns, then checks what was timed.
 
-        The rounds are cut short if a call of the first candidate takes over `hopeless_us`.
+        The rounds are cut short if the first candidate is far slower than `best_us`, the best so far.
         """
         on_gpu, laps = self.problem.on_gpu, 1
         if on_gpu:
-            laps = max(1, math.ceil(method.turn_us / max(SHORTEST_CALL_US, *self.floors_us()) / len(self.copies)))
+            call_us = max(SHORTEST_CALL_US, best_us, *self.floors_us())
+            laps = math.ceil(method.turn_us / call_us / len(self.copies))
         outcomes, turns = [], {}
         for index, candidate in enumerate(candidates):
             if method == SWEEP and candidate in self._timed_once:
@@ -106,7 +108,8 @@ class Contest(ABC):
         if not on_gpu:
             await_idle_cores(self.machine.sms)
         calls = laps * len(self.copies) if on_gpu else 1
-        rounds = take_turns(list(turns.values()), method, on_gpu, calls * hopeless_us if 0 in turns else math.inf)
+        hopeless_us = calls * HOPELESS[on_gpu] * best_us if best_us and 0 in turns else math.inf
+        rounds = take_turns(list(turns.values()), method, on_gpu, hopeless_us)
         for index, times in zip(turns, rounds, strict=True):
             candidate = candidates[index]
             again = outcomes[index] if candidate.kernel.peer else self._recheck(candidate, turns[index])

@@ -29,7 +29,6 @@ FIRST_TRIAL_SECONDS = 120.0  # more, since a peer may have to compile, or conver
 INTERPRETER_SECONDS = 60.0
 SLOWEST_FLOPS = {True: 2e12, False: 2e9}  # by on_gpu: slower than this counts as hung
 MOST_INTERPRETED_FLOPS = 2 * 512**3
-HOPELESS = {True: 1.25, False: 2.0}  # by on_gpu: times the best so far
 
 
 class Runner(Protocol):
@@ -87,6 +86,8 @@ class LocalRunner:
         self._cpu_floors: dict[Problem, tuple[float, float]] = {}  # the worker measures them
         self._best_us: dict[Problem, float] = {}
         self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
+        self._jobs: dict[tuple[Problem, Candidate], Future[Outcome]] = {}
+        self._rivals = cache(rivals)
 
     def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
         if (problem, candidate) not in self._described:
@@ -97,10 +98,13 @@ class LocalRunner:
         return self._describe(problem, candidate)[0]
 
     def _compile(self, problem: Problem, candidate: Candidate) -> Future[Outcome]:
-        return self._compilers.submit(problem, self._sealed(candidate), self._describe(problem, candidate)[1])
+        if not (job := self._jobs.get((problem, candidate))) or job.cancelled():
+            job = self._compilers.submit(problem, self._sealed(candidate), self._describe(problem, candidate)[1])
+            self._jobs[problem, candidate] = job
+        return job
 
     def _peers(self, problem: Problem, name: str) -> list[Kernel]:
-        return [find(name)] if name else rivals(problem, self.machine)
+        return [find(name)] if name else self._rivals(problem, self.machine)
 
     def _recipe(self, problem: Problem) -> tuple[Any, ...]:
         return bench.Bench, problem
@@ -143,6 +147,7 @@ class LocalRunner:
         waiting: dict[Future[Outcome], list[Candidate]] = {}
         for candidate in candidates:
             waiting.setdefault(self._compile(problem, candidate), []).append(candidate)
+        self._compilers.hurry(waiting)
         try:
             # as_completed would shuffle those that are already done, and the likeliest should go first.
             ready = [job for job in waiting if job.done()]
@@ -157,6 +162,7 @@ class LocalRunner:
         peers = [Candidate(kernel, Config()) for kernel in self._peers(problem, peer)]
         self.expect(problem, candidates)
         jobs = {each: self._compile(problem, each) for each in (*candidates, *peers)}
+        self._compilers.hurry(jobs.values())
         outcomes = {each: job.result() for each, job in jobs.items()}
         with self._stations.member() as station:
             self._measure(station, problem, outcomes, peers, method)
@@ -266,8 +272,8 @@ class LocalRunner:
         peers_are_ready = problem.op == "linear" and problem.on_gpu and not problem.weight_only
         seconds += FIRST_TRIAL_SECONDS * (first and not peers_are_ready and not self._timeout)
         may_drop = method == SWEEP and not candidates[0].kernel.peer
-        hopeless_us = HOPELESS[problem.on_gpu] * self._best_us.get(problem, math.inf) if may_drop else math.inf
-        outcomes: list[Outcome] = station.ask(seconds, "race", [*map(self._sealed, candidates)], method, hopeless_us)
+        best_us = self._best_us.get(problem, 0.0) if may_drop else 0.0
+        outcomes: list[Outcome] = station.ask(seconds, "race", [*map(self._sealed, candidates)], method, best_us)
         if any(outcome.status == "wrong" for outcome in outcomes):
             station.distrust()
         return outcomes

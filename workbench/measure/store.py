@@ -8,7 +8,8 @@ then kept in memory, with a warning.
 import json
 import sqlite3
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -112,6 +113,21 @@ class Store:
         except (sqlite3.Error, OSError) as error:
             self._give_up(error)
         self._unsaved += trials
+
+    @contextmanager
+    def adding(self) -> Iterator[Callable[[Trial], None]]:
+        """Gives an `add` that waits only for the write before its own, since a disk can take as long as a trial."""
+        writes: list[Future[None]] = []
+
+        def add(trial: Trial) -> None:
+            if writes:
+                writes.pop().result()
+            writes.append(writer.submit(self.add, [trial]))
+
+        with ThreadPoolExecutor(1) as writer:
+            yield add
+        for write in writes:
+            write.result()
 
     def _column(self, query: str, *values: str) -> list[Any]:
         try:

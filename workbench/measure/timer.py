@@ -56,11 +56,12 @@ def _replay(graph: torch.cuda.CUDAGraph, _keeps_its_tensors_alive: Turn) -> None
 
 def time_on_gpu(turns: Sequence[Turn]) -> list[float]:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+    stream = torch.cuda.current_stream()
     turns[-1]()  # keeps the card busy while the host queues the first timed turn
-    marks[0].record()
+    marks[0].record(stream)
     for turn, mark in zip(turns, marks[1:], strict=True):
         turn()
-        mark.record()
+        mark.record(stream)
     marks[-1].synchronize()
     return [1e3 * start.elapsed_time(end) for start, end in pairwise(marks)]
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..core.machine import machine_of
-from ..measure.contest import graph_of
+from ..measure.contest import graph_of, side_stream
 from ..measure.timer import await_idle_cores, time_on_gpu
 from .calibration import Batch, device_of, input_of
 
@@ -70,7 +70,7 @@ def _on_gpu(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> di
 
     device = device_of(model)
     torch.cuda.synchronize(device)
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):  # the default cannot be captured
+    with torch.cuda.device(device), torch.cuda.stream(side_stream(device.index)):
         with wrapped(keys, noted):
             batch.run(model)
         other = torch.ones(3 * machine_of(str(device)).cache_bytes // 4, device=device)

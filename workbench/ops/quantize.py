@@ -10,6 +10,8 @@ from ..core import Machine, Problem
 from ..formats import Format, packing, parse, reference
 from ..formats.reference import Quantized, Rule
 
+QUANTIZED_AT_ONCE = 2**24  # the reference needs over 20 bytes for each
+
 
 class ScalingArgs(NamedTuple):
     """Tensors have any strides, and share up to two leading batch axes."""
@@ -72,6 +74,15 @@ def compute(args: ScalingArgs, form: Format) -> None:
     if args.x.dtype == form.dtype:
         args.out.copy_(reference.dequantize(Quantized(args.x, _distinct(args.scales, form)), form, args.out.dtype))
         return
+    *_, rows, _ = args.x.shape
+    height = max(1, QUANTIZED_AT_ONCE * rows // args.x.numel()) if form.block_rows == 1 else rows
+    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
+    for start in range(0, rows, height):
+        slab: dict[str, Any] = {name: each[..., start : start + height, :] for name, each in tensors.items()}
+        _quantize(args._replace(**slab), form)
+
+
+def _quantize(args: ScalingArgs, form: Format) -> None:
     made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.rule)
     args.out.copy_(packing.stored(made.codes, form))
     for target, blocks in ((args.scales, made.scales), (args.zeros, made.zeros)):

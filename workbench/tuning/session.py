@@ -144,12 +144,16 @@ class Session:
         done = self._screened(runner, problem, candidates)
         self._report(list(done.values()))
         by_name = {(each.kernel.name, each.config): each for each in candidates}
-        for trial in runner.screen(problem, [each for each in candidates if each not in done]):
-            user_store().add([trial])
-            done[by_name[trial.kernel, trial.config]] = trial
-            self._report([trial])
-            if deadline and time.monotonic() > deadline:
-                break
+        present = None
+        with user_store().adding() as add:
+            for trial in runner.screen(problem, [each for each in candidates if each not in done]):
+                add(trial)
+                done[by_name[trial.kernel, trial.config]] = trial
+                self._report([trial])
+                if deadline and time.monotonic() > deadline:
+                    break
+                if trial.ok and not (present or isinstance(problem, Task)):
+                    runner.expect(problem, [present := current_choice(problem, runner.machine)])  # for the final
         fit = sorted((each for each, trial in done.items() if trial.ok and trial.ours), key=lambda c: rank(done[c]))
         if fit:
             self._report([t for t in self._final(runner, problem, fit[:FINALISTS]) if (t.kernel, t.config) in by_name])
