@@ -8,9 +8,10 @@ from tests.support.cells import Notebook
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize(
-    "page", ["cpu", "formats", "interface", "own-kernels", "precision", "weight-only", "workloads"]
-)
+PAGES = ["checkpoints", "cpu", "formats", "interface", "models", "own-kernels", "precision", "weight-only", "workloads"]
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_a_pages_examples_run_in_order(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(encoding="utf-8"), re.DOTALL)
     assert examples

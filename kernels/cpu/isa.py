@@ -1,6 +1,6 @@
 """The instruction sets. Each says only what the compiler's generic vector operators cannot."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from workbench.core import Machine
 
@@ -68,14 +68,28 @@ def _two_pieces(first: int) -> str:
     return f"_mm256_inserti128_si256(_mm256_castsi128_si256({_piece(first)}), {_piece(first + 1)}, 1)"
 
 
+def _byte_pairs(bits: int) -> dict[str, str]:
+    mm, whole = f"_mm{bits}", f"(__m{bits}i)"
+    return {
+        "dot_pairs": f"{mm}_maddubs_epi16({whole}a, {whole}b)",
+        "add_pairs": f"{mm}_madd_epi16({whole}a, {mm}_set1_epi16(factor))",
+    }
+
+
+_X86_512 = _x86(512, f"_mm512_inserti64x4(_mm512_castsi256_si512({_two_pieces(0)}), {_two_pieces(2)}, 1)")
 AVX512 = Isa(
-    "AVX-512 with VNNI",
+    "AVX-512",
     vector_bits=512,
     registers=32,
-    needs=("avx512f", "avx512bw", "avx512vl", "avx512_vnni", "fma"),
+    needs=("avx512f", "avx512bw", "avx512vl", "fma"),
     ops_per_clock=2,
-    expressions=_x86(512, f"_mm512_inserti64x4(_mm512_castsi256_si512({_two_pieces(0)}), {_two_pieces(2)}, 1)")
-    | {"dot_quads": "_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b)"},
+    expressions=_X86_512 | _byte_pairs(512),
+)
+VNNI = replace(
+    AVX512,
+    name="AVX-512 with VNNI",
+    needs=(*AVX512.needs, "avx512_vnni"),
+    expressions=_X86_512 | {"dot_quads": "_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b)"},
 )
 AVX2 = Isa(
     "AVX2",
@@ -83,11 +97,7 @@ AVX2 = Isa(
     registers=16,
     needs=("avx2", "fma"),
     ops_per_clock=3,
-    expressions=_x86(256, _two_pieces(0))
-    | {
-        "dot_pairs": "_mm256_maddubs_epi16((__m256i)a, (__m256i)b)",
-        "add_pairs": "_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(factor))",
-    },
+    expressions=_x86(256, _two_pieces(0)) | _byte_pairs(256),
 )
 PORTABLE = Isa(
     "any processor",
@@ -110,9 +120,9 @@ PORTABLE = Isa(
 
 
 def supported(machine: Machine) -> dict[int, Isa]:
-    """By vector bits, the widest first."""
+    """By vector bits, the widest first. VNNI takes the place of plain AVX-512."""
     present = set(machine.extensions.split())
-    return {isa.vector_bits: isa for isa in (AVX512, AVX2, PORTABLE) if present.issuperset(isa.needs)}
+    return {isa.vector_bits: isa for isa in (AVX512, VNNI, AVX2, PORTABLE) if present.issuperset(isa.needs)}
 
 
 def widest(machine: Machine) -> Isa:

@@ -10,7 +10,7 @@ unroll           of the loop over K
 block_m, block_n, block_k   the cache blocks; the first two are rounded up to whole tiles
 prefetch         the cache level that the next task's weights are fetched into; 0 for none
 threads          the most that work; 0 for all of torch's
-vector_bits      the instruction set: 512 is AVX-512 with VNNI, 256 is AVX2, and 128 runs anywhere
+vector_bits      the instruction set: 512 is AVX-512, 256 is AVX2, and 128 runs anywhere
 """
 
 from workbench.backends.cpp_compiler import lack

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from tests.support.lab import NOTEBOOKS
+from tests.support.models import first_blocks
+from workbench.models.texts import USUAL_MODEL
 
 PATHS = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
 
@@ -11,7 +13,11 @@ PRESS_RUN = """
 explorers = [shown for shown in Out.values() if hasattr(shown, "job")]
 assert explorers
 for explorer in explorers:
-    explorer.job.run_button.click()
+    if hasattr(explorer, "save_button"):
+        assert "Plan:" in explorer.table.value
+        explorer.save_button.click()
+    else:
+        explorer.job.run_button.click()
     explorer.job.wait()
     assert not explorer.job.error.value, explorer.job.error.value
     assert explorer.job.status.value.startswith("Done")
@@ -21,6 +27,8 @@ for explorer in explorers:
         assert explorer.results.best.speedup
         best = explorer.results.best.problem
         assert explorer.results.recorded == (best.on_gpu and not wb.Problem(1, 1, 1).on_gpu)
+    elif hasattr(explorer, "save_button"):
+        assert wb.layers(wb.load(explorer.folder.value)).weight.equals(wb.layers(model).weight)
     else:
         assert explorer.frame().kernel_error.between(0, 1).all()
         assert len(explorer.figure.data[0].x) > 1
@@ -35,10 +43,13 @@ if "steps" in globals():
 def test_it_runs_without_errors_or_warnings(path, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
+    if path.stem == "06-model":
+        notebook.cells[1].source = notebook.cells[1].source.replace(USUAL_MODEL, first_blocks(tmp_path / "model"))
     notebook.cells.append(nbformat.v4.new_code_cell(PRESS_RUN))
     nbclient.NotebookClient(notebook, store_widget_state=False, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    complaints = [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    assert not [each for each in complaints if not each.get("text", "").startswith("Left ")]  # wb.convert's report
 
 
 @PATHS

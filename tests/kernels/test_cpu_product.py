@@ -122,17 +122,19 @@ def test_under_address_sanitizer():
 
 
 def made_up_cpu(**facts):
-    usual = {"sms": 8, "l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "extensions": " ".join(isa.AVX512.needs) + " avx2"}
+    usual = {"sms": 8, "l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "extensions": " ".join(isa.VNNI.needs) + " avx2"}
     return Machine("made up", 0, **usual | facts)
 
 
 @pytest.mark.skipif(len(VECTOR_BITS) == 1, reason="needs a compiler for x86")
-def test_avx_512_compiles_to_vnni_on_any_x86():
-    problem, machine = wb.Problem(8, 64, 1024, "int8/row", "int4/g128", device="cpu"), made_up_cpu()
+@pytest.mark.parametrize(("described", "instruction"), [(isa.VNNI, "vpdpbusd"), (isa.AVX512, "vpmaddubsw")])
+def test_avx_512_compiles_with_and_without_vnni_on_any_x86(described, instruction):
+    problem = wb.Problem(8, 64, 1024, "int8/row", "int4/g128", device="cpu")
+    machine = made_up_cpu(extensions=" ".join(described.needs))
     chosen, values = knobs.checked(next(iter(cpu_generated.space(problem, machine))), machine)
     source = generate(chosen, knobs.design(problem, chosen, values))
     options = *cpp_compiler.OPTIONS, *chosen.flags, "-S", "-x", "c++", "-", "-o", "-"
-    assert "vpdpbusd" in cpp_compiler._run(cpp_compiler._command(), *options, text=source)
+    assert instruction in cpp_compiler._run(cpp_compiler._command(), *options, text=source)
 
 
 @pytest.mark.parametrize(("extensions", "bits"), [("avx2 fma avx512f", 256), ("avx", 128), ("", 128)])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.models.texts import USUAL_MODEL
+from workbench.models.texts import USUAL_MODEL, tokenizer_of
 
 
 def stack(*widths):
@@ -38,3 +38,12 @@ def real_model():
         return hub.snapshot_download(USUAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
     except Exception as error:
         pytest.skip(f"{USUAL_MODEL} cannot be downloaded: {type(error).__name__}")
+
+
+def first_blocks(folder):
+    """The usual model cut to two blocks, which saves minutes."""
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_model(), num_hidden_layers=2)
+    model.save_pretrained(folder)
+    tokenizer_of(model).save_pretrained(folder)
+    return str(folder)

@@ -14,7 +14,7 @@ from tests.support.cells import Notebook
 from workbench.measure.store import user_store
 from workbench.tuning import search
 
-PROBLEM = wb.Problem(1, 2048, 4096, "fp32", "int4/g128", device="cpu")
+PROBLEM = wb.Problem(4, 2048, 4096, "fp32", "int4/g128", device="cpu")
 NAME_THE_CPU = "tests.support.ray_node.name_the_cpu"
 FAULTY = """
 def multiply(x, weight, out, mode):
