@@ -40,7 +40,8 @@ if "steps" in globals():
 
 
 @PATHS
-def test_it_runs_without_errors_or_warnings(path, tmp_path):
+def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
+    monkeypatch.delenv("WORKBENCH_IDLE_SECONDS")  # as for a user; the workers end with the notebook
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
     if path.stem == "06-model":

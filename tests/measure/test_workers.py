@@ -2,10 +2,12 @@
 
 import importlib
 import os
+import sys
 import threading
 import time
 from contextlib import closing
 from dataclasses import replace
+from types import ModuleType
 
 import psutil
 import pytest
@@ -125,3 +127,14 @@ def test_what_is_needed_now_compiles_before_what_was_expected_for_later(monkeypa
     jobs["a"].result()
     compilers.finish()
     assert order == ["d", "c", "a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("__triton_launcher", "launcher.so"), ("torch._inductor.runtime.compile_tasks.c1", "c1.py")]
+)
+def test_code_that_triton_or_inductor_generates_meanwhile_ends_no_worker(children, monkeypatch, tmp_path, name, file):
+    first, module = kept_worker(), ModuleType(name)
+    module.__file__ = str(tmp_path / file)
+    (tmp_path / file).touch()
+    monkeypatch.setitem(sys.modules, name, module)
+    assert kept_worker() is first

@@ -118,8 +118,10 @@ def code_digest(*roots: Any) -> str:
 
 def is_edited_since(time: float) -> bool:
     """Whether a module of the user's, among those loaded here, has been written to since then."""
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
-    paths = [Path(file) for file in files if isinstance(file, str) and not file.startswith(INSTALLED)]
+    modules = [each for name, each in list(sys.modules.items()) if not name.startswith("torch.")]
+    files = [str(vars(module).get("__file__")) for module in modules if type(module) is ModuleType]
+    # Triton's launchers and Inductor's kernels are new modules too, but no worker holds an old copy of them.
+    paths = [Path(file) for file in files if file.endswith(".py") and not file.startswith(INSTALLED)]
     return any(path.exists() and path.stat().st_mtime >= time for path in paths)
 
 
