@@ -20,6 +20,7 @@ from workbench.core import Candidate, Config, machine
 from workbench.measure import spares
 from workbench.measure.compilers import Compilers
 from workbench.measure.runner import LocalRunner
+from workbench.measure.timer import release_thread_team
 from workbench.measure.worker import Role
 from workbench.tuning.session import Session
 
@@ -138,3 +139,13 @@ def test_code_that_triton_or_inductor_generates_meanwhile_ends_no_worker(childre
     (tmp_path / file).touch()
     monkeypatch.setitem(sys.modules, name, module)
     assert kept_worker() is first
+
+
+@pytest.mark.skipif(torch.get_num_threads() < 2, reason="needs two threads")
+def test_a_threads_team_can_be_released_and_comes_back():
+    values = torch.ones(2**20)
+    assert values.sum() == 2**20
+    before = psutil.Process().num_threads()
+    release_thread_team()
+    assert psutil.Process().num_threads() < before
+    assert values.sum() == 2**20

@@ -20,7 +20,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 def save(path, folder):
     with opened(path.name, folder, height=12000) as page:
         page.wait_for_function(
-            "[...jupyterapp.shell.currentWidget.content.model.cells].every(c => c.type != 'code' || c.executionCount)"
+            "[...jupyterapp.shell.currentWidget.content.model.cells].every(c => c.type != 'code' || c.executionCount)",
+            timeout=900_000,
         )
         page.add_style_tag(content=".Toastify { display: none }")
         page.wait_for_timeout(2000)

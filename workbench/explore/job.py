@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import ipywidgets as widgets
 
 from ..core import Trial
+from ..measure.timer import release_thread_team
 from ..tuning.results import Results
 from ..tuning.session import Session
 
@@ -67,6 +68,7 @@ class Job(widgets.VBox, Generic[AnyWork]):
         self.run_button.disabled, self.cancel_button.disabled = True, False
         self.status.value, self.progress.value = "Starting…", 0
         self._reset()
+        release_thread_team()
         self._thread = threading.Thread(target=self.guarded(self._run), args=(work,), daemon=True)
         self._thread.start()
 

@@ -11,6 +11,7 @@ from plotly.subplots import make_subplots
 from ..models.plans import Plan, Unit
 
 MAP, MARKS, CURVE, CHOSEN, MEASURED = range(5)
+SHADES = ((0, "#ffffe5"), (0.6, "#fec46c"), (1, "#ee5037"))  # light enough for black text
 BLOCK = re.compile(r"(?:^|\.)(\d+)\.")
 
 
@@ -25,7 +26,7 @@ def empty_figure() -> go.Figure:
     figure = make_subplots(2, 1, row_heights=[0.4, 0.6], vertical_spacing=0.2, subplot_titles=["Press Run", " "])
     ticks = {"tickvals": list(range(-9, 3)), "ticktext": [f"{10.0**power:g}" for power in range(-9, 3)]}
     bar = {"title": "KL", "len": 0.38, "y": 1, "yanchor": "top", "thickness": 14, **ticks}
-    figure.add_heatmap(colorscale="YlOrRd", colorbar=bar, xgap=1, ygap=1, hoverinfo="text", row=1, col=1)
+    figure.add_heatmap(colorscale=SHADES, colorbar=bar, xgap=1, ygap=1, hoverinfo="text", row=1, col=1)
     figure.add_scatter(mode="text", hoverinfo="skip", showlegend=False, textfont={"color": "black"}, row=1, col=1)
     looks = {
         "predicted": {"mode": "lines+markers", "marker": {"color": "#0072b2", "size": 6}},
@@ -56,7 +57,7 @@ def draw_map(figure: go.FigureWidget, units: Sequence[Unit], label: str) -> None
         z=[math.log10(max(kl, 1e-9)) for kl in losses],
         text=[f"{escape(unit.name)}: {kl:.2g}" for unit, kl in zip(units, losses, strict=True)],
     )
-    figure.layout.annotations[0].text = f"What {label} costs in each layer alone. Numbers are the chosen plan's bits"
+    figure.layout.annotations[0].text = f"What {label} costs in each layer alone. Numbers are the plan's bits; a blank is left alone"
 
 
 def draw_curve(figure: go.FigureWidget, plans: Sequence[Plan], measured: Sequence[tuple[float, float]]) -> None:

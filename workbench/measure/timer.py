@@ -1,5 +1,6 @@
 """Times contenders in turns, so that clocks and power treat them alike."""
 
+import ctypes
 import gc
 import math
 import os
@@ -94,6 +95,12 @@ def await_idle_cores(threads: int) -> None:
         others = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1  # that could run now
         busy_at = now if others > max(0, (os.cpu_count() or 1) - threads) else busy_at
         time.sleep(0.002)
+
+
+def release_thread_team() -> None:
+    """Ends this thread's OpenMP team until it is next needed. Beside it, another thread's would sleep between calls."""
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(1)
 
 
 class _CpuClock:

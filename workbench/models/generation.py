@@ -1,10 +1,12 @@
 """What generating text costs: time, memory, and the kernels that it goes to."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -79,7 +81,8 @@ def _on_cpu(run: Callable[[], object], model: nn.Module) -> tuple[list[KernelTim
         names[layer] = f"workbench::{getattr(last_choice(), 'kernel', 'linear')} {layer.format}"
         return result
 
-    with wrapped(ours, labelled):
+    # With no driver, the profiler would log an error on its first use.
+    with wrapped(ours, labelled), patch.dict(os.environ, KINETO_LOG_LEVEL="5"):
         run()
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
             run()

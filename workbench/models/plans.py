@@ -124,7 +124,7 @@ def _solve(offers: Sequence[Sequence[_Offer]], budget: float) -> list[Option] | 
         ],
         integrality=np.ones(len(flat)),
         bounds=Bounds(0, 1),
-        options={"mip_rel_gap": 0},
+        options={"mip_rel_gap": 0, "presolve": False},  # its presolve prints debugging lines
     )
     return None if solution.x is None else [flat[place].option for place in np.flatnonzero(solution.x > 0.5)]
 
