@@ -89,3 +89,9 @@ def test_bad_input_exits_with_2_and_no_traceback(arguments, message, tmp_path, m
         cli.main(arguments)
     assert message in capsys.readouterr().err
     assert (tmp_path / "shapes.csv").read_text() == "M,N,K\n1,2,3\n"
+
+
+def test_the_search_comes_near_the_best_of_sweeps_that_did_not_shape_it(capsys):
+    code, rows = run(capsys, "bench", "--table", "search")
+    assert (code, len(rows)) == (0, 24)
+    assert sum(row["found_20"] >= 0.97 for row in rows) >= 0.9 * len(rows)

@@ -12,9 +12,10 @@ struct Arguments {
 };
 
 constexpr int UNIT_BYTES = 4 * BITS, LEVELS = 1 << BITS, MOST_TASK_COLS = 256;
+constexpr int PER_INDEX = 4 / BITS;  // a look-up's four bits hold this many codes, each with a table of its own
 
 // A unit's words are repeated across the lanes, and each lane shifts another code down.
-INLINE constexpr int shift_of(int half, int lane) { return (half * 16 + lane) / BITS * BITS; }
+INLINE constexpr int shift_of(int half, int lane) { return BITS == 4 ? half * 16 + lane / 4 * 4 : lane / 2 * 4 + 2 * half; }
 INLINE constexpr int term_of(int half, int lane) {
   int word = lane % BITS, shift = shift_of(half, lane);
   return 4 * (word * (8 / BITS) + shift % 8 / BITS) + shift / 8;
@@ -27,12 +28,13 @@ INLINE __m512i repeated(const char* unit) {
 
 struct Tables {
   alignas(64) int shifts[2][16] = {}, terms[2][16] = {};
-  alignas(64) float levels[LEVELS][16] = {};  // code - zero, for each zero point
+  alignas(64) float levels[PER_INDEX][LEVELS][16] = {};  // code - zero, for each zero point
 
   constexpr Tables() {
     for (int lane = 0; lane < 16; ++lane) {
       for (int half = 0; half < 2; ++half) shifts[half][lane] = shift_of(half, lane), terms[half][lane] = term_of(half, lane);
-      for (int zero = 0; zero < LEVELS; ++zero) levels[zero][lane] = lane % LEVELS - zero;
+      for (int i = 0; i < PER_INDEX; ++i)
+        for (int zero = 0; zero < LEVELS; ++zero) levels[i][zero][lane] = (lane >> i * BITS) % LEVELS - zero;
     }
   }
 };
@@ -57,7 +59,7 @@ INLINE float scale_at(const char* at) {
 // COLS columns from `col` on. Past the last, that one is repeated.
 INLINE void multiply(const Weight& weight, const float* x, i64 units, i64 col, i64 n, float* sums) {
   const char *codes[COLS], *scales[COLS], *zeros[COLS];
-  __m512 totals[COLS][ROWS][2] = {}, values[COLS];
+  __m512 totals[COLS][ROWS][2] = {}, values[COLS][PER_INDEX];
   for (int c = 0; c < COLS; ++c) {
     i64 row = lesser(col + c, n - 1), block = row / WEIGHT_BLOCK_ROWS;
     codes[c] = weight.codes.at(row, 0), scales[c] = weight.scales.at(block, 0), zeros[c] = weight.zeros.at(block, 0);
@@ -69,7 +71,8 @@ INLINE void multiply(const Weight& weight, const float* x, i64 units, i64 col, i
     for (int c = 0; c < COLS; ++c) {
       __m512i words = repeated(codes[c] + unit * UNIT_BYTES);
       for (int half = 0; half < 2; ++half) {
-        __m512 w = _mm512_permutexvar_ps(_mm512_srlv_epi32(words, load<__m512i>(TABLES.shifts[half])), values[c]);
+        __m512i indices = _mm512_srlv_epi32(words, load<__m512i>(TABLES.shifts[half / PER_INDEX]));
+        __m512 w = _mm512_permutexvar_ps(indices, values[c][half % PER_INDEX]);
         for (int r = 0; r < ROWS; ++r)
           totals[c][r][half] = _mm512_fmadd_ps(w, load<__m512>(x + (unit * ROWS + r) * 32 + 16 * half), totals[c][r][half]);
       }
@@ -78,7 +81,8 @@ INLINE void multiply(const Weight& weight, const float* x, i64 units, i64 col, i
   for (i64 unit = 0, group = 0; unit < units; ++group) {
     for (int c = 0; c < COLS; ++c) {
       int zero = ASYM ? u8(zeros[c][group * weight.zeros.col_step]) % LEVELS : LEVELS / 2;
-      values[c] = load<__m512>(TABLES.levels[zero]) * scale_at(scales[c] + group * weight.scales.col_step);
+      float scale = scale_at(scales[c] + group * weight.scales.col_step);
+      for (int i = 0; i < PER_INDEX; ++i) values[c][i] = load<__m512>(TABLES.levels[i][zero]) * scale;
     }
     if (GROUP_UNITS && unit + GROUP_UNITS <= units)
 #pragma GCC unroll 4
