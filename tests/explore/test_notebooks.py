@@ -12,6 +12,10 @@ PATHS = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=l
 PRESS_RUN = """
 explorers = [shown for shown in Out.values() if hasattr(shown, "job")]
 assert explorers
+from workbench.explore import tile_explorer
+whole = tile_explorer.candidates_of
+# Each of a CPU's configurations takes seconds to compile.
+tile_explorer.candidates_of = lambda *args: whole(*args)[:: 1 if args[1].arch else 5]
 for explorer in explorers:
     if hasattr(explorer, "save_button"):
         assert "Plan:" in explorer.table.value

@@ -57,7 +57,9 @@ def draw_map(figure: go.FigureWidget, units: Sequence[Unit], label: str) -> None
         z=[math.log10(max(kl, 1e-9)) for kl in losses],
         text=[f"{escape(unit.name)}: {kl:.2g}" for unit, kl in zip(units, losses, strict=True)],
     )
-    figure.layout.annotations[0].text = f"What {label} costs in each layer alone. Numbers are the plan's bits; a blank is left alone"
+    figure.layout.annotations[
+        0
+    ].text = f"What {label} costs in each layer alone. Numbers are the plan's bits; a blank is left alone"
 
 
 def draw_curve(figure: go.FigureWidget, plans: Sequence[Plan], measured: Sequence[tuple[float, float]]) -> None:
