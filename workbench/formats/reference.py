@@ -34,6 +34,14 @@ class Quantized(NamedTuple):
     tensor_scale: torch.Tensor | None = None  # NVFP4's second level
 
 
+def in_blocks(matrices: torch.Tensor, form: Format) -> torch.Tensor:
+    """As [..., blocks down, height, blocks across, width], padded with zeros."""
+    rows, cols = matrices.shape[-2:]
+    height, width = min(form.block_rows or rows, rows), min(form.block_cols or cols, cols)
+    padded = F.pad(matrices, (0, -cols % width, 0, -rows % height))
+    return padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+
+
 def _block_max(values: torch.Tensor, form: Format) -> torch.Tensor:
     """The largest of each block and 0."""
     shape = form.scale_shape(tuple(values.shape))
@@ -41,11 +49,7 @@ def _block_max(values: torch.Tensor, form: Format) -> torch.Tensor:
         return values.new_zeros(shape)
     if form.per_tensor:
         return values.amax().clamp_min(0).reshape(shape)
-    matrices = torch.atleast_2d(values)
-    rows, cols = matrices.shape[-2:]
-    height, width = min(form.block_rows or rows, rows), min(form.block_cols or cols, cols)
-    padded = F.pad(matrices, (0, -cols % width, 0, -rows % height))
-    return padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-3, -1)).clamp_min(0).reshape(shape)
+    return in_blocks(torch.atleast_2d(values), form).amax((-3, -1)).clamp_min(0).reshape(shape)
 
 
 def spread(blocks: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.Tensor:

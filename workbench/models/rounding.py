@@ -1,7 +1,6 @@
 """GPTQ for one weight: each column's rounding error is made up for by the columns still to be rounded."""
 
 import torch
-import torch.nn.functional as F
 
 from ..formats import Format, reference
 from ..formats.reference import Quantized
@@ -13,13 +12,6 @@ COLUMNS_AT_ONCE = 128
 SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68, 0.6, 0.5)  # of a block's range; clipping can pay
 
 
-def _block_sums(values: torch.Tensor, form: Format) -> torch.Tensor:
-    rows, cols = values.shape
-    height, width = min(form.block_rows or rows, rows), min(form.block_cols or cols, cols)
-    padded = F.pad(values, (0, -cols % width, 0, -rows % height))
-    return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
-
-
 def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor) -> Quantized:
     """The scales and zero points that lose least, with each column's error weighted. Its codes are of no use."""
     rule = NARROW_RULES[dtype] if form.bits < 8 else reference.PLAIN
@@ -28,7 +20,7 @@ def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importa
     for shrink in SHRINKS if form.is_integer else ():
         _, scales, zeros, _ = reference.quantize(weight * shrink, form, rule=rule)
         rounded = reference.dequantize(reference.quantize(weight, form, scales, rule, zeros), form, torch.float32)
-        loss = _block_sums((rounded - weight).square_() * importance, form)
+        loss = reference.in_blocks((rounded - weight).square_() * importance, form).sum((1, 3))
         better, least = loss < least, loss.minimum(least)
         zeros = None if zeros is None or best.zeros is None else zeros.where(better, best.zeros)
         best = best._replace(scales=scales.where(better, best.scales), zeros=zeros)
