@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
-    from .functional import QTensor, gated_linear, last_choice, linear, matmul, quantize, record_shapes
+    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize, record_shapes
     from .models import convert, layers, load, plan, read_weights, report, restore, save
     from .tuning import (
         compare,
@@ -29,6 +29,7 @@ __all__ = [
     "QTensor",
     "Space",
     "Trial",
+    "attention",
     "compare",
     "convert",
     "explore",
@@ -36,6 +37,7 @@ __all__ = [
     "fp8",
     "gated_linear",
     "gptq",
+    "gram",
     "import_tuned",
     "kernel",
     "last_choice",
@@ -63,7 +65,17 @@ __all__ = [
 _HOMES = {
     "analysis": ("precision",),
     "core": ("Launch", "Problem", "Space", "Trial"),
-    "functional": ("QTensor", "gated_linear", "last_choice", "linear", "matmul", "quantize", "record_shapes"),
+    "functional": (
+        "QTensor",
+        "attention",
+        "gated_linear",
+        "gram",
+        "last_choice",
+        "linear",
+        "matmul",
+        "quantize",
+        "record_shapes",
+    ),
     "models": ("convert", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
     "tuning": (
         "compare",

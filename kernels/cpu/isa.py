@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from workbench.core import Machine
 
+from .sources import header
+
 
 @dataclass(frozen=True, eq=False)
 class Isa:
@@ -132,7 +134,7 @@ def widest(machine: Machine) -> Isa:
 def prelude(isa: Isa) -> str:
     """The vector types, and this instruction set's functions on them."""
     types = {"Floats": "float", "Ints": "int", "Words": "u32", "Shorts": "short", "Bytes": "u8"}
-    lines = [f"// Vectors for {isa.name}.", *["#include <immintrin.h>"] * bool(isa.needs)]
+    lines = [f"// Vectors for {isa.name}.", *[header("intrinsics.h")] * bool(isa.needs)]
     lines.append(f"constexpr int LANES = {isa.lanes};")
     lines += [f"typedef {lane} {name} __attribute__((vector_size(4 * LANES)));" for name, lane in types.items()]
     for name, body in isa.expressions.items():

@@ -68,7 +68,7 @@ def cpu_streaming(problem: Problem, args: LinearArgs, config: Config) -> list[La
     }
     constants = [f"constexpr int {name} = {int(value)};" for name, value in numbers.items()]
     constants.append(f"constexpr Type SCALE_TYPE = Type({TYPES[a.weight_scales.dtype]});\n")
-    parts = header("numbers.h"), "#include <immintrin.h>", *constants, header("epilogue.h"), header("streaming.h")
+    parts = header("numbers.h"), header("intrinsics.h"), *constants, header("epilogue.h"), header("streaming.h")
     weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
     tensors = [member for each in (a.x, *weights, a.out, a.residual) for member in described(each)]
     sizes = problem.n, problem.k, config.task_cols, config.threads or ALL_THREADS

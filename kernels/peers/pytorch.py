@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Launch, Problem, kernel
-from workbench.core.problem import OPS, PRODUCTS
 from workbench.formats.names import ELEMENTS
-from workbench.ops import linear, quantize
+from workbench.ops import OPS
 
 FORMATS = tuple(name for name in ELEMENTS if name != "e2m1")
 
@@ -26,14 +25,10 @@ def fp32_precision(element: str) -> Iterator[None]:
 
 
 def by_definition(problem: Problem, args: Any) -> None:
-    if problem.op not in PRODUCTS:
-        quantize.compute(args, quantize.format_of(problem))
-        return
     with torch.autocast(args.out.device.type, enabled=False), fp32_precision(problem.x):
-        for slab in linear.slabs(problem, args):
-            slab.out.copy_(linear.compute(problem, slab, torch.float32))
+        OPS[problem.op].by_definition(problem, args)
 
 
-@kernel(OPS, formats=FORMATS, any_integers=True, priority=-20, peer=True)
+@kernel(tuple(OPS), formats=FORMATS, any_integers=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

@@ -25,7 +25,7 @@ def takers(problem):
                 pytest.mark.hopper if kernel.refusal(problem, AMPERE) else pytest.mark.gpu,
             )
             launches = launches_of(problem, current_choice(problem, SMALL_HOPPER, kernel), SMALL_HOPPER)
-            if all(isinstance(launch.function, triton.JITFunction) for launch in launches):
+            if all(type(launch.function) is triton.JITFunction for launch in launches):  # not Gluon
                 yield f"{kernel.name}-interpreted", (interpreted(kernel), "cpu"), ()
 
 

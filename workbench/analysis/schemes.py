@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats import STORAGE_NAMES, Format, parse
+from ..formats import STORAGE_NAMES, Format, parse, parse_narrow
 from ..formats.names import WHOLE_FORMATS
 from ..functional import QTensor, linear, quantize
 
@@ -62,11 +62,11 @@ def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
 
 def _scheme(entry: object, argument: str, x_dtype: torch.dtype) -> Scheme:
     if not isinstance(entry, (tuple, list)):
-        weight = parse(entry, argument)
+        weight = parse_narrow(entry, argument)
         return Scheme(weight.name, _partner(weight, x_dtype), weight)
     if len(entry) != 2:
         raise ValueError(f"{argument} is {entry!r}; it must be a format, or a pair (x's format, the weight's)")
-    x, weight = (parse(name, f"{argument}[{place}]") for place, name in enumerate(entry))
+    x, weight = (parse_narrow(name, f"{argument}[{place}]") for place, name in enumerate(entry))
     if x != weight and (not (x.quantized or weight.quantized) or "tf32" in (x.name, weight.name)):
         raise ValueError(
             f"{argument} is {entry!r}; the two must be the same, or else one quantized and neither of them tf32"

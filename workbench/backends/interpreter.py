@@ -6,6 +6,7 @@ bf16, FP8 and current numpy. The mends lean on Triton's private names, so nothin
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -21,6 +23,8 @@ from ..core import Launch, TensorMap
 from .triton_compiler import TYPES
 
 TORCH_TYPES = {name: dtype for dtype, name in TYPES.items()}
+
+Mend = tuple[Any, str, Callable[..., Any]]  # an owner, its attribute, and what is called in place of that
 
 
 class NotInterpretable(Exception):
@@ -36,7 +40,7 @@ def _convert_float(_plain: Any, data: Any, source: Any, target: Any, rounding: A
 
 
 def _dot(plain: Any, builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    if not a.dtype.scalar.is_int():
+    if not (a.dtype.scalar.is_int() or a.dtype.scalar.is_fp64()):
         a, b = (builder.create_fp_to_fp(value, tl.float32, None) for value in (a, b))
     return plain(builder, a, b, *rest)
 
@@ -62,17 +66,49 @@ def _patch_tensor(plain: Any, tensor_class: Any, scope: Any) -> None:
 
 
 def _call_device_function(_plain: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as stack:
-        if function.fn.__globals__.get("core") is tl.core:  # Triton's library reaches the builtins by another module
-            stack.callback(interpreter._patch_lang(function.fn).restore)
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+    return _rewritten(function.fn)(*args, **kwargs)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _run(_plain: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+    library = interpreter._patch_lang(tl.cdiv.fn)  # Triton's own functions reach the builtins by another module
     try:
         interpreter.InterpretedFunction(function.fn).run(*args, **kwargs)
     except InterpreterError as error:
         raise NotInterpretable(str(error)) from error
+    finally:
+        library.restore()
+
+
+def _skip(*_: Any) -> None:
+    pass
+
+
+def _remembering(key: Callable[..., Any]) -> Callable[..., Any]:
+    found: dict[Any, Any] = {}
+
+    def mend(plain: Any, *args: Any) -> Any:
+        if (name := key(*args)) not in found:
+            found[name] = plain(*args)
+        return found[name]
+
+    return mend
+
+
+def _shortcuts() -> list[Mend]:
+    """They save time, and change no result."""
+    return [
+        # It repeats each integer operation in 64 bits, for an assertion that the interpreter never makes.
+        (TritonSemantic, "binary_op_sanitize_overflow_impl", _skip),
+        # Each operation would build the same few types anew.
+        (interpreter, "_get_np_dtype", _remembering(lambda kind: kind.name)),
+        (tl.block_type, "to_ir", _remembering(lambda kind, _: kind.name)),
+        (tl.block_type, "with_element_ty", _remembering(lambda kind, element: (kind.name, element.name))),
+    ]
 
 
 def _over(plain: Any, mend: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +119,7 @@ def _over(plain: Any, mend: Callable[..., Any]) -> Callable[..., Any]:
 def interpreting() -> Iterator[None]:
     """Within it, every Triton launch of this process is interpreted."""
     builder = interpreter.InterpreterBuilder
-    mends: list[tuple[Any, str, Callable[..., Any]]] = [
+    mends: list[Mend] = [
         (interpreter, "_convert_float", _convert_float),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
         (builder, "create_dot", _dot),
@@ -91,6 +127,7 @@ def interpreting() -> Iterator[None]:
         *((builder, f"{arity}_op", _arithmetic) for arity in ("unary", "binary", "ternary")),
         (triton.JITFunction, "__call__", _call_device_function),
         (triton.JITFunction, "run", _run),
+        *(each for each in _shortcuts() if hasattr(*each[:2])),
     ]
     with ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, mend in mends:

@@ -24,6 +24,7 @@ from .python_code import named_by
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 TYPES = STORAGE_NAMES | {
+    torch.float64: "fp64",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e5m2: "fp8e5",
     torch.int8: "i8",
@@ -37,8 +38,15 @@ SWIZZLE_BYTES = (0, 32, 64, 128)  # by the driver's code for them
 Place = tuple[int, ...]  # a parameter's index, then its indices within tuples
 
 
+def _shared_layout(tensor_map: TensorMap) -> Any:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    return NVMMASharedLayout.get_default_for(list(tensor_map.box), tl.dtype(TYPES[tensor_map.tensor.dtype]))
+
+
 @dataclass
 class Specialization:
+    gluon: bool  # whose kernels name their own layouts
     signature: dict[str, Any] = field(default_factory=dict)
     constants: dict[Place, Any] = field(default_factory=dict)
     hints: dict[Place, list[list[Any]]] = field(default_factory=dict)
@@ -53,7 +61,8 @@ class Specialization:
             return "constexpr"
         self.passed.append(value)
         if isinstance(value, TensorMap):
-            return f"tensordesc<{TYPES[value.tensor.dtype]}{list(value.box)}>"
+            layout = f",{_shared_layout(value)!r}" if self.gluon else ""
+            return f"tensordesc<{TYPES[value.tensor.dtype]}{list(value.box)}{layout}>"
         if isinstance(value, float):
             return "fp32"
         is_tensor = isinstance(value, torch.Tensor)
@@ -66,7 +75,7 @@ class Specialization:
 
 
 def _specialize(launch: Launch) -> Specialization:
-    result, args = Specialization(), iter(launch.args)
+    result, args = Specialization(launch.function.is_gluon()), iter(launch.args)
     parameters = launch.function.params
     if (wanted := sum(not parameter.is_constexpr for parameter in parameters)) != len(launch.args):
         raise CompileError(f"{launch.function.__name__} takes {wanted} arguments, and got {len(launch.args)}")
@@ -142,7 +151,10 @@ def binary_of(compiled: Any, machine: Machine) -> Binary:
 def build(launch: Launch, machine: Machine) -> Binary:
     made = _specialize(launch)
     _forget_key(launch.function)
-    source = ASTSource(launch.function, made.signature, made.constants, made.hints)
+    if made.gluon:
+        from triton.experimental.gluon._runtime import GluonASTSource
+    kind = GluonASTSource if made.gluon else ASTSource
+    source = kind(launch.function, made.signature, made.constants, made.hints)
     compiled = compile_source(source, machine, _options(launch))
     if compiled.metadata.global_scratch_size:
         raise CompileError("descriptors made on the device are not supported; sweep it with wb.sweep_function")

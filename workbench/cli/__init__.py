@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,16 @@ from ..kernels.cpu.isa import widest
 from ..measure import recordings
 from ..tuning import compare, export_tuned, import_tuned, read_shapes, tune
 from ..tuning.shapes import Workload
-from .bench import (
-    ANYWHERE,
-    GPU_TABLES,
-    PROBLEM,
-    TUNING_TABLES,
-    cpu_sheets,
-    gpu_sheets,
-    model_sheet,
-    search_sheet,
-    speed_sheet,
-)
+from .bench import ANYWHERE, GPU_TABLES, PROBLEM, SLOW_TABLES, sheets_by_table, speed_sheet
 from .doctor import doctor_sheet
 from .output import Column, Sheet, as_json
+from .page import put_block, read_page, write_page
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 EXIT_CODES = "Exit codes: 0 success, 1 a measurement or check failed, 2 bad usage or input, 130 interrupted."
 SOURCE = "a config.json, its folder, a model's name, a table of shapes or a TunableOp file"
+ALL_TABLES = (*GPU_TABLES, *SLOW_TABLES, *ANYWHERE)
+PEER_PACKAGES = {"cuda": ("nvidia-cudnn-cu13", "humming-kernels"), "cpu": ("onnxruntime",)}
 GAINS = (
     PROBLEM,
     Column("calls", "Calls", "{}"),
@@ -82,11 +76,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("source", nargs="?", help=f"{SOURCE}. Default: the benchmark's own tables")
     _add_workload_options(bench)
     about = "only this table; may be repeated. Default: the GPU kernels' tables, or with no GPU, cpu"
-    bench.add_argument("--table", action="append", choices=[*GPU_TABLES, *TUNING_TABLES, *ANYWHERE], help=about)
+    bench.add_argument("--table", action="append", choices=ALL_TABLES, help=about)
     record = command("record", "tune, then bench, and keep the trials that ship with the package")
     record.add_argument("--folder", type=Path, default=recordings.FOLDER, help="default: inside the package")
     about = "only this table; may be repeated. Default: all but search"
     record.add_argument("--table", action="append", choices=[*GPU_TABLES, "search"], help=about)
+    board = command("scoreboard", "measure every table that this machine can, and write them into a Markdown page")
+    board.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="default: %(default)s")
+    board.add_argument("--table", action="append", choices=ALL_TABLES, help="only this table; may be repeated")
     command("doctor", "try the store, the compilers and a kernel on each device, and say what is missing")
     return parser
 
@@ -129,22 +126,38 @@ def _bench(options: argparse.Namespace) -> Iterator[Sheet]:
     if not recording and vars(_parser().parse_args(["bench"])) != vars(options) | {"table": None, "json": False}:
         raise ValueError("options such as --m and --x go with a source")
     names = options.table or (GPU_TABLES if has_gpu or recording else ["cpu"])
-    on_gpu, folder = [name for name in names if name not in ANYWHERE], options.folder if recording else None
-    if (on_gpu or recording) and not has_gpu:
-        what = "record" if recording else f"the table {on_gpu[0]}"
-        raise ValueError(f"{what} needs a CUDA GPU, and this machine has none")
-    if on_gpu:
-        yield from gpu_sheets(on_gpu, folder)
-    if "search" in names:
-        yield search_sheet(folder)
-    if "model" in names:
-        yield model_sheet(has_gpu)
-    if "cpu" in names:
-        yield from cpu_sheets()
+    _check_gpu("record" if recording else "", names)
+    for _, sheets in sheets_by_table(names, options.folder if recording else None):
+        yield from sheets
+
+
+def _check_gpu(work: str, names: Sequence[str]) -> None:
+    needing = work or next((f"the table {name}" for name in names if name not in ANYWHERE), "")
+    if needing and not torch.cuda.is_available():
+        raise ValueError(f"{needing} needs a CUDA GPU, and this machine has none")
 
 
 def _describe(machine: Machine) -> str:
     return machine.name if machine.arch else f"{machine.name}, {machine.sms} threads, {widest(machine).name}"
+
+
+def _footnote(device: str) -> str:
+    machine = machine_of(device)
+    found = (each for name in PEER_PACKAGES[device] for each in metadata.distributions(name=name))
+    versions = dict.fromkeys([machine.software, *(f"{each.name} {each.version}" for each in found)])
+    return f"\n\n<sub>{_describe(machine)}; {', '.join(versions)}</sub>"
+
+
+def _scoreboard(options: argparse.Namespace) -> Iterator[Sheet]:
+    """A table that fails leaves its last figures on the page."""
+    names = options.table or (ALL_TABLES if torch.cuda.is_available() else ANYWHERE)
+    _check_gpu("", names)
+    write_page(options.page, read_page(options.page))  # a bad page should not wait for the first table to say so
+    for name, sheets in sheets_by_table(names):
+        if all(sheet.ok for sheet in sheets):
+            footnote = "" if name == "search" else _footnote("cpu" if name in ANYWHERE else "cuda")
+            put_block(options.page, name, "\n\n".join(sheet.markdown() for sheet in sheets) + footnote)
+        yield from sheets
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -152,7 +165,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     machines = [machine_of(device) for device in ["cuda"] * torch.cuda.is_available() + ["cpu"]]
     heading = "; ".join([*map(_describe, machines), machines[0].software])
-    work = {"tune": _tune, "doctor": lambda _: [doctor_sheet()]}.get(options.command, _bench)
+    work = {"tune": _tune, "scoreboard": _scoreboard, "doctor": lambda _: [doctor_sheet()]}.get(options.command, _bench)
     sheets, code = list[Sheet](), 0
     try:
         for sheet in work(options):

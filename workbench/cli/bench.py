@@ -1,7 +1,8 @@
-"""The tables of `workbench bench` and `workbench record`."""
+"""The tables of `workbench bench`, `record` and `scoreboard`."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -22,8 +23,9 @@ from .output import Column, Sheet
 FEW_ROWS = 16
 HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
 GPU_TABLES = (*benchmark.TABLES, "packing", "host")
-TUNING_TABLES = ("autotune", "workload")  # minutes each, so only on request
-ANYWHERE = ("search", "model", "cpu")
+SLOW_TABLES = ("autotune", "workload", "model")  # on a GPU, minutes each
+ANYWHERE = ("search", "cpu", "cpu-model")
+ATTENTION_PEERS = {"torch_flash": "flash", "cudnn": "cuDNN"}
 PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
 ROOFLINE = Column("roofline_share", "Roofline", "{:.0%}")
 
@@ -42,6 +44,33 @@ def speed_sheet(title: str, trials: Sequence[Trial]) -> Sheet:
     columns += [Column("peer_us", f"{peers}, µs", "{:.1f}"), RATIO, *[Column("gbs", "GB/s", "{:,.0f}")] * weight_only]
     columns += [ROOFLINE, *[Column("status", "Status"), Column("limit", "Why")] * (not ok)]
     return Sheet(f"{title}: {summary}", columns, [row(trial) for trial in trials], ok)
+
+
+def _attention_row(label: str, passes: benchmark.Heats) -> dict[str, Any]:
+    """The passes' times add up. A peer that failed in one has none."""
+    ours = [heat[0] for heat in passes]
+    time_us = sum(trial.time_us or math.nan for trial in ours)
+    found = {"problem": label, "kernel": ours[0].kernel, "time_us": time_us}
+    for peer in ATTENTION_PEERS:
+        peer_us = sum(next((t.time_us for t in heat if t.kernel == peer), None) or math.nan for heat in passes)
+        found |= {f"{peer}_us": peer_us, f"over_{peer}": peer_us / time_us}
+    return found | {"tflops": sum(trial.flops for trial in ours) / time_us / 1e6}
+
+
+def attention_sheet(title: str, heats: benchmark.Heats) -> Sheet:
+    """A backward pass comes after its forward one, and is shown with it."""
+    rows, forward = [], heats[0]
+    for heat in heats:
+        forward = heat if heat[0].problem.op == "attention" else forward
+        label = forward[0].problem.label.replace(" attention", "")
+        passes = [heat] if heat is forward else [forward, heat]
+        rows.append(_attention_row(label, passes) | {"passes": "forward" if heat is forward else "both"})
+    columns = [Column("problem", "Heads of queries×keys×size"), Column("passes", "Passes")]
+    columns += [Column("time_us", "Ours, µs", "{:.0f}"), Column("tflops", "TFLOP/s", "{:.0f}")]
+    for peer, name in ATTENTION_PEERS.items():
+        columns += [Column(f"{peer}_us", f"{name}, µs", "{:.0f}"), Column(f"over_{peer}", "Ratio", "{:.2f}×")]
+    ok = all(heat[0].ours and heat[0].speedup for heat in heats)
+    return Sheet(title + ": FAILED" * (not ok), columns, rows, ok)
 
 
 def _packing_sheet() -> Sheet:
@@ -81,7 +110,7 @@ def _cpu_sheet(title: str, peer: str, lines: Sequence[cpu_benchmark.Line]) -> Sh
     return Sheet(title, [PROBLEM, *times, RATIO, ROOFLINE], rows)
 
 
-def tuning_sheet(name: str) -> Sheet:
+def _tuning_sheet(name: str) -> Sheet:
     from ..analysis import tuning_benchmark as tuning
 
     if name == "autotune":
@@ -96,7 +125,7 @@ def tuning_sheet(name: str) -> Sheet:
     return Sheet(title, columns, [{"problems": tuned, "seconds": seconds}], tuned == len(problems))
 
 
-def model_sheet(on_gpu: bool) -> Sheet:
+def _model_sheet(on_gpu: bool) -> Sheet:
     from ..models import benchmark as models
 
     rows = [
@@ -107,7 +136,7 @@ def model_sheet(on_gpu: bool) -> Sheet:
     return Sheet(title, [*columns, Column("ratio", "Ratio", "{:.2f}×")], rows)
 
 
-def search_sheet(folder: Path | None) -> Sheet:
+def _search_sheet(folder: Path | None) -> Sheet:
     """A replay of recorded sweeps. With a folder, it records them first."""
     from ..analysis import tuning_benchmark as tuning
 
@@ -130,7 +159,7 @@ def search_sheet(folder: Path | None) -> Sheet:
     return Sheet(title, [PROBLEM, Column("space", "Configurations", "{}"), *columns], rows)
 
 
-def cpu_sheets() -> Iterator[Sheet]:
+def _cpu_sheets() -> Iterator[Sheet]:
     for x_format, level in zip(cpu_benchmark.X_FORMATS, (0, 4), strict=True):
         lines = list(cpu_benchmark.against_onnxruntime(x_format))
         mean = geometric_mean(line.peer_us / line.time_us for line in lines)
@@ -141,10 +170,26 @@ def cpu_sheets() -> Iterator[Sheet]:
         yield Sheet("Measured ceilings", columns, [{"gbs": found.bandwidth_gbs, "gflops": found.fp32_gflops}])
 
 
-def gpu_sheets(names: Sequence[str], folder: Path | None) -> Iterator[Sheet]:
-    """With a folder, it tunes and records first."""
-    tables = [benchmark.TABLES[name] for name in names if name in benchmark.TABLES]
+def _kernel_sheets(names: Sequence[str], folder: Path | None) -> Iterator[tuple[str, list[Sheet]]]:
+    tables = [benchmark.TABLES[name] for name in names]
     measured = benchmark.record(folder, tables) if folder else benchmark.measure(tables)
-    yield from (speed_sheet(table.title, trials) for table, trials in zip(tables, measured, strict=True))
-    yield from (make() for name, make in (("packing", _packing_sheet), ("host", _host_sheet)) if name in names)
-    yield from (tuning_sheet(name) for name in TUNING_TABLES if name in names)
+    for name, table, heats in zip(names, tables, measured, strict=True):
+        ours = [heat[0] for heat in heats]
+        yield name, [attention_sheet(table.title, heats) if name == "attention" else speed_sheet(table.title, ours)]
+
+
+def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterator[tuple[str, list[Sheet]]]:
+    """Each table as soon as it is measured. With a folder, it tunes and records first."""
+    if of_kernels := [name for name in benchmark.TABLES if name in names]:
+        yield from _kernel_sheets(of_kernels, folder)
+    others: dict[str, Callable[[], list[Sheet]]] = {
+        "packing": lambda: [_packing_sheet()],
+        "host": lambda: [_host_sheet()],
+        "autotune": lambda: [_tuning_sheet("autotune")],
+        "workload": lambda: [_tuning_sheet("workload")],
+        "search": lambda: [_search_sheet(folder)],
+        "model": lambda: [_model_sheet(on_gpu=True)],
+        "cpu": lambda: list(_cpu_sheets()),
+        "cpu-model": lambda: [_model_sheet(on_gpu=False)],
+    }
+    yield from ((name, make()) for name, make in others.items() if name in names)

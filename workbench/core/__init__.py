@@ -5,6 +5,7 @@ from .kernel import Candidate, Kernel, kernel
 from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
 from .machine import Machine
 from .problem import Problem, Task
+from .signature import Signature
 from .space import Config, Space
 from .trial import Resources, Trial
 
@@ -22,6 +23,7 @@ __all__ = [
     "Refusal",
     "Resources",
     "Scalar",
+    "Signature",
     "Space",
     "Task",
     "TensorMap",

@@ -65,7 +65,7 @@ class Machine:
     def peak_tflops(self, name: str) -> float:
         """Of this format, at the highest clock, so that no kernel can pass it. 0 if unknown."""
         chip, form = self.architecture, parse(name)
-        per_clock = chip.fp32_flops if form.element == "fp32" else chip.tensor_flops * 16 / max(form.bits, 8)
+        per_clock = chip.fp32_flops if form.element in ("fp32", "fp64") else chip.tensor_flops * 16 / max(form.bits, 8)
         return per_clock * self.sms * self.clock_mhz / 1e6
 
 

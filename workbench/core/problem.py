@@ -1,17 +1,17 @@
-"""A Problem: one matrix product, described by everything that can change which kernel is best."""
+"""A Problem: one matrix product or other op, described by everything that can change which kernel is best."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..formats import STORAGE_NAMES, format_name, parse
+from ..formats import format_name, parse, parse_narrow
+from .signature import Signature, signatures
 
 PRODUCTS = ("linear", "gated_linear")
-OPS = (*PRODUCTS, "quantize", "dequantize")
 LAYOUTS = ("nt", "nn", "tn", "tt")
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 ACCUMULATIONS = ("accurate", "fast")
@@ -20,6 +20,11 @@ ACCUMULATIONS = ("accurate", "fast")
 def check_one_of(argument: str, given: object, valid: Sequence[object]) -> None:
     if given not in valid:
         raise ValueError(f"{argument} is {given!r}; it must be one of {', '.join(map(repr, valid))}")
+
+
+def check_flag(argument: str, given: object) -> None:
+    if not isinstance(given, bool):
+        raise TypeError(f"{argument} is a {type(given).__name__}; it must be True or False")
 
 
 def check_size(argument: str, given: Any) -> int:
@@ -39,6 +44,10 @@ def _device(given: Any) -> str:
     return str(given)
 
 
+def _usual_out(x: str) -> str:
+    return "bf16" if parse(x).quantized else x.replace("tf32", "fp32")
+
+
 @dataclass(frozen=True, repr=False)
 class Problem:
     """`batch` products of x [m, k] and weight [n, k].
@@ -46,6 +55,7 @@ class Problem:
     `weight` and `out` default to x's format, and `device` to the GPU if there is one. `layout` says how
     the operands of `a @ b` are stored: "n" is row-major and "t" transposed, so a linear layer is "nt".
     The ops "quantize" and "dequantize" turn x [m, k] from its format into `out`'s, and have no n.
+    An op's own `options` are given as a dict.
     """
 
     m: int
@@ -63,40 +73,67 @@ class Problem:
     residual: bool = False
     activation: str | None = None
     accumulate: str = "accurate"
+    options: Any = ()  # kept as sorted pairs, without the defaults
 
     def __post_init__(self) -> None:
         x = format_name(self.x, "x")
         weight = format_name(self.weight or x, "weight")
-        check_one_of("op", self.op, OPS)
+        check_one_of("op", self.op, tuple(signatures()))
         check_one_of("layout", self.layout, LAYOUTS)
         check_one_of("activation", self.activation, ACTIVATIONS)
         check_one_of("accumulate", self.accumulate, ACCUMULATIONS)
-        for flag in ("bias", "residual"):
-            if not isinstance(getattr(self, flag), bool):
-                raise TypeError(f"{flag} is a {type(getattr(self, flag)).__name__}; it must be True or False")
-        sized = ("m", "n", "k", "batch") if self.op in PRODUCTS else ("m", "k", "batch")
-        sizes = {name: check_size(name, getattr(self, name)) for name in sized}
-        form = parse(x)
-        out = format_name(self.out or ("bf16" if form.quantized else STORAGE_NAMES[form.dtype]), "out")
+        check_flag("bias", self.bias)
+        check_flag("residual", self.residual)
+        sizes = {name: check_size(name, getattr(self, name)) for name in self.signature.sizes}
+        out = format_name(self.out or _usual_out(x), "out")
         self.__dict__.update(sizes, x=x, weight=weight, out=out.replace("tf32", "fp32"), device=_device(self.device))
-        self._check_formats()
-        if not form.element.startswith("e"):
+        self.__dict__["options"] = self._checked_options()
+        if not parse(x).element.startswith("e"):
             self.__dict__["accumulate"] = "accurate"  # only FP8 has a choice
+        self._check_against_signature()
 
-    def _check_formats(self) -> None:
-        x, weight, out = parse(self.x), parse(self.weight), parse(self.out)
-        if self.op not in PRODUCTS:
-            if (x.quantized, out.quantized) != (self.op == "dequantize", self.op == "quantize") or self.n:
-                raise ValueError(
-                    f"x is {self.x!r}, out is {self.out!r} and n is {self.n}; to {self.op}, give no n, and a quantized "
-                    f"format as {'out' if self.op == 'quantize' else 'x'} alone"
-                )
-        elif not x.quantized and not weight.quantized and x != weight:
-            raise ValueError(f"weight is {self.weight!r} and x is {self.x!r}; unquantized, they must be the same")
-        elif out.quantized and not (self.gated and self.out in ("e4m3/tensor", "e5m2/tensor")):
-            raise ValueError(f"out is {self.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
-        if self.residual and self.op != "linear":
-            raise ValueError(f"residual is True, but {self.op} has none")
+    def _checked_options(self) -> tuple[tuple[str, Any], ...]:
+        defaults, choices = self.signature.options, self.signature.choices
+        is_pairs = isinstance(self.options, tuple | list) and all(
+            isinstance(pair, tuple | list) and len(pair) == 2 for pair in self.options
+        )
+        if not (is_pairs or isinstance(self.options, Mapping)):
+            raise TypeError(f"options is {self.options!r}; it must be a dict")
+        given = dict(self.options)
+        for name, value in given.items():
+            if name not in defaults:
+                raise ValueError(f"options has {name!r}; those of {self.op} are: {', '.join(defaults) or 'none'}")
+            if name in choices:
+                check_one_of(name, value, choices[name])
+            elif isinstance(defaults[name], bool):
+                check_flag(name, value)
+            else:
+                given[name] = check_size(name, value)
+        return tuple(sorted((name, value) for name, value in given.items() if value != defaults[name]))
+
+    def _usual(self) -> dict[str, Any]:
+        return {each.name: each.default for each in fields(self)} | {"weight": self.x, "out": _usual_out(self.x)}
+
+    def _check_against_signature(self) -> None:
+        signature = self.signature
+        read = {"x", "op", "device", "options", *signature.sizes, *signature.fields}
+        for name, usual in self._usual().items():
+            if name not in read and getattr(self, name) != usual:
+                raise ValueError(f"{name} is {getattr(self, name)!r}, but {self.op} has none")
+        if signature.formats:
+            check_one_of("x", self.x, signature.formats)
+        else:
+            for name in ("x", "weight", "out"):
+                parse_narrow(getattr(self, name), name)
+        if signature.check:
+            signature.check(self)
+
+    @property
+    def signature(self) -> Signature:
+        return signatures()[self.op]
+
+    def option(self, name: str) -> Any:
+        return dict(self.options).get(name, self.signature.options[name])
 
     @property
     def gated(self) -> bool:
@@ -127,20 +164,22 @@ class Problem:
     @cached_property
     def key(self) -> str:
         """Names the problem on any device. Defaults are left out, so a new field changes no stored key."""
-        usual = Problem(1, 1, 1, self.x, device=self.device)
         named = {"m", "n", "k", "x"}
-        return ", ".join(
-            f"{name}={value!r}"
-            for name, value in asdict(self).items()
-            if name in named or value != getattr(usual, name)
-        )
+        given = asdict(self) | {"options": dict(self.options)}
+        usual = self._usual() | {"device": self.device, "options": {}}
+        return ", ".join(f"{name}={value!r}" for name, value in given.items() if name in named or value != usual[name])
 
     @property
     def label(self) -> str:
         """A short name for tables and plots."""
         extras = [
+            self.op.replace("_", " ") * bool(self.signature.formats),
+            *(
+                name if value is True else value if isinstance(value, str) else f"{name} {value}"
+                for name, value in self.options
+            ),
             f"by {self.weight}" * (self.weight != self.x),
-            f"to {self.out}" * (self.out != Problem(1, 1, 1, self.x, device="cpu").out),
+            f"to {self.out}" * (self.out != _usual_out(self.x)),
             "gated" * self.gated,
             "fast" * (self.accumulate == "fast"),
             self.layout * (self.layout != "nt"),

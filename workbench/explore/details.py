@@ -3,20 +3,17 @@
 from html import escape
 
 from ..core import Trial
-from ..formats import parse
 
 OTHERS_SHOWN = 5
 
 
 def code_for(trial: Trial) -> str:
-    problem = trial.problem
-    options = [f'kernel="{trial.kernel}"', f"config={trial.config}"] + ["tf32=True"] * (problem.x == "tf32")
-    options += ['accumulate="fast"'] * (problem.accumulate == "fast")
-    quantized = parse(problem.x).quantized or parse(problem.weight).quantized  # wb.matmul takes no QTensor
-    call = "wb.linear(x, weight" if quantized or (problem.layout, problem.batch) == ("nt", 1) else "wb.matmul(a, b"
-    if problem.gated:
-        call = f"wb.gated_linear(x, gate, up, activation={problem.activation!r}".replace("'", '"')
-    return f"{call}, {', '.join(options)})"
+    """For an op with no call of its own, such as a backward pass: the sweep that makes it the choice."""
+    problem, kernel = trial.problem, f'kernel="{trial.kernel}"'
+    if not problem.signature.call:
+        return f"wb.sweep(wb.Problem({problem.key}), {kernel}, space=wb.Space.of([{trial.config}]))"
+    call, keywords = problem.signature.call(problem)
+    return f"{', '.join([call, kernel, f'config={trial.config}', *keywords])})"
 
 
 def _facts(trial: Trial) -> dict[str, str]:

@@ -16,7 +16,7 @@ from ..tuning.session import Session
 
 REDRAW_SECONDS = 0.3
 
-Work = Callable[[Session], None]
+Work = Callable[[Session], object]
 Steps = Iterator[int]  # after each step, how many there are in all
 AnyWork = TypeVar("AnyWork")
 

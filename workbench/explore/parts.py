@@ -3,7 +3,7 @@
 import copy
 import itertools
 from base64 import b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -14,6 +14,7 @@ import plotly.graph_objects as go
 
 from ..core import Problem, Trial
 from ..core.problem import PRODUCTS, check_one_of
+from ..core.signature import signatures
 from ..formats import DTYPES
 from ..tuning.benchmark import WIDTHS
 from ..tuning.results import Results
@@ -37,7 +38,8 @@ FOR_THE_CPU = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") f
 
 
 def number(description: str, value: int) -> widgets.IntText:
-    return widgets.IntText(value, description=description, style=STYLE, layout={"width": "125px"})
+    width = max(125, 90 + 7 * len(description))
+    return widgets.IntText(value, description=description, style=STYLE, layout={"width": f"{width}px"})
 
 
 def menu(description: str, options: Iterable[Any], **more: Any) -> widgets.Dropdown:
@@ -77,10 +79,35 @@ def formats_of(problem: Problem) -> str:
 
 def format_menu(problem: Problem) -> widgets.Dropdown:
     """Its value is x's format and the weight's."""
-    given = problem.x, problem.weight
-    usual = *((name, name) for name in DTYPES), *QUANTIZED, *WEIGHT_ONLY
-    pairs = dict.fromkeys([*usual, *FOR_THE_CPU * (not problem.on_gpu), given])
+    given, alike = (problem.x, problem.weight), problem.signature.formats
+    mixed = () if alike else (*QUANTIZED, *WEIGHT_ONLY, *FOR_THE_CPU * (not problem.on_gpu))
+    pairs = dict.fromkeys([*((name, name) for name in alike or DTYPES), *mixed, given])
     return menu("Format", [(" × ".join(dict.fromkeys(pair)), pair) for pair in pairs], value=given)
+
+
+def size_controls(problem: Problem) -> dict[str, widgets.IntText]:
+    """One for each of m, n, k and batch. Those that the op lacks are hidden."""
+    titles, controls = problem.signature.sizes, {}
+    for name in ("m", "n", "k", "batch"):
+        controls[name] = number(titles.get(name, name), getattr(problem, name))
+        controls[name].layout.display = None if name in titles else "none"
+    return controls
+
+
+def option_controls(problem: Problem) -> dict[str, widgets.ValueWidget]:
+    def control(name: str) -> widgets.ValueWidget:
+        title, value = name.capitalize(), problem.option(name)
+        if name in problem.signature.choices:
+            return menu(title, [(str(each or "no"), each) for each in problem.signature.choices[name]], value=value)
+        if isinstance(value, bool):
+            return widgets.Checkbox(value, description=title, indent=False, layout={"width": "max-content"})
+        return number(title, value)
+
+    return {name: control(name) for name in problem.signature.options}
+
+
+def values_of(controls: Mapping[str, widgets.ValueWidget]) -> dict[str, Any]:
+    return {name: control.value for name, control in controls.items()}
 
 
 def in_formats(problem: Problem, pair: tuple[str, str], **changes: Any) -> Problem:
@@ -88,13 +115,28 @@ def in_formats(problem: Problem, pair: tuple[str, str], **changes: Any) -> Probl
     return replace(problem, x=pair[0], weight=pair[1], out=problem.out if pair[0] == problem.x else "", **changes)
 
 
+def is_square(problem: Problem) -> bool:
+    """Whether n follows m along a curve, as self-attention's keys follow its queries. A layer's N never does."""
+    return problem.op not in PRODUCTS and problem.m == problem.n
+
+
+def with_rows(problem: Problem, m: int) -> Problem:
+    return replace(problem, m=m, n=m if is_square(problem) else problem.n)
+
+
 def doubling_up_to(largest: Problem) -> list[Problem]:
-    return [replace(largest, m=m) for m in sorted({largest.m, *(2**power for power in range(largest.m.bit_length()))})]
+    return [with_rows(largest, m) for m in sorted({largest.m, *(2**power for power in range(largest.m.bit_length()))})]
 
 
-def check_product(given: object) -> Problem:
+def family_of(op: str) -> tuple[str, ...]:
+    """The ops whose kernels and recordings one explorer offers."""
+    return PRODUCTS if op in PRODUCTS else (op,)
+
+
+def check_explorable(given: object) -> Problem:
+    """A quantizer's format is its output's, for which there is no control."""
     problem = check_problem(given)
-    check_one_of("problem.op", problem.op, PRODUCTS)
+    check_one_of("problem.op", problem.op, [op for op, each in signatures().items() if op in PRODUCTS or each.formats])
     return problem
 
 

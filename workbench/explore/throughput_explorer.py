@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import ipywidgets as widgets
+
 from ..core import Problem, Trial
-from ..core.problem import PRODUCTS
+from ..core.problem import PRODUCTS, check_one_of
 from ..measure.recordings import shipped
 from . import curves
 from .job import Work
@@ -12,33 +14,40 @@ from .parts import (
     LIVE,
     RECORDED,
     Explorer,
-    check_product,
+    check_explorable,
     doubling_up_to,
+    family_of,
     format_menu,
     formats_of,
     in_formats,
+    is_square,
     keep_for_reload,
     menu,
-    number,
+    option_controls,
     provenance,
     row,
+    size_controls,
+    values_of,
+    with_rows,
 )
 from .payoff_explorer import PayoffExplorer
 
 
 def _layer(problem: Problem) -> Problem:
     """All that the points of one curve share."""
-    return replace(problem, m=1, device="cpu")
+    return replace(with_rows(problem, 1), device="cpu")
 
 
 def _name(problem: Problem) -> str:
-    return f"N={problem.n}, K={problem.k}, {formats_of(problem)}"
+    if problem.op in PRODUCTS:
+        return f"N={problem.n}, K={problem.k}, {formats_of(problem)}"
+    return with_rows(problem, 1).label.replace(*(("1×1", "M×M") if is_square(problem) else ("1×", "M×")), 1)
 
 
-def _recorded_curves() -> dict[Problem, list[Trial]]:
+def _recorded_curves(op: str) -> dict[Problem, list[Trial]]:
     layers: dict[Problem, list[Trial]] = {}
     for trial in shipped("compare"):
-        if trial.problem.op in PRODUCTS:
+        if trial.problem.op in family_of(op):
             layers.setdefault(_layer(trial.problem), []).append(trial)
     return {layer: trials for layer, trials in layers.items() if len(trials) > 2}
 
@@ -46,14 +55,20 @@ def _recorded_curves() -> dict[Problem, list[Trial]]:
 class ThroughputExplorer(Explorer):
     def __init__(self, largest: Problem) -> None:
         super().__init__(curves.empty_figure())
-        self._curves, self._given = _recorded_curves(), largest
+        self._curves, self._given = _recorded_curves(largest.op), largest
         self.source = menu(
             "Source", [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._curves)]
         )
-        self.m, self.n, self.k = number("M up to", largest.m), number("N", largest.n), number("K", largest.k)
+        self._sizes, self.options = size_controls(largest), option_controls(largest)
+        self.m, self.n, self.k, self.batch = self._sizes.values()
+        self.m.description += " up to"
+        self.m.layout.width = "180px"
+        if is_square(largest):
+            self.n.layout.display = "none"
+            widgets.dlink((self.m, "value"), (self.n, "value"))
         self.format = format_menu(largest)
         self.recording = menu("Layer", [(_name(layer), layer) for layer in self._curves])
-        self._shape_controls = row(self.m, self.n, self.k, self.format)
+        self._shape_controls = row(*self._sizes.values(), self.format, *self.options.values())
         self.children = [
             row(self.source, self.recording, self._shape_controls),
             self.job,
@@ -78,7 +93,7 @@ class ThroughputExplorer(Explorer):
         if self.source.value == RECORDED:
             self.shown_source = RECORDED
             return lambda session: session.replay(self._curves[self.recording.value])
-        largest = in_formats(self._given, self.format.value, m=self.m.value, n=self.n.value, k=self.k.value)
+        largest = in_formats(self._given, self.format.value, **values_of(self._sizes), options=values_of(self.options))
         self.shown_source = LIVE
         return lambda session: session.compare(doubling_up_to(largest), None)
 
@@ -96,5 +111,8 @@ def throughput(largest: Problem | None = None, weights: Sequence[str] | None = N
 
     With `weights`, a list of formats, it times each against the unquantized weight, and shows where it stops paying.
     """
-    problem = Problem(4096, 4096, 4096) if largest is None else check_product(largest)
-    return ThroughputExplorer(problem) if weights is None else PayoffExplorer(problem, weights)
+    problem = Problem(4096, 4096, 4096) if largest is None else check_explorable(largest)
+    if weights is None:
+        return ThroughputExplorer(problem)
+    check_one_of("problem.op", problem.op, PRODUCTS)
+    return PayoffExplorer(problem, weights)

@@ -8,7 +8,7 @@ import ipywidgets as widgets
 
 from ..core import Kernel, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, machine_of
-from ..core.problem import LAYOUTS, PRODUCTS
+from ..core.problem import LAYOUTS
 from ..measure.catalog import find, known_kernels, own_kernels
 from ..measure.recordings import recorded_sweep, shipped
 from ..tuning.definition import on_define
@@ -19,18 +19,20 @@ from .parts import (
     LIVE,
     RECORDED,
     Explorer,
-    check_product,
+    check_explorable,
+    family_of,
     format_menu,
     in_formats,
     keep_for_reload,
     menu,
-    number,
+    option_controls,
     provenance,
     row,
+    size_controls,
+    values_of,
 )
 
 ALL = "all"
-SHAPE = ("m", "n", "k", "batch", "layout")
 
 
 _open: "weakref.WeakSet[TileExplorer]" = weakref.WeakSet()
@@ -44,12 +46,12 @@ def _on_define(name: str) -> None:
 on_define.append(_on_define)
 
 
-def _kernels() -> list[str]:
-    return [name for name, each in known_kernels().items() if not each.peer and set(each.ops) & set(PRODUCTS)]
+def _kernels(op: str) -> list[str]:
+    return [name for name, each in known_kernels().items() if not each.peer and set(each.ops) & set(family_of(op))]
 
 
 def _has_cpu_kernel(problem: Problem, kernel: str = ALL) -> bool:
-    cpu, named = machine_of("cpu"), (find(name) for name in _kernels() if kernel in (ALL, name))
+    cpu, named = machine_of("cpu"), (find(name) for name in _kernels(problem.op) if kernel in (ALL, name))
     return any(not each.refusal(problem, cpu) and not each.needs_gpu(problem, cpu) for each in named)
 
 
@@ -73,23 +75,23 @@ class TileExplorer(Explorer):
         self._picked: tuple[str, str] | None = None
         self._outdated: set[str] = set()  # kernels that have been defined again since Run
         self._drawing = threading.RLock()  # the job's thread and the controls both redraw
-        self._recordings = list(
-            dict.fromkeys(trial.problem for trial in shipped("sweep") if trial.problem.op in PRODUCTS)
-        )
+        recorded = dict.fromkeys(trial.problem for trial in shipped("sweep"))
+        self._recordings = [each for each in recorded if each.op in family_of(problem.op)]
 
         sources = [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._recordings)]
         self.source = menu("Source", sources + [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
-        self.m, self.n, self.k = number("M", problem.m), number("N", problem.n), number("K", problem.k)
-        self.batch = number("Batch", problem.batch)
+        self._sizes, self.options = size_controls(problem), option_controls(problem)
+        self.m, self.n, self.k, self.batch = self._sizes.values()
         self.format = format_menu(problem)
         self.storage = menu("Layout", LAYOUTS, value=problem.layout)
-        self.kernel = menu("Kernel", [ALL, *_kernels()], value=kernel)
+        self.storage.layout.display = None if "layout" in problem.signature.fields else "none"
+        self.kernel = menu("Kernel", [ALL, *_kernels(problem.op)], value=kernel)
         self.recording = menu("Shape", [(each.label, each) for each in self._recordings])
         tile = "tile" if not problem.on_gpu and _has_cpu_kernel(problem, kernel) else "block"
         self.across, self.down = menu("Across", [f"{tile}_n"]), menu("Down", [f"{tile}_m"])
         self.metric = menu("Colour", heatmap.METRICS)
         self.details = widgets.HTML()
-        self._shape_controls = row(self.m, self.n, self.k, self.batch, self.format, self.storage)
+        self._shape_controls = row(*self._sizes.values(), self.format, self.storage, *self.options.values())
 
         self.on_change(self._switch_source, self.source)
         self.on_change(self._switch_view, self.across, self.down, self.kernel)
@@ -116,7 +118,7 @@ class TileExplorer(Explorer):
     def outdate(self, name: str) -> None:
         """Takes a kernel's trials off the map, also those of a sweep that is still running."""
         self._outdated.add(name)
-        if name not in self.kernel.options and name in _kernels():
+        if name not in self.kernel.options and name in _kernels(self._given.op):
             chosen, self.kernel.options = self.kernel.value, [*self.kernel.options, name]
             self.kernel.value = chosen
         if any(trial.kernel == name for trial in self.trials):
@@ -127,8 +129,7 @@ class TileExplorer(Explorer):
         super()._take([trial for trial in trials if trial.kernel not in self._outdated])
 
     def _problem(self, device: str) -> Problem:
-        controls = (self.m, self.n, self.k, self.batch, self.storage)
-        shape = {name: control.value for name, control in zip(SHAPE, controls, strict=True)}
+        shape = values_of(self._sizes) | {"layout": self.storage.value, "options": values_of(self.options)}
         return in_formats(self._given, self.format.value, **shape, device=device)
 
     def _switch_source(self) -> None:
@@ -211,6 +212,7 @@ class TileExplorer(Explorer):
 def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:
     """Sweeps a shape and maps the result. It also browses recorded trials, and compiles for absent chips."""
     kernel = kernel.name if isinstance(kernel, Kernel) else kernel
-    if kernel is not None and kernel not in _kernels():
-        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(_kernels())}")
-    return TileExplorer(_first_problem(kernel or ALL) if problem is None else check_product(problem), kernel or ALL)
+    offered = _kernels("linear" if problem is None else check_explorable(problem).op)
+    if kernel is not None and kernel not in offered:
+        raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(offered)}")
+    return TileExplorer(problem or _first_problem(kernel or ALL), kernel or ALL)

@@ -14,6 +14,7 @@ class Element(NamedTuple):
 
 
 ELEMENTS = {
+    "fp64": Element(torch.float64, 64),  # only for ops that name it
     "fp32": Element(torch.float32, 32),
     "tf32": Element(torch.float32, 32),
     "fp16": Element(torch.float16, 16),
@@ -26,7 +27,7 @@ ELEMENTS = {
     "int2": Element(torch.int8, 2, 1),
     "e2m1": Element(torch.uint8, 4, 6),  # only within mxfp4 and nvfp4
 }
-DTYPES = {name: element.dtype for name, element in ELEMENTS.items() if not element.largest}
+DTYPES = {name: element.dtype for name, element in ELEMENTS.items() if not element.largest and name != "fp64"}
 INTEGERS = ("int8", "int4", "int3", "int2")
 STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in ("fp32", "fp16", "bf16", "e4m3", "e5m2", "int8")}
 WHOLE_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
@@ -47,7 +48,7 @@ class Format(NamedTuple):
 
     @property
     def quantized(self) -> bool:
-        return self.element not in DTYPES
+        return bool(self.largest)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,7 +94,7 @@ def _block(text: str) -> tuple[int, int] | None:
 
 
 def _parse(text: str) -> Format | None:
-    if text in DTYPES:
+    if text in DTYPES or text == "fp64":
         return Format(text, text)
     if text in WHOLE_FORMATS:
         return Format(text, WHOLE_FORMATS[text][0], 1, WHOLE_FORMATS[text][1])
@@ -102,7 +103,7 @@ def _parse(text: str) -> Format | None:
     asym = rest[-1:] == ["asym"]
     rest = (rest[:-1] if asym else rest) or ["tensor"]
     block = _block(rest[0])
-    known = element in ELEMENTS and element not in DTYPES and element != "e2m1"
+    known = element in ELEMENTS and ELEMENTS[element].largest and element != "e2m1"
     if not known or block is None or len(rest) > 1 or (asym and not element.startswith("int")):
         return None
     rows, cols = block
@@ -115,7 +116,7 @@ _parsed: dict[str, Format] = {}
 
 def parse(given: object, argument: str = "format") -> Format:
     """Takes a name or a torch dtype."""
-    text = STORAGE_NAMES.get(given) if isinstance(given, torch.dtype) else given
+    text = "fp64" if given is torch.float64 else STORAGE_NAMES.get(given) if isinstance(given, torch.dtype) else given
     if isinstance(text, str):
         if torch.compiler.is_compiling():
             found = _parse(text.strip().lower())
@@ -124,6 +125,13 @@ def parse(given: object, argument: str = "format") -> Format:
         if found is not None:
             return found
     raise ValueError(f"{argument} is {given!r}; it must be one of the formats {VALID}")
+
+
+def parse_narrow(given: object, argument: str = "format") -> Format:
+    """A format that the products take."""
+    if (form := parse(given, argument)).element == "fp64":
+        raise ValueError(f"{argument} is {given!r}; it must be one of the formats {VALID}")
+    return form
 
 
 def format_name(given: object, argument: str) -> str:

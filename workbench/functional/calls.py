@@ -32,6 +32,13 @@ def last_choice() -> Choice | None:
     return getattr(last, "choice", None)
 
 
+def refuse_tangents(tensors: Sequence[Any]) -> None:
+    if not torch.compiler.is_compiling() and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise TypeError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
+
+
 def is_plain(tensors: Sequence[Any]) -> bool:
     """Whether nothing is watching this call. The dispatcher would double its host time."""
     if (

@@ -47,16 +47,17 @@ def check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...] = FLOAT
         raise ValueError(f"{name} has no axes; it must have at least one")
 
 
-def _check_tensors(operands: dict[str, Any], optional: dict[str, Any], quantized: bool = False) -> None:
+def check_alike(operands: dict[str, Any], optional: dict[str, Any], dtypes: tuple[torch.dtype, ...] = FLOATS) -> None:
+    """All are on one device, and the operands have one dtype, unless they are codes."""
     for name, tensor in operands.items():
-        check_tensor(name, tensor, CODES if quantized else FLOATS)
+        check_tensor(name, tensor, dtypes)
     first_name, first = next(iter(operands.items()))
     for name, tensor in {**operands, **optional}.items():
         if tensor is None:
             continue
         if name in optional:
             check_tensor(name, tensor, axes=0)
-        elif tensor.dtype != first.dtype and not quantized:
+        elif tensor.dtype != first.dtype and dtypes != CODES:
             raise TypeError(
                 f"{name} has dtype {tensor.dtype} and {first_name} has {first.dtype}; they must be the same"
             )
@@ -103,7 +104,7 @@ def _check_output(
 
 def check_matmul(tensors: Tensors, out_dtype: Any) -> tuple[Shape, torch.dtype]:
     a, b, _, c, out = tensors
-    _check_tensors({"a": a, "b": b}, {"c": c, "out": out})
+    check_alike({"a": a, "b": b}, {"c": c, "out": out})
     return _check_output(product_shape(a.shape, b.shape), a.dtype, ("c", c), out, out_dtype)
 
 
@@ -148,7 +149,8 @@ def check_linear(
     """`stands_for` is the dtype that x was quantized from, if x holds codes. `length` is an integer weight's K."""
     x, weight, bias, residual, out = tensors[:5]
     weight = _unpacked(x, weight, length)
-    _check_tensors({"x": x, "weight": weight}, {"bias": bias, "residual": residual, "out": out}, stands_for is not None)
+    optional = {"bias": bias, "residual": residual, "out": out}
+    check_alike({"x": x, "weight": weight}, optional, FLOATS if stands_for is None else CODES)
     check_one_of("activation", activation, ACTIVATIONS)
     check_one_of("accumulate", accumulate, ACCUMULATIONS)
     shape = _layer_shape(x, "weight", weight, "bias", bias)
@@ -166,7 +168,7 @@ def check_gated(
     x, gate, gate_bias, _, out, _, _, up, _, up_bias, out_scale = tensors[:11]
     gate, up = _unpacked(x, gate, lengths[0]), _unpacked(x, up, lengths[1])
     optional = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out, "out_scale": out_scale}
-    _check_tensors({"x": x, "gate": gate, "up": up}, optional, stands_for is not None)
+    check_alike({"x": x, "gate": gate, "up": up}, optional, FLOATS if stands_for is None else CODES)
     check_one_of("activation", activation, ACTIVATIONS)
     check_one_of("accumulate", accumulate, ACCUMULATIONS)
     if up.shape != gate.shape:

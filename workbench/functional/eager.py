@@ -18,6 +18,7 @@ from ..ops.linear import LinearArgs, inputs
 from ..tuning import choice
 from . import calls, layout
 from .checks import FIELDS, Shape, Tensors
+from .dispatch import layouts_of
 from .layout import Named
 
 OUT = FIELDS.index("out")
@@ -59,19 +60,6 @@ def problem_of(folded: Named, options: Options, device: str) -> Problem:
     )
 
 
-def _layouts(args: LinearArgs) -> dict[str, object]:
-    """The stride of an axis of one element means nothing."""
-    return {
-        name: (
-            each.dtype,
-            each.data_ptr(),
-            [(size, step * (size > 1)) for size, step in zip(each.shape, each.stride(), strict=True)],
-        )
-        for name, each in args._asdict().items()
-        if isinstance(each, torch.Tensor)
-    }
-
-
 class Call:
     def __init__(self, tensors: Tensors, options: Options, shape: Shape, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.device = shape, dtype, tensors[0].device
@@ -102,7 +90,7 @@ class Call:
 
         def as_measured() -> bool:
             """Only matmul has an alpha."""
-            return options.transposed and _layouts(args) == _layouts(inputs(problem, machine, "meta"))
+            return options.transposed and layouts_of(args) == layouts_of(inputs(problem, machine, "meta"))
 
         self.choice, self.plan = choice.choose(problem, machine, make, options.kernel, options.config, as_measured)
 

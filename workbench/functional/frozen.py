@@ -7,8 +7,8 @@ import torch
 from ..core import Problem
 from ..ops import linear
 from .checks import FIELDS, layer_shape
+from .dispatch import config_of
 from .eager import Options, multiply
-from .library import config_of
 
 
 def _output(x: torch.Tensor, codes: torch.Tensor, *rest: Any) -> torch.Tensor:

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 
 from .checks import layer_shape, product_shape
+from .dispatch import config_of
 from .eager import Options, multiply, with_out
-
-
-def config_of(knobs: str | None, values: list[int] | None) -> dict[str, int] | None:
-    return None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
 
 
 @torch.library.custom_op("workbench::fused_product", mutates_args=())

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from ..core import Config, Kernel
+from ..core import Kernel
 from ..formats import parse, reference
 from ..ops.linear import activate
-from .calls import is_plain
+from . import dispatch
+from .calls import is_plain, refuse_tangents
 from .checks import (
     CODES,
     FIELDS,
@@ -31,24 +31,14 @@ from .quantized_operands import goes_with_any_x, native, note_emulation, widened
 from .quantizer import check_scale, tied
 
 
-def _forced(kernel: str | Kernel | None, config: Mapping[str, int] | None) -> tuple[Any, ...]:
-    """As a torch.library op takes them."""
-    name = kernel.name if isinstance(kernel, Kernel) else kernel
-    if config is not None and not torch.compiler.is_compiling():
-        config = Config(config)
-    return (name, None, None) if config is None else (name, " ".join(config), list(config.values()))
-
-
 def _trained(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
 
 
 def _check_watched(tensors: Tensors) -> None:
-    if not torch.compiler.is_compiling():
-        if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise TypeError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
-        if tensors[4] is not None:
-            check_distinct_elements(tensors[4])
+    refuse_tangents(tensors)
+    if not torch.compiler.is_compiling() and tensors[4] is not None:
+        check_distinct_elements(tensors[4])
 
 
 def _dispatched(
@@ -58,7 +48,7 @@ def _dispatched(
     transposed, activation, tf32, kernel, config, formats, accumulate = options
     shape, dtype = checked
     _check_watched(tensors)
-    forced = _forced(kernel, config)
+    forced = dispatch.forced(kernel, config)
     result: torch.Tensor
     if len(tensors) > 5:
         given = [*with_out(tensors, None), *[None] * (len(FIELDS) - len(tensors))]
@@ -164,7 +154,7 @@ def _linear_in_steps(tensors: Tensors, options: Options, dtype: torch.dtype) -> 
     _check_watched(tensors)
     x, codes, bias, residual, out, _, scales, *_, zeros, _, order = tensors
     assert options.formats
-    forced = _forced(options.kernel, options.config)
+    forced = dispatch.forced(options.kernel, options.config)
     total = tied(frozen_product(x, codes, scales.detach(), zeros, order, options.formats[1], *forced), scales)
     for addend in (bias, residual):
         total = total if addend is None else total + addend

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from ..formats import DTYPES, Format, parse, reference
+from ..formats import DTYPES, Format, parse_narrow, reference
 from .checks import FLOATS, check_tensor
 from .codes import pack, unpack
 from .scaling import dequantize_bytes
 
 
 def quantized_format(given: object) -> Format:
-    form = parse(given)
+    form = parse_narrow(given)
     if not form.quantized:
         raise ValueError(f"format is {form.name!r}, which has no codes; use tensor.to({DTYPES[form.name]})")
     return form

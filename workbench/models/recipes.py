@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..formats import parse
+from ..formats import parse, parse_narrow
 from ..functional.checks import FLOATS
 from .quantized_linear import QuantizedLinear, is_conv1d, is_linear
 
@@ -41,7 +41,7 @@ def formats_of(given: object, argument: str) -> Formats | None:
         raise TypeError(
             f"{argument} is {given!r}; it must be a format such as 'int4/g128', or a pair of x's and the weight's"
         )
-    x, weight = pair[0] and parse(pair[0], argument), parse(pair[1], argument)
+    x, weight = pair[0] and parse_narrow(pair[0], argument), parse_narrow(pair[1], argument)
     x_name = x.name if x and x.quantized else None
     if x_name and not weight.quantized:
         raise ValueError(f"{argument} is {given!r}; with x quantized, the weight must be too")

@@ -6,18 +6,46 @@ gated_linear   out = activation(x · weightᵀ + bias) · (x · upᵀ + up_bias)
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..core import Machine, Problem, cdiv
+from ..core import Machine, Problem, Signature, cdiv
 from ..formats import packing, parse
 from ..formats.reference import Quantized, dequantize
+from .bounds import Bounds
 from .quantize import random_operand
 
 DEQUANTIZED_AT_ONCE = 2**20
+
+
+def _check(problem: Problem) -> None:
+    x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
+    if not x.quantized and not weight.quantized and x != weight:
+        raise ValueError(f"weight is {problem.weight!r} and x is {problem.x!r}; unquantized, they must be the same")
+    if out.quantized and not (problem.gated and problem.out in ("e4m3/tensor", "e5m2/tensor")):
+        raise ValueError(f"out is {problem.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
+
+
+def _call(problem: Problem) -> tuple[str, list[str]]:
+    keywords = ["tf32=True"] * (problem.x == "tf32") + ['accumulate="fast"'] * (problem.accumulate == "fast")
+    if problem.gated:
+        return f"wb.gated_linear(x, gate, up, activation={problem.activation!r}".replace("'", '"'), keywords
+    quantized = parse(problem.x).quantized or parse(problem.weight).quantized  # wb.matmul takes no QTensor
+    is_layer = quantized or (problem.layout, problem.batch) == ("nt", 1)
+    return "wb.linear(x, weight" if is_layer else "wb.matmul(a, b", keywords
+
+
+SIGNATURES = {
+    name: Signature(
+        {"m": "M", "n": "N", "k": "K", "batch": "Batch"},
+        fields=("weight", "out", "layout", "bias", "activation", "accumulate", *more),
+        check=_check,
+        call=_call,
+    )
+    for name, more in (("linear", ("residual",)), ("gated_linear", ()))
+}
 
 
 class LinearArgs(NamedTuple):
@@ -169,33 +197,20 @@ def slabs(problem: Problem, args: LinearArgs, width: int = 0) -> Iterator[Linear
         yield args._replace(**{name: tensor[indices[name]] for name, tensor in given.items()})
 
 
-@dataclass(frozen=True)
-class Bounds:
-    value: torch.Tensor  # in float64
-    element_bound: torch.Tensor
-    norm_bound: float
+def by_definition(problem: Problem, args: LinearArgs) -> None:
+    for slab in slabs(problem, args):
+        slab.out.copy_(compute(problem, slab, torch.float32))
 
-    def judge(self, args: LinearArgs, *, peer: bool = False) -> tuple[float, str]:
-        """A peer is judged by norm alone, with room for the extra roundings of its unfused steps."""
-        out = args.out
-        difference = (out.double() - self.value).abs_()
-        distance = float(torch.linalg.vector_norm(difference))
-        error = distance / (float(torch.linalg.vector_norm(self.value)) or 1.0)
-        outside = ~(difference <= self.element_bound)  # true for NaN too
-        if not peer and (count := int(outside.sum())):
-            first = tuple(int(i) for i in torch.unravel_index(outside.flatten().byte().argmax(), out.shape))
-            given, right = float(out[first]), float(self.value[first])
-            return error, f"{count} of {out.numel()} outputs are wrong; {list(first)} is {given:.6g}, not {right:.6g}"
-        if not distance <= self.norm_bound * (4 if peer else 1):
-            return error, f"the relative error is {error:.2g}, more than rounding explains"
-        return error, ""
+
+def summing_error(element: str, terms: int) -> float:
+    """Of an fp32 sum, relative to a typical one, on data of mixed signs."""
+    # Rounding errors add up as the root of K. Tensor cores truncate, and that error adds up as K.
+    return 2**-22 * (4 + math.sqrt(terms)) + (0 if element in ("fp32", "int8") else 2**-27 * terms)
 
 
 def _summing_error(problem: Problem) -> float:
-    """Relative to a typical sum, on data of mixed signs."""
     k, element = problem.k, parse(problem.x).element
-    # Rounding errors add up as the root of K. Tensor cores truncate, and that error adds up as K.
-    error = 2**-22 * (4 + math.sqrt(k)) + (0 if element in ("fp32", "int8") else 2**-27 * k)
+    error = summing_error(element, k)
     if problem.weight_only and problem.on_gpu and element in ("fp16", "bf16"):
         return error + torch.finfo(parse(problem.x).dtype).eps / 2  # tensor cores take the weights rounded to x's dtype
     if element == "tf32":
@@ -220,17 +235,13 @@ def _slack(problem: Problem, args: LinearArgs) -> torch.Tensor:
 
 
 def expected(problem: Problem, args: LinearArgs) -> Bounds:
-    """Allows one rounding of the output, and what the sums can lose."""
     value, slack = compute(problem, args, torch.float64), _slack(problem, args)
     if args.up is not None:
         gate, up = (_before_activation(problem, each, torch.float32).abs_() for each in (args, up_branch(args)))
         slack = slack * up + _slack(problem, up_branch(args)) * (gate + slack)
     if args.out_scale is not None:
         slack /= args.out_scale
-    number = torch.finfo(args.out.dtype)
-    rounding = value.abs().float().mul_(max(number.eps / 2, 2**-21)).add_(number.tiny * number.eps)
-    norm_bound = float(torch.linalg.vector_norm(rounding + slack, dtype=torch.float64))
-    return Bounds(value, rounding.add_(slack, alpha=8), norm_bound)
+    return Bounds.around(value, slack, args.out.dtype)
 
 
 def flops(problem: Problem) -> int:

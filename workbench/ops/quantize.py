@@ -6,11 +6,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import Machine, Problem
+from ..core import Machine, Problem, Signature
 from ..formats import Format, packing, parse, reference
 from ..formats.reference import Quantized, Rule
 
 QUANTIZED_AT_ONCE = 2**24  # the reference needs over 20 bytes for each
+
+
+def _check(problem: Problem) -> None:
+    quantizing = problem.op == "quantize"
+    if (parse(problem.x).quantized, parse(problem.out).quantized) != (not quantizing, quantizing):
+        raise ValueError(
+            f"x is {problem.x!r} and out is {problem.out!r}; to {problem.op}, give a quantized format as "
+            f"{'out' if quantizing else 'x'} alone"
+        )
+
+
+SIGNATURES = dict.fromkeys(
+    ("quantize", "dequantize"), Signature({"m": "M", "k": "K", "batch": "Batch"}, fields=("out",), check=_check)
+)
 
 
 class ScalingArgs(NamedTuple):
@@ -80,6 +94,10 @@ def compute(args: ScalingArgs, form: Format) -> None:
     for start in range(0, rows, height):
         slab: dict[str, Any] = {name: each[..., start : start + height, :] for name, each in tensors.items()}
         _quantize(args._replace(**slab), form)
+
+
+def by_definition(problem: Problem, args: ScalingArgs) -> None:
+    compute(args, format_of(problem))
 
 
 def _quantize(args: ScalingArgs, form: Format) -> None:

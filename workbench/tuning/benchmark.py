@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..core import Machine, Problem, Trial
 from ..core.machine import machine_of
@@ -20,6 +20,8 @@ QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 SUITE_M = (1, 16, 64, 256, 1024, 4096)
 WIDTHS = ("int4/g128", "int3/g128", "int2/g128", "int8/row", "e4m3/row")
 UNQUANTIZED = "cublas_unquantized"
+
+Heats = list[list[Trial]]  # for each problem: our trial, then the peers'
 
 
 class Table(NamedTuple):
@@ -37,6 +39,11 @@ def _suite(*formats: str) -> list[Problem]:
 
 def _untuned(*formats: str) -> list[Problem]:
     return [on_gpu(m, n, k, *formats) for n, k in QWEN2_7B for m in (3, 40, 600)]
+
+
+def _attention(heads: int, length: int, size: int, **options: Any) -> list[Problem]:
+    passes = "attention", "attention_backward"
+    return [on_gpu(length, length, size, op=op, batch=heads, options=options) for op in passes]
 
 
 TABLES = {
@@ -82,28 +89,45 @@ TABLES = {
         ],
         tuned=False,
     ),
+    "attention": Table(
+        "Attention",
+        [
+            *_attention(4 * 32, 4096, 128),
+            *_attention(4 * 32, 4096, 128, causal=True),
+            *_attention(4 * 32, 4096, 64, causal=True),
+            *_attention(16 * 32, 1000, 128, causal=True, group=4),
+            # One token of 32 sequences, and of one: wb.attention makes rows of a group's heads.
+            on_gpu(4, 4096, 128, op="attention", batch=32 * 8),
+            on_gpu(4, 4096, 128, op="attention", batch=8),
+        ],
+        curves=[_attention(4 * 32, length, 128, causal=True)[0] for length in (128, 256, 512, 1024, 2048)],
+    ),
+    "gram": Table(
+        "wb.gram",
+        [
+            *(on_gpu(m, n, op="gram") for m, n in ((8192, 8192), (4096, 4096), (2048, 14336), (65536, 512))),
+            *(on_gpu(4096, 4096, x=element, op="gram") for element in ("fp32", "fp64")),
+            *(on_gpu(4096, 4096, x=each, op="gram", options={"triangular": "lower"}) for each in ("bf16", "fp64")),
+        ],
+        curves=[on_gpu(size, size, op="gram") for size in (512, 1024, 2048)],
+    ),
 }
 SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(16, 4096, 4096, "bf16", "int4/g128")]
 BREADTH = 18  # configurations recorded for each of the other problems
 
 
-def _compare(session: Session, tables: Sequence[Table]) -> list[list[Trial]]:
-    found = []
-    for table in tables:
-        before = len(session.trials)
-        session.compare(table.problems, table.kernel, table.peer)
-        found.append(session.trials[before:])
-    return found
+def _compare(session: Session, tables: Sequence[Table]) -> list[Heats]:
+    return [session.compare(table.problems, table.kernel, table.peer) for table in tables]
 
 
-def _finished(work: Callable[[Session], list[list[Trial]]]) -> list[list[Trial]]:
-    found: list[list[Trial]] = []
+def _finished(work: Callable[[Session], list[Heats]]) -> list[Heats]:
+    found: list[Heats] = []
     if Session().run(lambda session: found.extend(work(session))).interrupted:
         raise KeyboardInterrupt
     return found
 
 
-def measure(tables: Sequence[Table]) -> list[list[Trial]]:
+def measure(tables: Sequence[Table]) -> list[Heats]:
     """Each table's trials, all from one worker."""
     return _finished(lambda session: _compare(session, tables))
 
@@ -137,13 +161,13 @@ def merge(folder: Path, card: Machine, problems: Sequence[Problem], trials: Sequ
         recordings.write(path, kept + [each for each in new if method != "compare" or firsts[each.problem.key] is each])
 
 
-def record(folder: Path, tables: Sequence[Table]) -> list[list[Trial]]:
+def record(folder: Path, tables: Sequence[Table]) -> list[Heats]:
     """Tunes and measures the tables, and keeps their trials in the folder. Like any sweep, it resumes."""
     card = machine_of("cuda")
     folder.mkdir(parents=True, exist_ok=True)
     problems = recorded_problems(tables)
 
-    def work(session: Session) -> list[list[Trial]]:
+    def work(session: Session) -> list[Heats]:
         tune_in(session, [problem for problem in problems if problem not in SWEPT_WHOLE], breadth=BREADTH)
         for problem in (each for each in SWEPT_WHOLE if each in problems):
             session.search(problem, by_estimate(problem, card))

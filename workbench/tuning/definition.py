@@ -7,10 +7,11 @@ from typing import Any
 from .. import core
 from ..core import Kernel, Space
 from ..core.kernel import Builder
-from ..core.problem import OPS, check_one_of
+from ..core.problem import check_one_of
 from ..formats import DTYPES, parse
 from ..measure.catalog import catalog, own_kernels
 from ..measure.own import OwnKernel, members_of
+from ..ops import OPS
 from . import choice
 
 Spaces = Space | Mapping[str, Iterable[int]] | None
@@ -44,7 +45,7 @@ def kernel(op: str, space: Spaces = None, *, formats: Iterable[str] = tuple(DTYP
     The space's first configuration is the default, and a failed `assert` refuses one. `formats` are the elements that
     it takes, such as "bf16" or "int4". Defining it again replaces it.
     """
-    check_one_of("op", op, OPS)
+    check_one_of("op", op, tuple(OPS))
     elements = [parse(name).element for name in ([formats] if isinstance(formats, str) else formats)]
     plain = core.kernel(op, check_space(space), formats=tuple(elements), any_integers=True, priority=-100)
 

@@ -34,22 +34,23 @@ def _family(problem: Problem) -> tuple[object, ...]:
     """Problems of one family run the same main loop, so the same tiles suit them."""
     x = parse(problem.x)
     if problem.op not in PRODUCTS:
-        return problem.op, problem.x, problem.out
+        return problem.op, problem.x, problem.out, problem.options
     widths = x.bits, parse(problem.weight).bits, parse(problem.weight).quantized
     return problem.op, *widths, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
 
 
 @lru_cache(maxsize=4096)
-def _kind(fields: str) -> Problem | None:
-    """A problem of any size with these fields of a key. None if they come from a later release."""
+def _problem_of(key: str) -> Problem | None:
+    """None if the key comes from a later release."""
     with suppress(ValueError, TypeError, SyntaxError):
-        given = {name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", fields)}
-        return Problem(1, int(given.get("op", "linear") in PRODUCTS), 1, device="cpu", **given)
+        call = ast.parse(f"Problem({key})", mode="eval").body
+        assert isinstance(call, ast.Call)
+        return Problem(device="cpu", **{str(each.arg): ast.literal_eval(each.value) for each in call.keywords})
     return None
 
 
-def _kind_distance(problem: Problem, fields: str) -> float:
-    kind = _kind(fields)
+def _kind_distance(problem: Problem, key: str) -> float:
+    kind = _problem_of(key)
     if kind is None or _family(kind) != _family(problem):
         return math.inf
     return OTHER_TRAIT * sum(getattr(kind, trait) != getattr(problem, trait) for trait in TRAITS)
@@ -69,8 +70,10 @@ class Finals:
         self._keys = [found[0] for found in parsed]
         sizes = np.array([(*found.group(1, 2, 3), found[5] or "1") for found in parsed], float).reshape(-1, 4)
         self._doublings = np.log2(sizes.clip(1))
-        self._kinds: dict[str, int] = {}
-        self._kind_of = [self._kinds.setdefault(found[4] + (found[6] or ""), len(self._kinds)) for found in parsed]
+        kinds = [found[4] + (found[6] or "") for found in parsed]  # all but the sizes
+        examples = dict(zip(kinds, self._keys, strict=True))
+        places = {kind: place for place, kind in enumerate(examples)}
+        self._kinds, self._kind_of = list(examples.values()), [places[kind] for kind in kinds]
 
     def _finalists(self, key: str) -> tuple[str, list[Trial]]:
         own = self._store.latest(self._card, "final", key) if key in self._own else []

@@ -67,7 +67,7 @@ class Session:
         """May be called from any thread."""
         self._stop.set()
 
-    def run(self, work: Callable[["Session"], None]) -> Results:
+    def run(self, work: Callable[["Session"], object]) -> Results:
         """Returns what is finished, also after an interrupt, which leaves no process behind."""
         finished = False
         try:
@@ -197,14 +197,16 @@ class Session:
         """What can be done for GPU code on a CPU: it is compiled, and Triton's is checked in the interpreter."""
         self.inspect(problem, candidates, chip_machine(USUAL_CHIP), interpret=True)
 
-    def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> None:
-        """Always measures: a ratio means something only within one run."""
+    def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> list[list[Trial]]:
+        """Always measures: a ratio means something only within one run. Gives each heat: ours, then the peers."""
         pairs = [(problem, runner) for problem in problems for runner in self._runners_for(problem)]
         self.total += len(pairs)
         chosen = {pair: [current_choice(pair[0], pair[1].machine, kernel)] for pair in pairs}
         for (problem, runner), ours in chosen.items():
             runner.expect(problem, ours)
+        heats = []
         for (problem, runner), ours in chosen.items():
-            heat = runner.race(problem, ours, COMPARE, peer)
+            heats.append(heat := runner.race(problem, ours, COMPARE, peer))
             user_store().add(heat)
             self._report(heat[:1])
+        return heats

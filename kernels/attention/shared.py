@@ -1,0 +1,119 @@
+"""What the attention kernels share: operands, sizes, and the keys that a tile of queries sees."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from workbench.core import Machine, Problem, TensorMap, Tiling, cdiv
+from workbench.ops.attention import AttentionArgs
+
+from ..common.operands import matrices
+from ..common.repack import Repacker
+from ..common.tma import addressable
+from ..common.triton_parts import pointers
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+# Where a running maximum starts. From -inf, a row whose keys are all masked so far would turn NaN.
+LOWEST = tl.constexpr(-1e38)
+LONGEST = 2**29  # positions are added in 32 bits
+
+
+def declines(problem: Problem, machine: Machine) -> str:
+    return f"a length may be at most {LONGEST:,}" * (max(problem.m, problem.n) > LONGEST)
+
+
+TRAITS: dict[str, Any] = {
+    "formats": ("bf16", "fp16"),
+    "archs": range(80, 1000),
+    "needs": "a GPU of sm_80 or later",
+    "declines": declines,
+}
+
+
+class Sizes(NamedTuple):
+    m: int
+    n: int
+    heads: int
+    group: int
+    shift: int  # query i sees the keys up to i + shift
+
+
+def sizes_of(problem: Problem, args: AttentionArgs) -> tuple[int, ...]:
+    m, n = problem.m, problem.n
+    return tuple(Sizes(m, n, args.q.shape[1], problem.option("group"), n - m if problem.option("causal") else n))
+
+
+def padded_head(problem: Problem) -> int:
+    return max(16, 1 << (problem.k - 1).bit_length())
+
+
+def aligned(repacker: Repacker, tensor: torch.Tensor) -> torch.Tensor:
+    """With contiguous rows that start on 16 bytes: in place if it can be."""
+    view = addressable(tensor)
+    if view is None:
+        view = addressable(repacker.copy(tensor))
+    assert view is not None
+    return view.expand(tensor.shape)
+
+
+def source(tensor: torch.Tensor, rows: int, head: int, machine: Machine) -> Any:
+    """What `load_rows` reads: a tensor map, or where there is no TMA or heads are broadcast, a pointer and strides."""
+    by_tma = machine.arch == 90 and 0 not in tensor.stride()
+    return TensorMap(tensor, (1, 1, rows, head)) if by_tma else matrices(tensor)
+
+
+def tiling(problem: Problem, block_m: int, block_n: int) -> Tiling:
+    m, n, k = problem.mnk
+    tiles, share = problem.batch * cdiv(m, block_m), 0.5 if problem.option("causal") and m >= n else 1.0
+    padded = cdiv(m, block_m) * block_m * cdiv(n, block_n) * block_n * padded_head(problem)
+    return Tiling(tiles, 1 - m * n * k / padded, int(tiles * (block_m + 2 * n * share) * k * 2))
+
+
+@triton.jit
+def load_rows(
+    tensor: tl.tuple, sequence: tl.tensor, head: tl.tensor, first: tl.tensor, length: tl.tensor,
+    ROWS: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[ROWS, HEAD], with zeros past the length and past SIZE."""
+    if isinstance(tensor, tl.tensor_descriptor):
+        return tensor.load([sequence, head, first, 0]).reshape(ROWS, HEAD)
+    else:
+        rows, cols = first + tl.arange(0, ROWS)[:, None], tl.arange(0, HEAD)[None, :]
+        return tl.load(pointers(tensor, sequence, head, rows, cols), mask=(rows < length) & (cols < SIZE), other=0.0)
+
+
+@triton.jit
+def store_rows(
+    tensor: tl.tensor, values: tl.tensor, matrix: tl.tensor, first: tl.tensor, length: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """Into a contiguous tensor."""
+    rows, cols = tl.arange(0, values.shape[0])[:, None], tl.arange(0, values.shape[1])[None, :]
+    start = tensor + (tl.cast(matrix, tl.int64) * length + first) * SIZE
+    tl.store(start + rows * SIZE + cols, values, mask=(first + rows < length) & (cols < SIZE))
+
+
+@triton.jit
+def query_tile(unit: tl.tensor, m: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tuple:
+    """A unit's head, counted over all sequences, and its first query. Later queries see more keys, so they go first."""
+    tiles = (m + BLOCK_M - 1) // BLOCK_M
+    return unit // tiles, (tiles - 1 - unit % tiles) * BLOCK_M
+
+
+@triton.jit
+def keys_seen(
+    first: tl.tensor, n: tl.tensor, shift: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """Where the blocks of keys end that a tile's queries all see whole, and where the keys end that any sees."""
+    return max(min(first + 1 + shift, n), 0) // BLOCK_N * BLOCK_N, max(min(first + BLOCK_M + shift, n), 0)
+
+
+@triton.jit
+def queries_seeing(
+    first: tl.tensor, m: tl.tensor, shift: tl.tensor, BLOCK_N: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
+    """In steps of queries: the first that sees any of a tile's keys, the first that sees them all, and the end."""
+    steps = (m + STEP - 1) // STEP
+    return max(first - shift, 0) // STEP, min((max(first + BLOCK_N - 1 - shift, 0) + STEP - 1) // STEP, steps), steps

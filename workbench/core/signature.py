@@ -1,0 +1,28 @@
+"""A Signature: how an op reads a Problem. It is all that the tuner and the explorers know of an op."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .problem import Problem
+
+
+@dataclass(frozen=True)
+class Signature:
+    sizes: Mapping[str, str]  # those of m, n, k and batch that it has, and what a user calls each
+    formats: Sequence[str] = ()  # of all its tensors alike. With none, `check` decides
+    fields: Sequence[str] = ()  # those of Problem's other fields that it reads
+    options: Mapping[str, Any] = field(default_factory=dict)  # its own, each with its default
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of an option that is no flag or count
+    check: "Callable[[Problem], None] | None" = None
+    call: "Callable[[Problem], tuple[str, list[str]]] | None" = None  # the public call's start, and its keywords
+
+
+@cache
+def signatures() -> dict[str, Signature]:
+    """Ops are found in their folder as kernels are, so that a new one needs no edit here."""
+    found = importlib.import_module("workbench.ops").OPS
+    return {name: op.SIGNATURES[name] for name, op in found.items()}
