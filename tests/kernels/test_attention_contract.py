@@ -11,6 +11,7 @@ from tests.support.cases import LAYOUTS, laid_out
 from tests.support.ops import check_op, plain_attention, space_of
 from tests.support.targets import targets
 from workbench.ops import attention
+from workbench.tuning import benchmark
 
 FORWARD, BACKWARD = (targets(wb.Problem(64, 64, 64, op=op)) for op in attention.SIGNATURES)
 forward = pytest.mark.parametrize("target", FORWARD)
@@ -132,3 +133,11 @@ def test_a_first_call_can_be_captured():
         q.normal_()
         graph.replay()
         assert torch.equal(out, wb.attention(q, k, v))
+
+
+@pytest.mark.gpu
+def test_both_peers_pass_the_check_and_are_timed():
+    options = {"causal": True, "group": 2}
+    problems = [wb.Problem(256, 256, 64, op=op, batch=64, options=options) for op in attention.SIGNATURES]
+    for heat in benchmark.measure([benchmark.Table("", problems)])[0]:
+        assert [(trial.ours, trial.status) for trial in heat] == [(True, "ok"), (False, "ok"), (False, "ok")]

@@ -187,7 +187,7 @@ def _expected_forward(problem: Problem, args: AttentionArgs) -> SeveralBounds:
         slab.of_queries(log_sums).copy_(logs)
         slab.of_queries(log_slack).copy_(2**-21 * (largest_score + math.sqrt(problem.n)))
     bounds = Bounds.around(out, slack, args.q.dtype), Bounds.around(log_sums, log_slack, torch.float32)
-    return SeveralBounds(dict(zip(outputs(problem), bounds, strict=True)))
+    return SeveralBounds(dict(zip(outputs(problem), bounds, strict=True)), internal=("log_sums",))
 
 
 def _expected_backward(problem: Problem, args: AttentionArgs) -> SeveralBounds:

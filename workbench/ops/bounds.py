@@ -46,9 +46,11 @@ class Bounds:
 @dataclass(frozen=True)
 class SeveralBounds:
     by_name: Mapping[str, Bounds]
+    internal: tuple[str, ...] = ()  # only our own kernels read these, so a peer need not give them
 
     def judge(self, args: Any, *, peer: bool = False) -> tuple[float, str]:
         """The largest error, and the first fault."""
-        found = {name: bounds.judge_tensor(getattr(args, name), peer) for name, bounds in self.by_name.items()}
+        names = [name for name in self.by_name if not (peer and name in self.internal)]
+        found = {name: self.by_name[name].judge_tensor(getattr(args, name), peer) for name in names}
         faults = [f"in {name}, {fault}" for name, (_, fault) in found.items() if fault]
         return max(error for error, _ in found.values()), next(iter(faults), "")
