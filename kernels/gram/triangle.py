@@ -4,21 +4,21 @@ The triangle is cut into squares of `block_n`, and each square into tiles of `bl
 skips the terms that are zero and masks those at the diagonal. `split_k` cuts a tall x, through a workspace.
 """
 
-import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Config, Launch, Machine, Problem, Space, TensorMap, Tiling, cdiv, kernel
+from workbench.core import Config, Launch, Machine, Problem, Space, TensorMap, cdiv, kernel
 from workbench.formats import parse
 from workbench.ops.gram import GramArgs, oriented
 
 from ..common.operands import grid, matrices, require
 from ..common.repack import Repacker
-from ..common.tma import MAX_EXTENT, addressable
 from ..common.triton_parts import find_unit, follow_previous_grid, pointers
+from . import shared
+from .shared import count_tiles
 
 SIDES = (16, 32, 64, 128, 256)
 SUMMED_SIDE = 32
@@ -125,24 +125,6 @@ def gram_sum(
     store_both(out + matrix.to(tl.int64) * n * n, sums, row, col, n)
 
 
-def count_tiles(problem: Problem, block_m: int, block_n: int) -> int:
-    squares = cdiv(problem.n, block_n)
-    return problem.batch * squares * (squares + 1) // 2 * (block_n // block_m)
-
-
-def _cost(problem: Problem, machine: Machine, config: Config) -> tuple[bool, float]:
-    """A rough count of one SM's clocks, enough to order by. What cannot fit goes last."""
-    width, area = parse(problem.x).bits // 8, config.block_m * config.block_n
-    stage = (config.block_m + config.block_n) * config.block_k * width
-    too_big = config.num_stages * stage + 1024 > machine.shared_bytes_per_block()
-    too_big |= area > (128 * 256 if machine.arch == 90 and width == 2 else 128 * 128 if width < 8 else 64 * 128)
-    rate = machine.architecture.tensor_flops if width == 2 else machine.architecture.fp32_flops
-    step = max(2 * area * config.block_k / rate + stage / 200, stage / 32, 1000 / config.num_stages)
-    waves = cdiv(count_tiles(problem, config.block_m, config.block_n) * config.split_k, machine.sms)
-    workspace = config.split_k * problem.batch * problem.n**2 / 300 + 4000 if config.split_k > 1 else 0
-    return too_big, waves * (cdiv(problem.m, config.block_k * config.split_k) + 4) * step + workspace
-
-
 def space(problem: Problem, machine: Machine) -> Space:
     depth, configs = 64 if parse(problem.x).bits == 16 else 16, []
     for block_m, block_n in ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32)):
@@ -151,26 +133,21 @@ def space(problem: Problem, machine: Machine) -> Space:
         warps = 8 if block_m == 128 or (problem.x == "fp64" and block_n == 128) else 4
         tile = {"block_m": block_m, "block_n": block_n, "block_k": depth, "num_warps": warps}
         configs += [Config(tile, num_stages=s, split_k=split) for split in sorted(splits - {0}) for s in (4, 3)]
-    return Space.of(sorted(configs, key=lambda config: _cost(problem, machine, config)))
+    return Space.of(sorted(configs, key=lambda config: shared.microseconds(problem, machine, config)))
 
 
 def _sources(problem: Problem, args: GramArgs, config: Config, repacker: Repacker) -> tuple[list[Any], bool]:
     """x for each side of the product, and whether TMA sees it transposed."""
     x = oriented(problem, args.x)
-    if x.element_size() == 2 and addressable(x) is None and addressable(x.mT) is None:
-        x = repacker.copy(x).expand(x.shape)
-    transposed = addressable(x) is None
-    view = addressable(x.mT if transposed else x)
-    if args.machine.arch != 90 or x.element_size() > 2 or view is None or view.shape[:2] != x.shape[:2]:
+    if x.element_size() > 2:
         return [matrices(x)] * 2, False
+    view, transposed = shared.tma_view(x, repacker)
+    if args.machine.arch != 90 or view.shape[:2] != x.shape[:2]:
+        return [matrices((view.mT if transposed else view).expand(x.shape))] * 2, False
     boxes = [
         (side, config.block_k) if transposed else (config.block_k, side) for side in (config.block_m, config.block_n)
     ]
     return [TensorMap(view, (1, 1, *box)) for box in boxes], transposed
-
-
-def _declines(problem: Problem, machine: Machine) -> str:
-    return f"x may have at most {MAX_EXTENT // 2:,} rows" * (problem.m > MAX_EXTENT // 2)
 
 
 @kernel(
@@ -180,7 +157,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
     archs=range(80, 1000),
     needs="a GPU of sm_80 or later",
     priority=10,
-    declines=_declines,
+    declines=shared.declines,
+    estimate=shared.microseconds,
 )
 def triton_gram(problem: Problem, args: GramArgs, config: Config) -> list[Launch]:
     triangular, splits, (m, n, _) = bool(problem.option("triangular")), config.split_k, problem.mnk
@@ -191,17 +169,16 @@ def triton_gram(problem: Problem, args: GramArgs, config: Config) -> list[Launch
     target = args.out
     if splits > 1:
         target = target.new_empty(splits, *target.shape, dtype=torch.promote_types(target.dtype, torch.float32))
-    tiles, area = count_tiles(problem, config.block_m, config.block_n), config.block_m * config.block_n
-    loaded = tiles * (config.block_m + config.block_n) * m * args.x.element_size() // (3 if triangular else 1)
+    tiles = shared.tiling(problem, config.block_m, config.block_n, splits)
     constants = {f"BLOCK_{axis.upper()}": config[f"block_{axis}"] for axis in "mnk"}
     constants |= {"TRANSPOSED": transposed, "TRIANGULAR": triangular, "SPLIT": splits > 1, "OVERLAP": overlap}
     product = Launch(
         gram_tiles,
-        grid(tiles * splits),
+        grid(tiles.tiles),
         (*sources, target, m, n, inner, outer, cdiv(m, splits * config.block_k) * config.block_k),
         constants | {"num_warps": config.num_warps, "num_stages": config.num_stages},
         overlap=overlap,
-        tiling=Tiling(tiles * splits, 1 - problem.batch * math.comb(n + 1, 2) / (tiles * area), loaded),
+        tiling=tiles,
     )
     blocks, values = grid(count_tiles(problem, SUMMED_SIDE, SUMMED_SIDE)), (target, args.out, n, problem.batch, splits)
     total = Launch(gram_sum, blocks, values, {"SIDE": SUMMED_SIDE, "OVERLAP": overlap}, overlap=overlap)

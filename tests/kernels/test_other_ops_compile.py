@@ -46,6 +46,11 @@ def test_wide_triangles_compile(element):
     assert compile_all(problem, catalog()["triton_gram"], HOPPER)
 
 
+@pytest.mark.parametrize(("side", "n"), [(256, 4096), (256, 1001), (192, 4096), (128, 4096)])
+def test_the_cuda_triangle_does_not_spill(side, n):
+    assert wb.resources(wb.Problem(2048, n, op="gram"), "cuda_gram", {"block_n": side}).spill_bytes == 0
+
+
 @pytest.mark.parametrize("op", PASSES)
 def test_the_hopper_kernels_use_tma_and_wgmma_and_have_the_registers_that_they_hand_over(op):
     made = compile_all(wb.Problem(2048, 2048, 128, op=op), catalog()[f"gluon_{op}"], HOPPER)[-1]

@@ -84,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     board = command("scoreboard", "measure every table that this machine can, and write them into a Markdown page")
     board.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="default: %(default)s")
     board.add_argument("--table", action="append", choices=ALL_TABLES, help="only this table; may be repeated")
+    board.add_argument("--record", action="store_true", help="tune first, and refresh the trials that ship")
     command("doctor", "try the store, the compilers and a kernel on each device, and say what is missing")
     return parser
 
@@ -151,9 +152,9 @@ def _footnote(device: str) -> str:
 def _scoreboard(options: argparse.Namespace) -> Iterator[Sheet]:
     """A table that fails leaves its last figures on the page."""
     names = options.table or (ALL_TABLES if torch.cuda.is_available() else ANYWHERE)
-    _check_gpu("", names)
+    _check_gpu("--record" * options.record, names)
     write_page(options.page, read_page(options.page))  # a bad page should not wait for the first table to say so
-    for name, sheets in sheets_by_table(names):
+    for name, sheets in sheets_by_table(names, recordings.FOLDER if options.record else None):
         if all(sheet.ok for sheet in sheets):
             footnote = "" if name == "search" else _footnote("cpu" if name in ANYWHERE else "cuda")
             put_block(options.page, name, "\n\n".join(sheet.markdown() for sheet in sheets) + footnote)

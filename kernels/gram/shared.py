@@ -1,0 +1,52 @@
+"""What the kernels of wb.gram share. Both cut the triangle into squares of `block_n`, and those into tiles."""
+
+import math
+
+import torch
+
+from workbench.core import Config, Machine, Problem, Tiling, cdiv
+from workbench.formats import parse
+
+from ..common.repack import Repacker
+from ..common.tma import MAX_EXTENT, addressable
+
+CLOCKS_PER_US = 1400
+
+
+def declines(problem: Problem, machine: Machine) -> str:
+    return f"x may have at most {MAX_EXTENT // 2:,} rows" * (problem.m > MAX_EXTENT // 2)
+
+
+def tma_view(x: torch.Tensor, repacker: Repacker) -> tuple[torch.Tensor, bool]:
+    """In place if it can be, and whether it is of xᵀ."""
+    if addressable(x) is None and addressable(x.mT) is None:
+        x = repacker.copy(x)
+    transposed = addressable(x) is None
+    view = addressable(x.mT if transposed else x)
+    assert view is not None
+    return view, transposed
+
+
+def count_tiles(problem: Problem, block_m: int, block_n: int) -> int:
+    squares = cdiv(problem.n, block_n)
+    return problem.batch * squares * (squares + 1) // 2 * (block_n // block_m)
+
+
+def tiling(problem: Problem, block_m: int, block_n: int, splits: int = 1, sharers: int = 1) -> Tiling:
+    tiles, width = count_tiles(problem, block_m, block_n), parse(problem.x).bits // 8
+    loaded = tiles * (block_m + block_n // sharers) * problem.m * width // (3 if problem.option("triangular") else 1)
+    return Tiling(tiles * splits, 1 - problem.batch * math.comb(problem.n + 1, 2) / (tiles * block_m * block_n), loaded)
+
+
+def microseconds(problem: Problem, machine: Machine, config: Config) -> float:
+    """From a rough count of one SM's clocks, enough to order by. Infinite for what cannot fit."""
+    width, area = parse(problem.x).bits // 8, config.block_m * config.block_n
+    stage = (config.block_m + config.block_n) * config.block_k * width
+    largest = 192 * 192 if machine.arch == 90 and width == 2 else 128 * 128 if width < 8 else 64 * 128
+    if config.num_stages * stage + 1024 > machine.shared_bytes_per_block() or area > largest:
+        return math.inf
+    rate = machine.architecture.tensor_flops if width == 2 else machine.architecture.fp32_flops
+    step = max(2 * area * config.block_k / rate + stage / 200, stage / 45, 1000 / config.num_stages)
+    waves = cdiv(count_tiles(problem, config.block_m, config.block_n) * config.split_k, machine.sms)
+    workspace = config.split_k * problem.batch * problem.n**2 / 300 + 4000 if config.split_k > 1 else 0
+    return (waves * (cdiv(problem.m, config.block_k * config.split_k) + 4) * step + workspace) / CLOCKS_PER_US
