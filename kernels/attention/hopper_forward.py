@@ -164,12 +164,16 @@ def attention_hopper_forward(
     )
 
 
+def estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    return shared.forward_us(problem, machine, 2 * ROWS.value, config.block_n, 1, step_us=1.6)
+
+
 def space(problem: Problem, machine: Machine) -> Space:
     depths = [(128, 2), (64, 4)] if problem.k > 64 else [(128, 3), (128, 2), (64, 4)]
     return Space.of({"block_n": n, "stages": stages, "take_turns": turns} for n, stages in depths for turns in (1, 0))
 
 
-@kernel("attention", space, priority=20, **hopper_parts.TRAITS)
+@kernel("attention", space, priority=10, estimate=estimate, **hopper_parts.TRAITS)
 def gluon_attention(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     require(config, block_n=(32, 64, 128), stages=range(2, 9), take_turns=(0, 1))
     repacker, rows = Repacker(args.machine), ROWS.value

@@ -1,7 +1,7 @@
 """What the attention kernels share: operands, sizes, and the keys that a tile of queries sees."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -33,17 +33,10 @@ TRAITS: dict[str, Any] = {
 }
 
 
-class Sizes(NamedTuple):
-    m: int
-    n: int
-    heads: int
-    group: int
-    shift: int  # query i sees the keys up to i + shift
-
-
 def sizes_of(problem: Problem, args: AttentionArgs) -> tuple[int, ...]:
+    """The kernels' m, n, heads, group and shift. Query i sees the keys up to i + shift."""
     m, n = problem.m, problem.n
-    return tuple(Sizes(m, n, args.q.shape[1], problem.option("group"), n - m if problem.option("causal") else n))
+    return m, n, args.q.shape[1], problem.option("group"), n - m if problem.option("causal") else n
 
 
 def padded_head(problem: Problem) -> int:
@@ -65,11 +58,24 @@ def source(tensor: torch.Tensor, rows: int, head: int, machine: Machine) -> Any:
     return TensorMap(tensor, (1, 1, rows, head)) if by_tma else matrices(tensor)
 
 
-def tiling(problem: Problem, block_m: int, block_n: int) -> Tiling:
+def _share_seen(problem: Problem) -> float:
+    m, n = problem.m, problem.n
+    return 1.0 if not problem.option("causal") else 1 - m / n / 2 if m <= n else n / m / 2
+
+
+def tiling(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> Tiling:
     m, n, k = problem.mnk
-    tiles, share = problem.batch * cdiv(m, block_m), 0.5 if problem.option("causal") and m >= n else 1.0
+    tiles = problem.batch * cdiv(m, block_m)
     padded = cdiv(m, block_m) * block_m * cdiv(n, block_n) * block_n * padded_head(problem)
-    return Tiling(tiles, 1 - m * n * k / padded, int(tiles * (block_m + 2 * n * share) * k * 2))
+    loaded = tiles * (block_m * splits + 2 * n * _share_seen(problem)) * k * 2
+    return Tiling(tiles * splits, 1 - m * n * k / padded, int(loaded))
+
+
+def forward_us(problem: Problem, machine: Machine, block_m: int, block_n: int, splits: int, step_us: float) -> float:
+    """Enough to order by. `step_us` is an H100's time for 128 queries by 128 keys of size 128."""
+    step_us *= max(block_m, 64) / 128 * (block_n + 16) / 144 * (128 + padded_head(problem)) / 256
+    waves, steps = cdiv(tiling(problem, block_m, block_n, splits).tiles, machine.sms), cdiv(problem.n, block_n * splits)
+    return (steps + 1) * step_us * max(1, waves * _share_seen(problem)) + 3 * (splits > 1)
 
 
 @triton.jit

@@ -10,10 +10,12 @@ import workbench as wb
 from tests.support.cases import LAYOUTS, laid_out
 from tests.support.ops import check_op, plain_attention, space_of
 from tests.support.targets import targets
+from workbench.core import Config
 from workbench.ops import attention
 from workbench.tuning import benchmark
 
 FORWARD, BACKWARD = (targets(wb.Problem(64, 64, 64, op=op)) for op in attention.SIGNATURES)
+SPLITTING = [each for each in FORWARD if each.id.startswith("triton")]
 forward = pytest.mark.parametrize("target", FORWARD)
 both = pytest.mark.parametrize("target", FORWARD + BACKWARD)
 
@@ -52,15 +54,32 @@ def test_long_walks_repeat_bit_for_bit_in_drawn_configurations(target, size, cau
         check_op(problem, kernel, config, repeats=3)
 
 
-@forward
+@pytest.mark.parametrize("target", SPLITTING)
+@pytest.mark.parametrize(("m", "n", "splits"), [(3, 700, 4), (150, 70, 2), (70, 150, 7)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_nan_stays_in_the_rows_or_the_column_that_meet_it(target, causal):
+def test_splits_of_the_keys_even_empty_ones(target, m, n, splits, causal):
+    kernel, device = target
+    problem = wb.Problem(m, n, 24, op="attention", batch=2, device=device, options={"causal": causal, "group": 2})
+    config = Config(block_m=64, block_n=32, num_warps=4, num_stages=2, splits=splits)
+    check_op(problem, kernel, config, repeats=2)
+
+
+@pytest.mark.parametrize(
+    ("target", "config"),
+    [
+        pytest.param(*each.values, config, id=f"{each.id}-{config}", marks=each.marks)
+        for kernels, config in ((FORWARD, None), (SPLITTING, {"splits": 3, "block_n": 32}))
+        for each in kernels
+    ],
+)
+@pytest.mark.parametrize("causal", [False, True])
+def test_nan_stays_in_the_rows_or_the_column_that_meet_it(target, config, causal):
     kernel, device = target
     q, k, v = operands(device)
     q[0, 0, 5, 3], k[0, 1, 100, 0], v[1, 0, 0, 7], q[1, 1, 69, 0] = math.nan, math.nan, math.nan, math.inf
     affected = torch.zeros_like(q, dtype=torch.bool)
     affected[0, 0, 5], affected[0, 1, 20 * causal :], affected[1, 0, :, 7], affected[1, 1, 69] = (True,) * 4
-    assert torch.equal(~wb.attention(q, k, v, causal=causal, kernel=kernel).isfinite(), affected)
+    assert torch.equal(~wb.attention(q, k, v, causal=causal, kernel=kernel, config=config).isfinite(), affected)
 
 
 @forward

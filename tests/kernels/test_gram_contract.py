@@ -61,9 +61,9 @@ def test_awkward_shapes_and_layouts(target, case):
 def test_every_tile_is_found_whatever_their_count(target, squares):
     kernel, device = target
     default = space_of(wb.Problem(20, 20, op="gram", device=device), kernel)[0]
-    rows, side = (128, 256) if "stages" in default else (16, 32)
-    problem = wb.Problem(20, side * squares - 3, op="gram", batch=2, device=device)
-    check_op(problem, kernel, default and Config(default, block_m=rows, block_n=side))
+    tile = Config(block_m=128, block_n=256, stages=3) if "stages" in default else Config(block_m=16, block_n=32)
+    problem = wb.Problem(20, tile.block_n * squares - 3, op="gram", batch=2, device=device)
+    check_op(problem, kernel, default and Config(default, **tile))
 
 
 @pytest.mark.parametrize("target", targets(wb.Problem(64, 64, x="fp64", op="gram")))
