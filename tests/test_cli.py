@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ import torch
 import workbench as wb
 from tests.support.trials import made_up
 from workbench import cli
-from workbench.cli.bench import speed_sheet
+from workbench.cli.bench import attention_sheet, speed_sheet
+from workbench.cli.output import Column, Sheet
+from workbench.cli.page import BLOCK, read_page
 from workbench.tuning import search
 
 
@@ -95,3 +98,46 @@ def test_the_search_comes_near_the_best_of_sweeps_that_did_not_shape_it(capsys):
     code, rows = run(capsys, "bench", "--table", "search")
     assert (code, len(rows)) == (0, 24)
     assert sum(row["found_20"] >= 0.97 for row in rows) >= 0.9 * len(rows)
+
+
+def scoreboard(page, monkeypatch, **ok_by_table):
+    made = [(name, [Sheet(f"new {name}", [Column("a", "A")], [{"a": r"\1"}], ok)]) for name, ok in ok_by_table.items()]
+    monkeypatch.setattr(cli, "sheets_by_table", lambda *_: made)
+    return cli.main(["scoreboard", "--page", str(page), "--table", "cpu"])
+
+
+def test_the_scoreboard_replaces_only_the_tables_that_it_measured_rightly(tmp_path, monkeypatch):
+    page, rest = tmp_path / "page.md", "\nBetween.\n\n<!-- table: suite -->\nold suite\n<!-- end -->\nLast.\n"
+    page.write_text(f"First.\n<!-- table: cpu -->\nold cpu\n<!-- end -->{rest}")
+    assert scoreboard(page, monkeypatch, cpu=True, suite=False, search=True) == 1
+    ours, added = page.read_text().split(rest)
+    assert ours.startswith("First.\n<!-- table: cpu -->\n### new cpu\n\n| A |\n| --- |\n| \\1 |\n")
+    assert f"torch {torch.__version__}" in ours
+    assert added.startswith("\n<!-- table: search -->\n### new search")
+    before = page.read_text()
+    assert (scoreboard(page, monkeypatch, cpu=True, search=True), page.read_text()) == (0, before)
+
+
+def test_a_mark_without_its_end_loses_no_words(tmp_path, monkeypatch, capsys):
+    page, text = tmp_path / "page.md", "\n<!-- table: cpu -->\nWords.\n<!-- table: suite -->\n<!-- end -->\n"
+    page.write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        scoreboard(page, monkeypatch, cpu=True)
+    assert "line 2" in capsys.readouterr().err
+    assert page.read_text() == text
+
+
+def test_the_manual_has_a_place_for_every_table():
+    page = read_page(Path(__file__).parents[1] / "docs" / "performance.md")
+    assert sorted(BLOCK.findall(page)) == sorted(cli.ALL_TABLES)
+
+
+def test_attentions_passes_add_up_and_a_failed_peer_has_no_ratio():
+    def heat(op, ours, flash, cudnn):
+        problem, times = wb.Problem(8, 8, 16, op=op), {"mine": ours, "torch_flash": flash, "cudnn": cudnn}
+        return [made_up(problem=problem, kernel=name, times_us=us, peer_us=1.0) for name, us in times.items()]
+
+    sheet = attention_sheet("", [heat("attention", (1,), (3,), (2,)), heat("attention_backward", (3,), (5,), ())])
+    forward, both = sheet.markdown().splitlines()[-2:]
+    assert forward.endswith("| forward | 1 | 0 | 3 | 3.00× | 2 | 2.00× |")
+    assert both.endswith("| both | 4 | 0 | 8 | 2.00× |  |  |")

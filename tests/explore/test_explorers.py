@@ -169,3 +169,30 @@ def test_the_axes_start_on_two_knobs_whatever_their_names(knobs, axes):
     explorer = wb.explore.tiles(wb.Problem(40, 48, 80, device="cpu"), "cuda_hopper")
     explorer._offer_knobs(knobs.split())
     assert [explorer.across.value, explorer.down.value] == axes.split()
+
+
+def shown(explorer):
+    return [each.description for each in explorer._shape_controls.children if each.layout.display != "none"]
+
+
+def test_another_op_gets_its_own_controls_kernels_and_line_of_code():
+    explorer = wb.explore.tiles(wb.Problem(77, 77, 64, op="attention", device="cpu"), "gluon_attention")
+    assert shown(explorer) == ["Queries", "Keys", "Head size", "All heads", "Format", "Causal", "Group"]
+    assert set(explorer.kernel.options) == {"all", "gluon_attention", "triton_attention"}
+    assert {problem.op for _, problem in explorer.recording.options} == {"attention"}
+    explorer.options["causal"].value, explorer.options["group"].value = True, 3
+    run(explorer)
+    assert "batch is 1; it must be a multiple of group, 3" in explorer.job.error.value
+    explorer.batch.value = 3
+    assert explorer._problem("cuda").label == "3 of 77×77×64 bf16 attention causal group 3"
+    code = details.code_for(made_up(problem=explorer._problem("cuda"), kernel="mine"))
+    assert code == 'wb.attention(q, k, v, kernel="mine", config={}, causal=True)'
+
+
+def test_a_square_problem_stays_square_along_its_curve():
+    explorer = wb.explore.throughput(wb.Problem(2, 2, op="gram", device="cpu", options={"triangular": "lower"}))
+    assert shown(explorer) == ["Rows up to", "Batch", "Format", "Triangular"]
+    explorer.m.value = 3
+    run(explorer)
+    assert [trial.problem.mnk for trial in explorer.results] == [(1, 1, 0), (2, 2, 0), (3, 3, 0)]
+    assert explorer.figure.layout.title.text.startswith("M×M bf16 gram lower, measured here")

@@ -38,6 +38,17 @@ def test_it_takes_the_stored_best_then_the_nearest_then_a_default():
     assert chosen(wb.Problem(100, 100, 100), replace(H100, name="another card")).source == "default"
 
 
+def test_attentions_winner_carries_over_to_other_lengths_but_not_to_other_heads():
+    def backward(length, size):
+        return wb.Problem(length, length, size, op="attention_backward")
+
+    for size in (64, 80):
+        config = {"step_n": 32, "stages_n": size // 16, "step_m": 32, "stages_m": 2}
+        remember(backward(100, size), kernel="gluon_attention_backward", config=config)
+    assert [chosen(backward(130, size)).config.stages_n for size in (64, 80)] == [4, 5]
+    assert chosen(backward(100, 96)).source == "default"
+
+
 def test_the_latest_final_wins_and_the_users_beats_the_recorded():
     problem = wb.Problem(16, 4096, 4096)
     assert chosen(problem).source == f"recorded on {H100.name}"

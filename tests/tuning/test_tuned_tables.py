@@ -12,6 +12,7 @@ from workbench.core.machine import machine_of
 from workbench.measure.catalog import catalog
 from workbench.measure.store import user_store
 from workbench.tuning import choice
+from workbench.tuning.session import current_choice
 
 from .test_choice import TILE, chosen, remember
 
@@ -34,6 +35,17 @@ def move_house(home):
         choice.forget()
 
     return move
+
+
+def test_an_ops_options_survive_a_table_and_keep_its_winners_apart(tmp_path, move_house):
+    full, causal = (wb.Problem(99, 99, 64, op="attention", device="cuda", options={"causal": c}) for c in (False, True))
+    config = {"block_n": 32, "stages": 5, "take_turns": 0}
+    remember(causal, machine=ELSEWHERE, kernel="gluon_attention", config=config)
+    wb.export_tuned(tmp_path / "tuned.json")
+    move_house()
+    assert wb.import_tuned(tmp_path / "tuned.json").best.problem == causal
+    assert current_choice(causal, ELSEWHERE).config == config
+    assert current_choice(full, ELSEWHERE).config != config
 
 
 def edit(path, **changes):

@@ -17,6 +17,7 @@ class Signature:
     fields: Sequence[str] = ()  # those of Problem's other fields that it reads
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, each with its default
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of an option that is no flag or count
+    shaping: Sequence[str] = ()  # sizes that the main loop is built around: no winner carries over to another
     check: "Callable[[Problem], None] | None" = None
     call: "Callable[[Problem], tuple[str, list[str]]] | None" = None  # the public call's start, and its keywords
 

@@ -20,6 +20,7 @@ FALLING_ASLEEP_SECONDS = 0.1
 WAKING_SECONDS = 0.01
 HOPELESS_ROUNDS = 3
 IDLE_SECONDS, PATIENCE_SECONDS = 0.04, 1.5
+RESIGNED_SECONDS = 20  # without waiting, once it has twice been in vain
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,28 @@ def _repeat(turn: Turn, seconds: float) -> float:
     return 1e6 * elapsed / calls
 
 
-def await_idle_cores(threads: int) -> None:
+class _IdleWait:
     """A browser that redraws the last result can halve the next one. On a machine that stays busy, it gives up."""
-    start = busy_at = time.monotonic()
-    while (now := time.monotonic()) - busy_at < IDLE_SECONDS and now - start < PATIENCE_SECONDS:
-        others = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1  # that could run now
-        busy_at = now if others > max(0, (os.cpu_count() or 1) - threads) else busy_at
-        time.sleep(0.002)
+
+    def __init__(self) -> None:
+        self._failures, self._resume_at = 0, 0.0
+
+    def __call__(self, threads: int) -> None:
+        start = busy_at = time.monotonic()
+        if start < self._resume_at:
+            return
+        while (now := time.monotonic()) - busy_at < IDLE_SECONDS and now - start < PATIENCE_SECONDS:
+            busy_at = now if _other_runners() > max(0, (os.cpu_count() or 1) - threads) else busy_at
+            time.sleep(0.002)
+        self._failures = self._failures + 1 if now - busy_at < IDLE_SECONDS else 0
+        self._resume_at = now + RESIGNED_SECONDS * (self._failures > 1)
+
+
+def _other_runners() -> int:
+    return int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1
+
+
+await_idle_cores = _IdleWait()
 
 
 def release_thread_team() -> None:

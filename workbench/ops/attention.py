@@ -36,6 +36,7 @@ SIGNATURES = {
         {"m": "Queries", "n": "Keys", "k": "Head size", "batch": "All heads"},
         formats=("bf16", "fp16"),
         options={"causal": False, "group": 1},
+        shaping=("k",),
         check=_check,
         call=call,
     )

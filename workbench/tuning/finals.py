@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ..core import Machine, Problem, Trial
 from ..core.problem import PRODUCTS
+from ..core.signature import signatures
 from ..formats import parse
 from ..measure.recordings import shipped
 from ..measure.store import user_store
@@ -34,7 +35,8 @@ def _family(problem: Problem) -> tuple[object, ...]:
     """Problems of one family run the same main loop, so the same tiles suit them."""
     x = parse(problem.x)
     if problem.op not in PRODUCTS:
-        return problem.op, problem.x, problem.out, problem.options
+        shaping = (getattr(problem, name) for name in problem.signature.shaping)
+        return problem.op, problem.x, problem.out, problem.options, *shaping
     widths = x.bits, parse(problem.weight).bits, parse(problem.weight).quantized
     return problem.op, *widths, x.element == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
 
@@ -47,6 +49,18 @@ def _problem_of(key: str) -> Problem | None:
         assert isinstance(call, ast.Call)
         return Problem(device="cpu", **{str(each.arg): ast.literal_eval(each.value) for each in call.keywords})
     return None
+
+
+@cache
+def _shaping_groups(rest: str) -> list[int]:
+    """Of a key that goes on so."""
+    named = (each for op, each in signatures().items() if f"op={op!r}" in rest)
+    return ["mnk".index(size) + 1 for each in named for size in each.shaping]
+
+
+def _kind(key: re.Match[str]) -> tuple[str, ...]:
+    """All of a key but the sizes along which winners carry over."""
+    return key[4], key[6] or "", *(key[group] for group in _shaping_groups(key[4]))
 
 
 def _kind_distance(problem: Problem, key: str) -> float:
@@ -70,7 +84,7 @@ class Finals:
         self._keys = [found[0] for found in parsed]
         sizes = np.array([(*found.group(1, 2, 3), found[5] or "1") for found in parsed], float).reshape(-1, 4)
         self._doublings = np.log2(sizes.clip(1))
-        kinds = [found[4] + (found[6] or "") for found in parsed]  # all but the sizes
+        kinds = [_kind(found) for found in parsed]
         examples = dict(zip(kinds, self._keys, strict=True))
         places = {kind: place for place, kind in enumerate(examples)}
         self._kinds, self._kind_of = list(examples.values()), [places[kind] for kind in kinds]
