@@ -1,5 +1,6 @@
 """How the decode kernel cuts up a problem, and how long that takes. The coefficients come from `fit`, on an H100."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -64,14 +65,31 @@ class Coefficients(NamedTuple):
 FITTED = Coefficients()
 MHZ = 1750
 ROOMY_BYTES = 194 * 1024
+LONG_RUN = 14  # steps
+
+
+def _step_us(problem: Problem, config: Config, c: Coefficients) -> float:
+    """The arithmetic of one step of every warp."""
+    strips, scaled = config.block_n * (1 + problem.gated) / 16, parse(problem.weight).block_cols % 128 > 0
+    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.25, scaled) + c.product * cdiv(problem.m, 2))
+    return step * (cdiv(config.warps, 4) + c.lone_warp) / MHZ
+
+
+def _unsteady(problem: Problem, machine: Machine, config: Config) -> bool:
+    """Whether it has a second speed, 20 to 30% lower, into which back-to-back calls fall at random.
+
+    That was measured for long runs, heavy in arithmetic, with room for two blocks on an SM. Probably the blocks drift
+    apart, until two of the next grid land on one SM.
+    """
+    cut = cut_of(problem, machine, config)
+    run, memory_us = cdiv(cut.tiles * cut.steps, config.warps), traffic(problem) / FITTED.gbs / 1e3
+    return cut.per_sm == 2 and run >= LONG_RUN and run * _step_us(problem, config, FITTED) > 0.7 * memory_us
 
 
 def microseconds(problem: Problem, machine: Machine, config: Config, c: Coefficients = FITTED) -> float:
     cut, strips = cut_of(problem, machine, config), config.block_n * (1 + problem.gated) / 16
     waves, run = cdiv(problem.batch * cut.blocks, machine.sms), cdiv(cut.tiles * cut.steps, config.warps)
-    scaled = parse(problem.weight).block_cols % 128 > 0
-    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.25, scaled) + c.product * cdiv(problem.m, 2))
-    busy = waves * run * step * (cdiv(config.warps, 4) + c.lone_warp) / MHZ
+    busy = waves * run * _step_us(problem, config, c)
     waiting = waves * run * c.latency_us / (config.stages - 0.5)
     loading = config.warps * min(run, config.stages) * cut.stage_bytes
     moved = traffic(problem) * (1 + c.backlog * (loading / 2**16) ** 2)
@@ -82,7 +100,8 @@ def microseconds(problem: Problem, machine: Machine, config: Config, c: Coeffici
 
 
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
-    return microseconds(problem, machine, config)
+    left_out = _unsteady(problem, machine, config) and config not in space(problem, machine)
+    return math.inf if left_out else microseconds(problem, machine, config)
 
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
@@ -99,4 +118,7 @@ def space(problem: Problem, machine: Machine) -> Space:
     # The model knows nothing of prefetching, so the best few are tried with more of it.
     leaders = sorted(times, key=times.__getitem__)[:2]
     times |= {Config(config, prefetch=amount): times[config] for config in leaders for amount in (4, 8)}
+    # A final cannot tell a lucky run from a fast kernel, so it is not asked to, where a steady one is about as good.
+    steady = {config: time for config, time in times.items() if not _unsteady(problem, machine, config)}
+    times = steady if steady and min(steady.values()) < 1.05 * min(times.values()) else times
     return Space.of(sorted(times, key=times.__getitem__))

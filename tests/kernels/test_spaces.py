@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests.support.trials import H100
 from workbench.core import Candidate
 from workbench.core.machine import chip_machine
 from workbench.core.problem import LAYOUTS
@@ -10,6 +11,7 @@ from workbench.kernels.dense import hopper_model
 from workbench.kernels.weight_only import decode_model, mixed_model
 from workbench.measure.bench import launches_of
 from workbench.measure.catalog import applicable, catalog
+from workbench.tuning import search
 
 HOPPER = chip_machine("sm_90")
 KINDS = [
@@ -34,6 +36,15 @@ def test_every_kernel_accepts_its_own_default(m, n, k, batch, layout, kind):
     problem = wb.Problem(m, n, k, batch=batch, layout=layout, **kind)
     for kernel in applicable(problem, HOPPER):
         assert launches_of(problem, Candidate(kernel, next(iter(kernel.space(problem, HOPPER)))), HOPPER)
+
+
+@pytest.mark.parametrize(
+    ("n", "weight", "offered"), [(28672, "int3", False), (14336, "int3", True), (28672, "int4", True)]
+)
+def test_decoding_leaves_out_tiles_of_two_speeds(n, weight, offered):
+    problem = wb.Problem(1, n, 4096, "bf16", f"{weight}/g128", device="cuda")
+    tried = [each.config for each in search.likeliest_first(problem, H100, search.by_estimate(problem, H100))]
+    assert offered == ({"block_n": 16, "warps": 8, "stages": 2, "prefetch": 2} in tried)
 
 
 @pytest.mark.parametrize("kernels", [{"cuda_hopper"}, {"cuda_decode", "cuda_mixed"}], ids=["dense", "weight-only"])

@@ -34,7 +34,7 @@ class Kernel:
     bare: Callable[[Problem, Any], Callable[[], object]] | None = None
     bare_bits: int = 0  # what `bare` widens each weight to, if it does
     own_threads: bool = False  # on the CPU, it does not use torch's
-    estimate: Callable[[Problem, Machine, Config], float] | None = None  # predicted microseconds
+    estimate: Callable[[Problem, Machine, Config], float] | None = None  # microseconds; infinity rules it out
 
     @property
     def name(self) -> str:

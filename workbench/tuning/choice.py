@@ -1,7 +1,9 @@
 """Chooses a kernel and configuration for a problem, from what is already known. It never measures."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
@@ -109,11 +111,14 @@ def _best_of(kernel: Kernel, problem: Problem, machine: Machine) -> Iterator[tup
 
 
 def neighbours_winners(problem: Problem, machine: Machine) -> Iterator[Candidate]:
-    """The nearest first, whatever a cost model thinks of them."""
+    """The nearest first, however slow a cost model thinks them, unless it rules them out."""
     by_name = {each.name: each for each in applicable(problem, machine)}
     for neighbour in _finals(machine).near(problem):
         if neighbour.distance and (winner := neighbour.finalists[0]).kernel in by_name:
-            yield _as_candidate(winner, by_name[winner.kernel], problem, machine)
+            candidate = _as_candidate(winner, by_name[winner.kernel], problem, machine)
+            with suppress(Refusal):
+                if not candidate.kernel.estimate or _predicted_us(problem, machine, candidate) < math.inf:
+                    yield candidate
 
 
 def _options(
