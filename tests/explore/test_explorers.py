@@ -189,6 +189,13 @@ def test_another_op_gets_its_own_controls_kernels_and_line_of_code():
     assert code == 'wb.attention(q, k, v, kernel="mine", config={}, causal=True)'
 
 
+def test_the_best_is_on_the_map_where_kernels_have_other_knobs():
+    problem = wb.Problem(4096, 4096, 128, op="attention", batch=128, device="cpu")
+    explorer, best = wb.explore.tiles(problem), wb.recorded(problem).best
+    assert {explorer.across.value, explorer.down.value} <= set(best.config)
+    assert "block_m" in set(explorer.down.options) - set(best.config)
+
+
 def test_a_square_problem_stays_square_along_its_curve():
     explorer = wb.explore.throughput(wb.Problem(2, 2, op="gram", device="cpu", options={"triangular": "lower"}))
     assert shown(explorer) == ["Rows up to", "Batch", "Format", "Triangular"]

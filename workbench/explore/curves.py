@@ -28,7 +28,7 @@ def empty_figure() -> go.Figure:
         place = {"row": panel // 2 + 1, "col": panel % 2 + 1}
         for name, style in LINES.items():
             figure.add_scatter(name=name, legendgroup=name, showlegend=panel == 0, **style, **place)
-        figure.update_xaxes(title_text=across, type="log", dtick=1, **place)
+        figure.update_xaxes(title_text=across, type="log", dtick=None if across == "M" else 1, **place)
         figure.update_yaxes(title_text=down, type="log" if panel in (0, 2) else "linear", showgrid=True, **place)
     figure.update_yaxes(dtick=1, row=2, col=1)
     figure.update_yaxes(dtick="D2", minorloglabels="complete", row=1, col=1)
@@ -62,4 +62,7 @@ def fill(figure: go.Figure, trials: list[Trial], title: str) -> None:
                     name=trials[0].peer if name == "peer" and trials else name,
                     hovertext=[f"M = {t.problem.m}" + f", {t.kernel}" * (name == "ours") for t in shown],
                 )
+        rows = [trial.problem.m for trial in trials]
+        for axis in figure.select_xaxes(lambda axis: axis.title.text == "M"):
+            axis.tickvals = [m for m in rows if len(rows) < 8 or m.bit_length() % 2]
         figure.layout.title.text = title

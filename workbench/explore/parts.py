@@ -38,8 +38,8 @@ FOR_THE_CPU = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") f
 
 
 def number(description: str, value: int) -> widgets.IntText:
-    width = max(125, 90 + 7 * len(description))
-    return widgets.IntText(value, description=description, style=STYLE, layout={"width": f"{width}px"})
+    layout = {"width": f"{max(120, 90 + 7 * len(description))}px", "margin": "2px 10px 2px 2px"}
+    return widgets.IntText(value, description=description, style=STYLE, layout=layout)
 
 
 def menu(description: str, options: Iterable[Any], **more: Any) -> widgets.Dropdown:

@@ -182,12 +182,15 @@ class TileExplorer(Explorer):
                 f"{self.across.value}={across}, {self.down.value}={down}", self._cells[place]
             )
 
-    def _offer_knobs(self, knobs: list[str]) -> None:
+    def _offer_knobs(self, ranked: list[Trial]) -> None:
+        """All kernels' knobs, and chosen from the best's, so that the best is on the map."""
+        knobs = list(dict.fromkeys(knob for trial in ranked for knob in trial.config))
         if not knobs or set(knobs) == set(self.across.options) == set(self.down.options):
             return
         # Both are chosen first, since each change of a control redraws.
-        across = _knob_for("n", self.across, knobs)
-        down = _knob_for("m", self.down, [knob for knob in knobs if knob != across] or knobs)
+        best = next(list(trial.config) for trial in ranked if trial.config)
+        across = _knob_for("n", self.across, best)
+        down = _knob_for("m", self.down, [knob for knob in best if knob != across] or best)
         for control, knob in ((self.across, across), (self.down, down)):
             control.options = knobs
             control.value = knob
@@ -195,7 +198,7 @@ class TileExplorer(Explorer):
     def redraw(self) -> None:
         with self._drawing:
             ranked = [trial for trial in self.results if self.kernel.value in (ALL, trial.kernel)]
-            self._offer_knobs(list(dict.fromkeys(knob for trial in ranked for knob in trial.config)))
+            self._offer_knobs(ranked)
             across, down = self.across.value, self.down.value
             self._cells = heatmap.cells_of(ranked, across, down)
             title = f"{ranked[0].problem.label}, {provenance(ranked, self.shown_source)}" if ranked else "Press Run"
