@@ -167,7 +167,7 @@ def test_a_cells_kernel_is_mapped_and_its_trials_go_when_the_cell_runs_again():
 )
 def test_the_axes_start_on_two_knobs_whatever_their_names(knobs, axes):
     explorer = wb.explore.tiles(wb.Problem(40, 48, 80, device="cpu"), "cuda_hopper")
-    explorer._offer_knobs(knobs.split())
+    explorer._offer_knobs([made_up(config=dict.fromkeys(knobs.split(), 1))])
     assert [explorer.across.value, explorer.down.value] == axes.split()
 
 
