@@ -8,7 +8,8 @@ import torch
 import workbench as wb
 from tests.support.checkpoints import logits, small_model
 from tests.support.models import formats, stack
-from workbench.models import clock, study
+from workbench.core.problem import PRODUCTS
+from workbench.models import clock, recorded_times, study
 from workbench.models.plans import Option, Plan, Unit, fastest_within, most_faithful_within
 from workbench.models.recipes import Formats
 
@@ -136,6 +137,13 @@ def test_a_recorded_card_s_times_are_its_trials_and_say_so():
     assert plan.time_us == pytest.approx(recorded[problem.key].time_us)
     assert plan.original_time_us == pytest.approx(recorded[wb.Problem(1, 4096, 4096).key].peer_us)
     assert "recorded on NVIDIA H100" in repr(plan)
+
+
+def test_a_layer_s_time_never_comes_from_another_op_of_its_sizes():
+    card = recorded_times.recorded_card("H100")
+    others = [trial.problem for trial in wb.recorded() if trial.problem.op not in PRODUCTS]
+    layers = [wb.Problem(each.m, each.n, each.k or 128) for each in others]
+    assert {recorded_times._nearest(layer, card).problem.op for layer in layers} == {"linear"}
 
 
 def test_other_shapes_and_formats_are_scaled_from_the_recorded_ones():

@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from ..core import Machine, Problem, Trial
+from ..core.problem import PRODUCTS
 from ..formats import parse
+from ..formats.names import WHOLE_FORMATS
 from ..measure.bench import floors_us
 from ..measure.recordings import shipped
 from ..tuning.session import current_choice
@@ -36,8 +38,9 @@ def _nearest(problem: Problem, card: Machine) -> Trial:
         sizes = zip(trial.problem.mnk, problem.mnk, strict=True)
         return sum(abs(math.log2(a / b)) for a, b in sizes) + (trial.problem.weight != problem.weight) / 2
 
-    alike = [t for t in shipped("compare") if t.machine == card and t.speedup and _kind(t.problem) == _kind(problem)]
-    if not alike or not (parse(problem.weight).is_integer or problem.weight not in ("mxfp8", "mxfp4", "nvfp4")):
+    products = (t for t in shipped("compare") if t.machine == card and t.speedup and t.problem.op in PRODUCTS)
+    alike = [t for t in products if _kind(t.problem) == _kind(problem)]
+    if not alike or problem.weight in WHOLE_FORMATS:
         raise ValueError(f"formats has {problem.x} × {problem.weight}, and nothing like it was recorded on {card.name}")
     return min(alike, key=distance)
 
