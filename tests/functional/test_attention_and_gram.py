@@ -29,6 +29,8 @@ Q = half(1, 4, 5, 16)
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": torch.ones(())}, TypeError, "scale is a Tensor"),
         ({"kernel": "triton_gram"}, ValueError, "computes gram, not attention"),
+        ({"kernel": "pytorch", "config": {"block m": 64}}, ValueError, "config has the knob 'block m'"),
+        ({"kernel": "pytorch", "config": {1: 64}}, ValueError, "config has the knob 1"),
     ],
 )
 def test_attention_names_what_is_wrong(change, error, message):
@@ -56,6 +58,12 @@ def test_nothing_to_attend_to_gives_zeros(device, sequences, m, n):
     out = wb.attention(q, k, k)
     out.sum().backward()
     assert all(torch.equal(found, torch.zeros_like(like)) for found, like in ((out, q), (q.grad, q), (k.grad, k)))
+
+
+@pytest.mark.parametrize("size", [300, 30_000])
+def test_the_weights_of_large_equal_scores_add_to_one(size):
+    q, v = torch.full_like(Q, size), torch.ones_like(Q)
+    assert torch.equal(wb.attention(q, q, v, causal=True), v)
 
 
 def test_the_gram_of_no_rows_is_zeros(device):

@@ -1,4 +1,7 @@
-"""Runs any op on tensors: it chooses a kernel on a layout's first call, and keeps the plan."""
+"""Runs an op on tensors: it chooses a kernel on a layout's first call, and keeps the plan.
+
+The products and the quantizers fold their axes first, and so prepare their own plans, in `eager` and `scaling`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,6 +27,8 @@ def forced(kernel: str | Kernel | None, config: Mapping[str, int] | None, by_nam
         kernel = kernel.name if by_name else kernel
     if config is not None and not torch.compiler.is_compiling():
         config = Config(config)
+        if odd := [knob for knob in config if str(knob).split() != [knob]]:  # the names are joined by spaces
+            raise ValueError(f"config has the knob {odd[0]!r}; a knob's name is one word")
     return (kernel, None, None) if config is None else (kernel, " ".join(config), list(config.values()))
 
 

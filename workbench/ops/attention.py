@@ -121,10 +121,13 @@ def _slabs(problem: Problem, args: AttentionArgs, dtype: torch.dtype) -> Iterato
 def _softmax(slab: _Slab, q: torch.Tensor, k: torch.Tensor, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The weights, and the log of their divisor."""
     scores = slab.masked((q @ k.mT).mul_(scale), -math.inf)
-    log_sums = scores.logsumexp(-1, keepdim=True)
+    # Not exp(scores - log_sums): beside large scores the log of the sum is rounded, and the weights would not add to 1.
+    weights, log_sums = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
     if slab.hidden is not None:
-        log_sums.masked_fill_(slab.hidden[:, :1], 0)
-    return scores.sub_(log_sums).exp_(), log_sums[..., 0]
+        sees_none = slab.hidden[:, :1]
+        weights.masked_fill_(sees_none, 0)
+        log_sums.masked_fill_(sees_none, 0)
+    return weights, log_sums[..., 0]
 
 
 def _forward(problem: Problem, args: AttentionArgs) -> None:
