@@ -21,7 +21,8 @@ from ..core import (
 from ..core.machine import REGISTERS_PER_SM
 from . import binary
 from .binary import Binary, digest
-from .python_code import code_digest, is_triton
+from .python_code import is_triton
+from .reach import code_digest
 
 
 class Compiler(Protocol):

@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 from ..core import CompileError, Launch, Machine, TensorMap
 from ..formats import STORAGE_NAMES
 from .binary import Binary, digest, usage
-from .python_code import named_by
+from .reach import named_by
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 TYPES = STORAGE_NAMES | {

@@ -19,7 +19,8 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ..backends import triton_launchers
 from ..backends.interpreter import NotInterpretable, interpreting
-from ..backends.python_code import is_triton, packed, reachable
+from ..backends.python_code import is_triton, packed
+from ..backends.reach import reachable
 from ..core import Candidate, CompileError, Config, Launch, Machine, Problem, Refusal, kernel
 from ..ops.function import Truth
 from .contest import MAX_COPIES, Contest, Outcome, copies_wanted, graph_of, verdict

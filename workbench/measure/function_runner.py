@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..backends.binary import digest
-from ..backends.python_code import code_digest, packed
+from ..backends.python_code import packed
+from ..backends.reach import code_digest
 from ..core import Candidate, Config, Kernel, Launch, Machine, Problem, Trial
 from . import function_bench
 from .compilers import finished

@@ -1,15 +1,19 @@
 """Workers that wait a while for the next measurement, which then need not import torch again in each."""
 
 import os
+import sys
+import sysconfig
 import threading
 import time
+from pathlib import Path
+from types import ModuleType
 
-from ..backends.python_code import is_edited_since
 from . import contest
 from .worker import Role, Worker, WorkerLost, surroundings
 
 IDLE_SECONDS = 120.0
 RELEASE_SECONDS = 30.0
+INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 _waiting: dict[Worker, threading.Timer] = {}
 _lock = threading.Lock()
@@ -39,11 +43,20 @@ def dismiss() -> None:
         _end(worker)
 
 
+def _is_edited_since(moment: float) -> bool:
+    """Whether a module of the user's, among those loaded here, has been written to since then."""
+    modules = [each for name, each in list(sys.modules.items()) if not name.startswith("torch.")]
+    files = [str(vars(module).get("__file__")) for module in modules if type(module) is ModuleType]
+    # Triton's launchers and Inductor's kernels are new modules too, but no worker holds an old copy of them.
+    paths = [Path(file) for file in files if file.endswith(".py") and not file.startswith(INSTALLED)]
+    return any(path.exists() and path.stat().st_mtime >= moment for path in paths)
+
+
 def take(stop: threading.Event, role: Role, count: int = 1) -> list[Worker]:
     """Those that wait, and then new ones. One that a new worker would differ from is ended."""
     idle_seconds()  # a bad value should not wait for the end of the work to say so
     waiting, now = list(_waiting), surroundings()
-    edited = bool(waiting) and is_edited_since(min(worker.started_at for worker in waiting))
+    edited = bool(waiting) and _is_edited_since(min(worker.started_at for worker in waiting))
     taken: list[Worker] = []
     for worker in waiting:
         if edited or worker.started_in != now:
