@@ -1,4 +1,7 @@
-"""Why a configuration cannot run. Each error names the status that its trial gets."""
+"""Why a configuration cannot run, with the status that its trial gets; and where in a file an error lies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Refusal(ValueError):
@@ -17,3 +20,12 @@ class CompileError(RuntimeError):
     """The compiler rejected a kernel."""
 
     status = "compile_error"
+
+
+@contextmanager
+def naming(place: object) -> Iterator[None]:
+    """Starts the message of any ValueError with the place that was being read."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ...core import cdiv
+from ...core.errors import naming
 from ...formats import Format, parse
 from ...functional import QTensor
 from ...functional.checks import FLOATS
@@ -83,11 +84,9 @@ class CompressedTensors:
         self._schemes: dict[str, Scheme] = {}
         groups = section(settings, "config_groups")
         for name in groups:
-            try:
+            with naming(f"config_groups, {name}"):
                 group = section(groups, name)
                 self._schemes |= dict.fromkeys(texts(group, "targets"), _scheme(group, storage))
-            except ValueError as error:
-                raise ValueError(f"config_groups, {name}: {error}") from None
         self._patterns = sorted(target for target in self._schemes if target.startswith("re:"))
         if settings.get("kv_cache_scheme"):
             warnings.warn("kv_cache_scheme is not applied: the cache keeps the model's dtype", stacklevel=2)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from ...core.errors import naming
 from ...functional.checks import FLOATS
 from ..fusion import fuse
 from ..quantized_linear import QuantizedLinear, is_linear, weight_of
 from .extras import needed
-from .reader import Checkpoint, Source, naming, read_checkpoint
+from .reader import Checkpoint, Source, read_checkpoint
 from .settings import CONFIG, GENERATION_CONFIG, KEYS, Settings, texts
 from .tensor_files import read_object
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ...core.errors import naming
 from ...formats import parse
 from ...functional import QTensor
 from ...tuning.text_files import parse_json
@@ -80,11 +81,9 @@ def restore(layers: dict[str, Layer], record: Settings, files: TensorFiles, fold
     layers |= _conv1d_layers(record, files, folder)
     saved = section(record, "layers")
     for name in saved:
-        try:
+        with naming(f"{name}.weight"):
             formats = section(saved, name)
             if name not in layers:
                 raise ValueError("it was saved quantized, but is missing, or config.json does not quantize it")
             weight = _in_own_blocks(layers[name].weight, formats.get("weight"))
             layers[name] = Layer(weight, parse(formats["x"]).name if formats.get("x") else None, layers[name].x_scale)
-        except ValueError as error:
-            raise ValueError(f"{name}.weight: {error}") from None

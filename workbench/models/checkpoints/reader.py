@@ -1,13 +1,12 @@
 """wb.read_weights."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from ...core.errors import naming
 from ...functional import QTensor
 from ...functional.checks import FLOATS
 from ...tuning.shapes.reader import MODEL_NAME
@@ -97,14 +96,6 @@ def read_checkpoint(source: Source, dtype: torch.dtype | None = None) -> Checkpo
             raise ValueError(f"{name}.weight is stored twice, quantized and not")
         layer.weight.dtype = dtype
     return Checkpoint(folder, config, layers, tensors, dtype)
-
-
-@contextmanager
-def naming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
 
 
 def read_weights(folder: Source) -> dict[str, QTensor | torch.Tensor]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...core.errors import naming
 from ...formats import Format
 from ...functional import QTensor
 from ...functional.checks import FLOATS
@@ -32,10 +33,8 @@ def integer_weight(
         codes = (codes - 2 ** (form.bits - 1)).view(torch.int8)
     else:
         name, zeros = f"{name}/asym", zeros.contiguous()
-    try:
+    with naming(f"{layer}.weight"):
         return QTensor.from_codes(codes.contiguous(), scales.contiguous(), name, zeros, group_index=group_index)
-    except ValueError as error:
-        raise ValueError(f"{layer}.weight: {error}") from None
 
 
 def in_blocks(name: str, values: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.Tensor:

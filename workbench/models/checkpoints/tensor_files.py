@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from ...core.errors import naming
 from ...tuning.text_files import parse_json, read_text
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -19,10 +20,8 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    try:
+    with naming(path.name):
         found = parse_json(read_text(path, MOST_JSON_BYTES))
-    except ValueError as error:
-        raise ValueError(f"{path.name}: {error}") from None
     if not isinstance(found, dict):
         raise ValueError(f"{path.name} holds a {type(found).__name__}; it must hold a JSON object")
     return found

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core import Problem
+from ...core.errors import naming
 from ...core.problem import check_size
 from ..text_files import parse_json, read_text
 from . import cells
@@ -77,10 +78,8 @@ def read_shapes(
     the source says. `m` is a number, a list, or a range, of which the ends and the powers of two are taken.
     """
     path, parts = _located(source), check_size("tensor_parallel", tensor_parallel)
-    try:
+    with naming(source):
         if not (found := _read(path, m is not None, parts, fused, lm_head)):
             raise ValueError("it holds no shapes")
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
     changes = {"x": x, "weight": weight, "device": device}
     return found.varied(m, **{name: value for name, value in changes.items() if value is not None})

@@ -5,11 +5,11 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from ...core import Problem
+from ...core.errors import naming
 from . import cells
 from .workload import Workload
 
@@ -31,14 +31,6 @@ SPREADSHEET_ERROR = re.compile(r"#(N/A|\S+[!?]|#{3,})")
 TUNABLE_OP = re.compile(r"(\w+?)TunableOp_(\w+)_[nt]{2}", re.IGNORECASE)
 SIGNATURE = re.compile(r"([nt])([nt])_(\d+)_(\d+)_(\d+)(?:_b_(\d+))?(_\w*)?", re.IGNORECASE)
 TUNABLE_TYPES = re.compile(r"float8_e[45]m[23](?:fn)?(?:uz)?|[^_]+")
-
-
-@contextmanager
-def _at_line(line: int) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"line {line}: {error}") from None
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -89,13 +81,13 @@ def _problem(names: list[str], row: list[str]) -> tuple[Problem, int]:
 
 def _read_columns(rows: Iterator[tuple[int, list[str]]], line: int, header: list[str], needs_m: bool) -> Workload:
     names, found = _names(header), Workload()
-    with _at_line(line):
+    with naming(f"line {line}"):
         if twice := [cell for cell, name in zip(header, names, strict=True) if name and names.count(name) > 1]:
             raise ValueError(f"the columns {' and '.join(map(repr, twice))} mean the same; keep one")
         if needs_m and "m" not in names:
             raise ValueError("the header has no column M; add one, or give m")
     for line, row in rows:
-        with _at_line(line):
+        with naming(f"line {line}"):
             if _is_header(row):  # where files were joined
                 names = _names(row)
             else:
@@ -125,7 +117,7 @@ def _read_tunable_ops(rows: Iterator[tuple[int, list[str]]], place: int) -> Work
     found, skipped = Workload(), []
     for line, row in rows:
         op, signature = [*row, "", ""][place : place + 2]
-        with _at_line(line):
+        with naming(f"line {line}"):
             if op.lower() == "validator":
                 continue
             if problem := _tunable_problem(op, signature):
