@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import workbench as wb
 from tests.support.checkpoints import logits, small_model
-from tests.support.models import formats, real_model
+from tests.support.models import Letters, formats, real_model
 from workbench.models import benchmark
 from workbench.models.reports import quality
 from workbench.models.texts import tokenizer_of, windows_of
@@ -14,14 +14,6 @@ from workbench.models.texts import tokenizer_of, windows_of
 WIKITEXT = Path(__file__).parents[3] / "shared" / "data" / "wikitext-2" / "test.txt"
 IDS = torch.randint(3, 64, (3, 24), generator=torch.Generator().manual_seed(0))
 BRIEF = {"prompt_tokens": 8, "new_tokens": 4}
-
-
-class Letters:
-    def __call__(self, text, **_):
-        return {"input_ids": [ord(each) % 64 for each in text]}
-
-    def decode(self, ids):
-        return "".join(chr(64 + each) for each in ids)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

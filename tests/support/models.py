@@ -9,6 +9,16 @@ import workbench as wb
 from workbench.models.texts import USUAL_MODEL, tokenizer_of
 
 
+class Letters:
+    """A tokenizer with 64 tokens, one for each character."""
+
+    def __call__(self, text, **_):
+        return {"input_ids": [ord(each) % 64 for each in text]}
+
+    def decode(self, ids):
+        return "".join(chr(64 + each) for each in ids)
+
+
 def stack(*widths):
     torch.manual_seed(0)
     return nn.Sequential(*[part for sizes in pairwise(widths) for part in (nn.Linear(*sizes), nn.Tanh())][:-1])

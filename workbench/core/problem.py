@@ -213,7 +213,3 @@ class Task(Problem):
     @property
     def label(self) -> str:
         return self.call
-
-    @property
-    def weight_only(self) -> bool:
-        return False

@@ -87,15 +87,11 @@ def times_us(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> d
 
 
 def with_rows(batch: Batch, m: int) -> Batch:
-    """`m` sequences of one token each. A batch that is not token ids keeps its size."""
+    """`m` sequences of one token each, or `m` rows of a matrix. Any other batch keeps its size."""
     ids = batch.args[0] if len(batch.args) == 1 else None
     if not isinstance(ids, torch.Tensor) or set(batch.kwargs) - {"use_cache"}:
         return batch
-    rows = (
-        ids.reshape(-1, 1)
-        if not ids.is_floating_point()
-        else ids.reshape(-1, ids.shape[-1])
-        if ids.dim() == 2
-        else None
-    )
-    return batch if rows is None else batch._replace(args=(rows[torch.arange(m) % len(rows)],))
+    if ids.is_floating_point() and ids.dim() != 2:
+        return batch
+    rows = ids if ids.is_floating_point() else ids.reshape(-1, 1)
+    return batch._replace(args=(rows[torch.arange(m) % len(rows)],))
