@@ -196,6 +196,13 @@ def test_the_best_is_on_the_map_where_kernels_have_other_knobs():
     assert "block_m" in set(explorer.down.options) - set(best.config)
 
 
+def test_an_option_of_none_shows_as_chosen():
+    explorer = wb.explore.tiles(wb.Problem(2, 2, op="gram", device="cpu"))
+    for index, options in ((1, (("triangular", "lower"),)), (0, ())):
+        explorer.options["triangular"].index = index
+        assert (explorer.options["triangular"].index, explorer._problem("cpu").options) == (index, options)
+
+
 def test_a_square_problem_stays_square_along_its_curve():
     explorer = wb.explore.throughput(wb.Problem(2, 2, op="gram", device="cpu", options={"triangular": "lower"}))
     assert shown(explorer) == ["Rows up to", "Batch", "Format", "Triangular"]

@@ -92,7 +92,7 @@ class ModelExplorer(Panel):
         name = getattr(given, "name_or_path", "") or type(given).__name__ if is_loaded else os.fspath(given)
         self.name = widgets.Text(name, description="Model", style=STYLE, layout=WIDE, disabled=is_loaded)
         self.formats = widgets.Text(", ".join(labels), description="Formats", style=STYLE, layout=WIDE)
-        self.m, self.card = number("M", m), menu("Times", [("this machine", None), ("recorded H100 trials", "H100")])
+        self.m, self.card = number("M", m), menu("Times", [("this machine", ""), ("recorded H100 trials", "H100")])
         self.shown_format, self.layer = menu("Map of", []), menu("Layer", [])
         self.slider = widgets.IntSlider(max=0, description="Faithful", readout=False, style=STYLE, layout=WIDE)
         self.prompt = widgets.Text(USUAL_PROMPT, description="Prompt", style=STYLE, layout=WIDE)
@@ -146,7 +146,7 @@ class ModelExplorer(Panel):
 
     def _study(self) -> Steps:
         options, name = options_of(entries_of(self.formats.value)), self.name.value.strip()
-        m, card, device = self.m.value, self.card.value, Problem(1, 1, 1).device
+        m, card, device = self.m.value, self.card.value or None, Problem(1, 1, 1).device
 
         def steps() -> Steps:
             model = self._given

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 LIVE, RECORDED = "live", "recorded"
 STYLE = {"description_width": "initial"}
+BESIDE_OTHERS = {"width": "max-content", "margin": "2px 10px 2px 2px"}
+NO = "no"
 QUANTIZED = (
     ("e4m3/tensor", "e4m3/tensor"),
     ("e4m3/row", "e4m3/row"),
@@ -38,13 +40,13 @@ FOR_THE_CPU = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") f
 
 
 def number(description: str, value: int) -> widgets.IntText:
-    layout = {"width": f"{max(120, 90 + 7 * len(description))}px", "margin": "2px 10px 2px 2px"}
+    layout = BESIDE_OTHERS | {"width": f"{max(120, 90 + 7 * len(description))}px"}
     return widgets.IntText(value, description=description, style=STYLE, layout=layout)
 
 
 def menu(description: str, options: Iterable[Any], **more: Any) -> widgets.Dropdown:
-    layout = {"width": "max-content", "margin": "2px 10px 2px 2px"}
-    return widgets.Dropdown(options=list(options), description=description, style=STYLE, layout=layout, **more)
+    """No option's value may be None, which ipywidgets takes for no choice, and shows blank."""
+    return widgets.Dropdown(options=list(options), description=description, style=STYLE, layout=BESIDE_OTHERS, **more)
 
 
 def row(*children: widgets.Widget) -> widgets.HBox:
@@ -98,16 +100,16 @@ def option_controls(problem: Problem) -> dict[str, widgets.ValueWidget]:
     def control(name: str) -> widgets.ValueWidget:
         title, value = name.capitalize(), problem.option(name)
         if name in problem.signature.choices:
-            return menu(title, [(str(each or "no"), each) for each in problem.signature.choices[name]], value=value)
+            return menu(title, [each or NO for each in problem.signature.choices[name]], value=value or NO)
         if isinstance(value, bool):
-            return widgets.Checkbox(value, description=title, indent=False, layout={"width": "max-content"})
+            return widgets.Checkbox(value, description=title, indent=False, layout=BESIDE_OTHERS)
         return number(title, value)
 
     return {name: control(name) for name in problem.signature.options}
 
 
 def values_of(controls: Mapping[str, widgets.ValueWidget]) -> dict[str, Any]:
-    return {name: control.value for name, control in controls.items()}
+    return {name: None if control.value == NO else control.value for name, control in controls.items()}
 
 
 def in_formats(problem: Problem, pair: tuple[str, str], **changes: Any) -> Problem:

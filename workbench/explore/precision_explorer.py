@@ -97,6 +97,8 @@ class PrecisionExplorer(Panel):
     def _enable_sizes(self) -> None:
         self.m.disabled, self.n.disabled = (each.kind.value in (FILE, GIVEN) for each in (self.x, self.weight))
         self.k.disabled = self.m.disabled or self.n.disabled
+        for control in (self.m, self.n, self.k):  # a tensor has sizes of its own
+            control.layout.display = "none" if control.disabled else None
 
     def frame(self) -> "pd.DataFrame":
         if self.results is None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .quiet import without_lines
 from .recipes import Formats, Spec
 
 if TYPE_CHECKING:
@@ -116,16 +117,17 @@ def _solve(offers: Sequence[Sequence[_Offer]], budget: float) -> list[Option] | 
     owners = np.repeat(np.arange(len(offers)), [len(each) for each in offers])
     # The solver's tolerances are absolute.
     loss_unit, cost_unit = (1e-6 * (size or 1.0) for size in (abs(losses).max(), abs(budget) or abs(costs).max()))
-    solution = milp(
-        losses / loss_unit,
-        constraints=[
-            LinearConstraint(csr_array((np.ones(len(flat)), (owners, np.arange(len(flat))))), 1, 1),
-            LinearConstraint(costs / cost_unit, ub=budget / cost_unit),
-        ],
-        integrality=np.ones(len(flat)),
-        bounds=Bounds(0, 1),
-        options={"mip_rel_gap": 0, "presolve": False},  # its presolve prints debugging lines
-    )
+    with without_lines(b"HighsMipSolverData::"):
+        solution = milp(
+            losses / loss_unit,
+            constraints=[
+                LinearConstraint(csr_array((np.ones(len(flat)), (owners, np.arange(len(flat))))), 1, 1),
+                LinearConstraint(costs / cost_unit, ub=budget / cost_unit),
+            ],
+            integrality=np.ones(len(flat)),
+            bounds=Bounds(0, 1),
+            options={"mip_rel_gap": 0, "presolve": False},
+        )
     return None if solution.x is None else [flat[place].option for place in np.flatnonzero(solution.x > 0.5)]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import Candidate, CompileError, Task, Trial
+from ..core.errors import naming
 from ..core.machine import machine_of
 from ..measure.bench import launches_of
 from ..measure.catalog import find
@@ -77,14 +78,12 @@ def _check_fields(trial: Trial) -> None:
 
 
 def _read(path: Path) -> list[Final]:
-    try:
+    with naming(path):
         table = parse_json(read_text(path, MOST_BYTES))
         if not isinstance(table, dict) or table.get("format") != FORMAT or not isinstance(table.get("entries"), list):
             raise ValueError(f"it is not a {FORMAT}")
         if (version := table.get("format_version")) != FORMAT_VERSION:
             raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
     finals = []
     for place, entry in enumerate(table["entries"], 1):
         try:
@@ -161,10 +160,8 @@ def import_tuned(path: str | os.PathLike[str]) -> Results:
 
     def validate(session: Session) -> None:
         for place, final in enumerate(finals, 1):
-            try:
+            with naming(f"{path}: entry {place}, {final[0].problem.label}"):
                 new.extend(_validated(session, final))
-            except ValueError as error:
-                raise ValueError(f"{path}: entry {place}, {final[0].problem.label}: {error}") from None
 
     if Session().run(validate).interrupted:
         raise KeyboardInterrupt
