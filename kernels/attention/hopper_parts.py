@@ -21,6 +21,9 @@ ROWS = gl.constexpr(64)  # of one warpgroup
 CONSUMER_REGISTERS, LOADER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
+if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
+    gl.thread_barrier = gl.barrier
+
 
 def _declines(problem: Problem, machine: Machine) -> str:
     return shared.declines(problem, machine) or "TMA stores heads whose size is a multiple of 8" * bool(problem.k % 8)

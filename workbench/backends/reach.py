@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, BuiltinMethodType) and isinstance(value.__self__, type):  # autograd's `apply`, in newer torch
+        return [value.__self__]
     if isinstance(value, tuple | list | dict):
         return list(value.values() if isinstance(value, dict) else value)
     kind = value if isinstance(value, type) else type(value)
