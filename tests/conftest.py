@@ -1,6 +1,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
     own_kernels.clear()
     choice.forget()
-    return folder
+    with patch.dict(os.environ):  # torch.compile sets TRITON_PTXAS_PATH, which is in the key of compiled kernels
+        yield folder
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

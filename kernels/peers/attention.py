@@ -40,21 +40,24 @@ def _declines(problem: Problem, machine: Machine) -> str:
     return "it is timed for head sizes that are a multiple of 8" * bool(problem.k % 8)
 
 
+def _cudnn_declines(problem: Problem, machine: Machine) -> str:
+    return "cuDNN takes no single key" if problem.n == 1 else _declines(problem, machine)
+
+
 OPS = "attention", "attention_backward"
 TRAITS: dict[str, Any] = {
     "archs": range(80, 1000),
     "needs": "a GPU of sm_80 or later",
-    "declines": _declines,
     "priority": -10,
     "peer": True,
 }
 
 
-@kernel(OPS, bare=partial(_prepared, SDPBackend.FLASH_ATTENTION), **TRAITS)
+@kernel(OPS, bare=partial(_prepared, SDPBackend.FLASH_ATTENTION), declines=_declines, **TRAITS)
 def torch_flash(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     return [Launch(_whole, (), (SDPBackend.FLASH_ATTENTION, problem, args))]
 
 
-@kernel(OPS, bare=partial(_prepared, SDPBackend.CUDNN_ATTENTION), **TRAITS)
+@kernel(OPS, bare=partial(_prepared, SDPBackend.CUDNN_ATTENTION), declines=_cudnn_declines, **TRAITS)
 def cudnn(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     return [Launch(_whole, (), (SDPBackend.CUDNN_ATTENTION, problem, args))]

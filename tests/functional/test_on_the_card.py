@@ -8,17 +8,14 @@ import torch
 
 import workbench as wb
 from tests.support.cases import assert_right
+from tests.support.targets import takers
 from workbench.core.machine import machine_of
 from workbench.measure.catalog import catalog, rivals
 from workbench.ops import linear
 
 pytestmark = pytest.mark.gpu
 
-OURS = [
-    pytest.param(kernel.name, marks=[] if 80 in kernel.archs else [pytest.mark.hopper])
-    for kernel in catalog().values()
-    if not kernel.peer and "bf16" in kernel.formats and 90 in kernel.archs and not kernel.any_integers
-]
+OURS = [pytest.param(name, marks=marks) for name, _, marks in takers(wb.Problem(64, 64, 64)) if marks]
 CHOICES = [
     *(pytest.param({"kernel": each.values[0]}, marks=each.marks, id=each.values[0]) for each in OURS),
     pytest.param({"kernel": "triton_portable", "config": {"split_k": 8}}, id="triton-split"),

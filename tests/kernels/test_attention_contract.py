@@ -12,7 +12,6 @@ from tests.support.ops import check_op, plain_attention, space_of
 from tests.support.targets import targets
 from workbench.core import Config
 from workbench.ops import attention
-from workbench.tuning import benchmark
 
 FORWARD, BACKWARD = (targets(wb.Problem(64, 64, 64, op=op)) for op in attention.SIGNATURES)
 SPLITTING = [each for each in FORWARD if each.id.startswith("triton")]
@@ -141,22 +140,3 @@ def test_past_two_to_the_31_elements(target):
     small = wb.attention(q, k, v, kernel=kernel)
     large = wb.attention(q.repeat(1, 2**16 + 1, 1, 1), k, v, kernel=kernel)
     assert all(torch.equal(large[:, head], small[:, 0]) for head in (0, 2**16))
-
-
-@pytest.mark.gpu
-def test_a_first_call_can_be_captured():
-    q, k, v = operands("cuda", 77, 99)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        out = wb.attention(q, k, v)
-    for _ in range(2):
-        q.normal_()
-        graph.replay()
-        assert torch.equal(out, wb.attention(q, k, v))
-
-
-@pytest.mark.gpu
-def test_both_peers_pass_the_check_and_are_timed():
-    options = {"causal": True, "group": 2}
-    problems = [wb.Problem(256, 256, 64, op=op, batch=64, options=options) for op in attention.SIGNATURES]
-    for heat in benchmark.measure([benchmark.Table("", problems)])[0]:
-        assert [(trial.ours, trial.status) for trial in heat] == [(True, "ok"), (False, "ok"), (False, "ok")]

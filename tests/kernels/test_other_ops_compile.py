@@ -9,7 +9,7 @@ from workbench.backends import binary
 from workbench.core import Candidate
 from workbench.core.machine import chip_machine
 from workbench.measure.bench import launches_of
-from workbench.measure.catalog import applicable, catalog
+from workbench.measure.catalog import applicable, catalog, rivals
 from workbench.ops import gram
 
 from .test_compile import HOPPER, compile_all
@@ -31,6 +31,11 @@ def test_attention_kernels_accept_their_defaults(m, n, size, op, causal, group):
 @given(sizes, sizes, st.sampled_from(gram.SIGNATURES["gram"].formats), st.sampled_from(gram.TRIANGLES))
 def test_gram_kernels_accept_their_defaults(m, n, element, triangular):
     takes_its_defaults(wb.Problem(n if triangular else m, n, x=element, op="gram", options={"triangular": triangular}))
+
+
+@pytest.mark.parametrize(("keys", "peers"), [(1, {"torch_flash"}), (2, {"torch_flash", "cudnn"})])
+def test_cudnn_is_not_asked_to_attend_to_a_single_key(keys, peers):
+    assert {each.name for each in rivals(wb.Problem(1, keys, 128, op="attention"), HOPPER)} == peers
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])

@@ -42,6 +42,11 @@ def faulty(problem, args, config):
     return [Launch(misbehave, (), (args, config.mode))]
 
 
+@kernel("linear", peer=True)
+def raising_peer(problem, args, config):
+    return [Launch(misbehave, (), (args, RAISES))]
+
+
 @kernel("linear", Space(mode=[0]))
 def aborts_its_compiler(problem, args, config):
     if os.nice(0) > int(os.environ["NICENESS_OF_THE_TEST"]):  # only the compiling workers are nicer

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from triton.backends.nvidia.compiler import get_ptxas_version
 
 import workbench as wb
 from tests.support.cells import Notebook
@@ -139,6 +140,7 @@ def test_knobs_reach_the_kernel_through_what_takes_any_keyword(wrapper):
 
 def test_what_is_compiled_ahead_is_what_the_jit_of_another_process_asks_for(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    get_ptxas_version.cache_clear()  # part of Triton's key; an earlier torch.compile may have chosen another ptxas
     notebook, hopper = Notebook().run(SCALE), chip_machine("sm_90")
     requests = triton_launchers.requests_of(lambda: notebook["scale"](torch.ones(100)), hopper)
     triton_launchers.precompile(pickle.loads(packed(requests, "requests")), hopper)

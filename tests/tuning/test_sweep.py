@@ -14,13 +14,14 @@ import torch
 import workbench as wb
 from tests.support import faulty as modes
 from tests.support.faulty import aborts_its_compiler, faulty, faulty_on_gpu
+from workbench.cli.bench import sheets_by_table
 from workbench.core import Candidate, Config
 from workbench.core.machine import chip_machine, machine_of
 from workbench.measure import runner
 from workbench.measure.catalog import catalog
 from workbench.measure.store import user_store
 from workbench.measure.timer import FINAL
-from workbench.tuning import search
+from workbench.tuning import benchmark, search
 from workbench.tuning.session import Session
 
 # Large enough that a few copies fill any CPU's cache, and quick to multiply.
@@ -54,6 +55,18 @@ def test_each_fault_costs_one_trial_and_is_named():
     assert results.best.config == {"mode": modes.RIGHT}
     assert list(results.frame().status[:3] == "ok") == [True, True, False]
     assert "9 failed" in results._repr_html_()
+
+
+def test_a_peer_that_raises_costs_only_its_own_trial(monkeypatch):
+    monkeypatch.setattr(runner, "rivals", lambda *_: [modes.raising_peer, catalog()["pytorch"]])
+    ours, peer, _ = benchmark.measure([benchmark.Table("", [PROBLEM], faulty)])[0][0]
+    assert (ours.status, ours.peer) == ("ok", "pytorch")
+    assert (peer.status, peer.reason) == ("crashed", "RuntimeError: as requested")
+
+    monkeypatch.setattr(benchmark, "measure", lambda _: [[[ours, peer]]])
+    ((_, (sheet,)),) = sheets_by_table(["suite"])
+    assert not sheet.ok
+    assert "raising_peer" in sheet.title
 
 
 def test_a_hang_times_out_and_with_nothing_left_best_says_why():

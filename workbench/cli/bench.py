@@ -170,12 +170,22 @@ def _cpu_sheets() -> Iterator[Sheet]:
         yield Sheet("Measured ceilings", columns, [{"gbs": found.bandwidth_gbs, "gflops": found.fp32_gflops}])
 
 
+def _failed_without_a_peer(sheet: Sheet, heats: benchmark.Heats) -> Sheet:
+    """A ratio to the peers that are left could flatter us."""
+    lost = [peer for ours, *peers in heats if ours.ok for peer in peers if peer.status in ("crashed", "wrong")]
+    if not lost:
+        return sheet
+    why = f"{lost[0].kernel} on {lost[0].problem.label}: {lost[0].reason}"
+    return sheet._replace(title=f"{sheet.title}. FAILED: {why}", ok=False)
+
+
 def _kernel_sheets(names: Sequence[str], folder: Path | None) -> Iterator[tuple[str, list[Sheet]]]:
     tables = [benchmark.TABLES[name] for name in names]
     measured = benchmark.record(folder, tables) if folder else benchmark.measure(tables)
     for name, table, heats in zip(names, tables, measured, strict=True):
         ours = [heat[0] for heat in heats]
-        yield name, [attention_sheet(table.title, heats) if name == "attention" else speed_sheet(table.title, ours)]
+        sheet = attention_sheet(table.title, heats) if name == "attention" else speed_sheet(table.title, ours)
+        yield name, [_failed_without_a_peer(sheet, heats)]
 
 
 def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterator[tuple[str, list[Sheet]]]:

@@ -17,6 +17,7 @@ from ..ops import OPS
 from .ceilings import ceilings
 from .contest import MAX_COPIES, Contest, Outcome, copies_wanted, graph_of, verdict
 from .timer import Rotation, Turn
+from .worker import first_line
 
 GUARD = 1024  # bytes on each side of an output
 POISON = 0xFF  # NaN in every floating format
@@ -99,7 +100,15 @@ class Bench(Contest):
             plan = Plan(launches, stand_ins, self.machine, self.args.out.device)
         except (Refusal, CompileError) as error:
             return Outcome(error.status, str(error)), None
-        outcome = self._check(lambda: plan.run(*self.copies[0]), candidate.kernel.peer)
+        try:
+            outcome = self._check(lambda: plan.run(*self.copies[0]), candidate.kernel.peer)
+        except RuntimeError as error:
+            # A peer's library has limits of its own, which should not cost the others their trials.
+            if not candidate.kernel.peer or isinstance(error, torch.OutOfMemoryError):
+                raise
+            if self.problem.on_gpu:
+                torch.cuda.synchronize()  # raises too if the card has faulted
+            return Outcome("crashed", first_line(error)), None
         turn = self._turn(candidate.kernel, plan, laps) if outcome.status == "ok" else None
         return replace(outcome, resources=resources, cold=self.cold), turn
 

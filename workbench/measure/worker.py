@@ -41,6 +41,10 @@ def surroundings() -> tuple[dict[str, str], str]:
     return os.environ | {"PYTHONPATH": paths}, os.getcwd()
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
 class Worker:
     def __init__(self, stop: threading.Event, role: Role) -> None:
         self.stop, self.role = stop, role
@@ -140,7 +144,7 @@ def _serve(connection: Connection, threads: int) -> None:
             connection.send(("", function(*args)))
         except Exception as error:
             status = "out_of_resources" if isinstance(error, torch.OutOfMemoryError) else "crashed"
-            connection.send((status, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"))
+            connection.send((status, first_line(error)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,85 @@
+"""Streams, graphs and timing. These stay out of tests/kernels, which must run with no caching allocator."""
+
+import gc
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.support.targets import takers
+from workbench.ops import attention
+from workbench.tuning import benchmark
+
+pytestmark = pytest.mark.gpu
+
+
+def attend(x, kernel):
+    return wb.attention(x, x, x, causal=True, kernel=kernel)
+
+
+def square(x, kernel):
+    return wb.gram(x, kernel=kernel)
+
+
+# Each result has its operand's shape.
+each_kernel = pytest.mark.parametrize(
+    ("call", "shape", "kernel"),
+    [
+        pytest.param(call, shape, name, marks=marks, id=name)
+        for call, shape, problem in [
+            (attend, (2, 4, 300, 64), wb.Problem(300, 300, 64, op="attention")),
+            (square, (520, 520), wb.Problem(520, 520, op="gram")),
+        ]
+        for name, _, marks in takers(problem)
+        if marks
+    ],
+)
+
+
+def normal(shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_tidy():
+    torch.manual_seed(0)
+    yield
+    gc.collect()  # an old graph that is collected during a later capture breaks it
+
+
+@each_kernel
+def test_it_follows_the_current_stream(call, shape, kernel):
+    x, later = normal(shape), normal(shape)
+    expected = call(later, kernel)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        out = call(x.copy_(later), kernel)
+    torch.cuda.synchronize()
+    assert torch.equal(out, expected)
+
+
+@each_kernel
+def test_first_calls_can_be_captured_and_each_waits_for_the_one_before(call, shape, kernel):
+    x = normal(shape)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = call(call(call(x, kernel), kernel), kernel)
+    for _ in range(2):
+        expected = x.normal_()
+        graph.replay()
+        for _ in range(3):
+            torch.cuda.synchronize()
+            expected = call(expected, kernel)
+        assert torch.equal(out, expected)
+
+
+def test_both_peers_pass_the_check_and_are_timed():
+    options = {"causal": True, "group": 2}
+    problems = [wb.Problem(256, 256, 64, op=op, batch=64, options=options) for op in attention.SIGNATURES]
+    for heat in benchmark.measure([benchmark.Table("", problems)])[0]:
+        assert [(trial.ours, trial.status) for trial in heat] == [(True, "ok"), (False, "ok"), (False, "ok")]
+
+
+def test_a_single_key_is_timed_against_flash():
+    (trial,) = wb.compare(wb.Problem(1, 1, 128, op="attention", batch=128, options={"causal": True}))
+    assert (trial.status, trial.peer) == ("ok", "torch_flash")
