@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from workbench.core import Machine, Problem, TensorMap, Tiling, cdiv
-from workbench.ops.attention import AttentionArgs
+from workbench.ops.attention import AttentionArgs, scores_seen
 
 from ..common.operands import matrices
 from ..common.repack import Repacker
@@ -59,8 +59,7 @@ def source(tensor: torch.Tensor, rows: int, head: int, machine: Machine) -> Any:
 
 
 def _share_seen(problem: Problem) -> float:
-    m, n = problem.m, problem.n
-    return 1.0 if not problem.option("causal") else 1 - m / n / 2 if m <= n else n / m / 2
+    return scores_seen(problem) / (problem.m * problem.n)
 
 
 def tiling(problem: Problem, block_m: int, block_n: int, splits: int = 1) -> Tiling:

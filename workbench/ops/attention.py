@@ -210,11 +210,15 @@ def expected(problem: Problem, args: AttentionArgs) -> SeveralBounds:
     return (_expected_forward if problem.op == "attention" else _expected_backward)(problem, args)
 
 
+def scores_seen(problem: Problem) -> float:
+    """Those of one head that are not masked."""
+    m, n = problem.m, problem.n
+    return min(m, n) * n - min(m, n) ** 2 / 2 if problem.option("causal") else m * n
+
+
 def flops(problem: Problem) -> int:
-    """As FlashAttention counts: two products forward and five backward, over the scores that are not masked."""
-    m, n, k = problem.mnk
-    seen = min(m, n) * n - min(m, n) ** 2 / 2 if problem.option("causal") else m * n
-    return int((4 if problem.op == "attention" else 10) * problem.batch * seen * k)
+    """As FlashAttention counts: two products forward and five backward."""
+    return int((4 if problem.op == "attention" else 10) * problem.batch * scores_seen(problem) * problem.k)
 
 
 def traffic(problem: Problem) -> int:
