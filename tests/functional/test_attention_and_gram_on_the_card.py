@@ -1,7 +1,5 @@
 """Streams, graphs and timing. These stay out of tests/kernels, which must run with no caching allocator."""
 
-import gc
-
 import pytest
 import torch
 
@@ -9,6 +7,8 @@ import workbench as wb
 from tests.support.targets import takers
 from workbench.ops import attention
 from workbench.tuning import benchmark
+
+from .test_on_the_card import normal, seeded_and_tidy  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 
@@ -36,20 +36,9 @@ each_kernel = pytest.mark.parametrize(
 )
 
 
-def normal(shape):
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-@pytest.fixture(autouse=True)
-def seeded_and_tidy():
-    torch.manual_seed(0)
-    yield
-    gc.collect()  # an old graph that is collected during a later capture breaks it
-
-
 @each_kernel
 def test_it_follows_the_current_stream(call, shape, kernel):
-    x, later = normal(shape), normal(shape)
+    x, later = normal(*shape), normal(*shape)
     expected = call(later, kernel)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -61,7 +50,7 @@ def test_it_follows_the_current_stream(call, shape, kernel):
 
 @each_kernel
 def test_first_calls_can_be_captured_and_each_waits_for_the_one_before(call, shape, kernel):
-    x = normal(shape)
+    x = normal(*shape)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = call(call(call(x, kernel), kernel), kernel)
     for _ in range(2):
@@ -71,6 +60,16 @@ def test_first_calls_can_be_captured_and_each_waits_for_the_one_before(call, sha
             torch.cuda.synchronize()
             expected = call(expected, kernel)
         assert torch.equal(out, expected)
+
+
+def test_a_first_call_of_the_default_kernel_can_be_captured():
+    q, k, v = (torch.randn(2, 2, length, 32, device="cuda").half() for length in (77, 99, 99))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = wb.attention(q, k, v)
+    for _ in range(2):
+        q.normal_()
+        graph.replay()
+        assert torch.equal(out, wb.attention(q, k, v))
 
 
 def test_both_peers_pass_the_check_and_are_timed():
