@@ -8,7 +8,7 @@ dependencies:
   - pip
   - cxx-compiler
   - pip:
-      - -e .[lab,hub,models,ray,dev]
+      - -e .[lab,models,ray,dev]
       - torch==2.11.0
       - triton==3.6.0
       - cupy-cuda13x==14.2.0

@@ -16,9 +16,12 @@ from .output import Column, Sheet
 Finding = tuple[str, str]  # "ok", "absent" or "failed", and the details
 
 EXTRAS = {
-    "Notebooks": (("jupyterlab", "ipywidgets", "plotly", "anywidget"), 'pip install "gemm-workbench[lab]"'),
-    "Models by name": (("huggingface_hub",), "pip install huggingface_hub"),
-    "Clusters": (("ray",), 'pip install "gemm-workbench[ray]"'),
+    "Notebooks": (
+        ("jupyterlab", "ipywidgets", "plotly", "anywidget"),
+        "pip install jupyterlab ipywidgets plotly anywidget",
+    ),
+    "Saving checkpoints": (("compressed_tensors",), "pip install compressed-tensors"),
+    "Clusters": (("ray",), "pip install ray"),
     "ONNX Runtime, a CPU peer": (("onnx", "onnxruntime"), "pip install onnx onnxruntime"),
     "Humming, a GPU peer": (("humming",), "pip install humming-kernels"),
 }

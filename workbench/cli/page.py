@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from ..core.files import replace_file
+
 END = "<!-- end -->"
 BLOCK = re.compile(rf"^<!-- table: (\S+) -->\n(?:(?!<!-- table: ).*\n)*?{END}$", re.MULTILINE)
 
@@ -19,11 +21,7 @@ def read_page(path: Path) -> str:
 
 
 def write_page(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.new")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(target)
+    replace_file(path, text.encode())
 
 
 def put_block(path: Path, name: str, markdown: str) -> None:

@@ -7,33 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from ..formats import parse
+from .cards import ARCHITECTURES, Architecture, architecture_of
 
 REGISTERS_PER_SM = 65536
-
-
-class Architecture(NamedTuple):
-    shared_kib: int  # per SM
-    threads: int  # per SM
-    tensor_flops: int  # per SM and clock, dense 16-bit
-    fp32_flops: int
-    typical_sms: int  # stands in for a real card when only compiling
-
-
-ARCHITECTURES = {
-    75: Architecture(64, 1024, 1024, 128, 40),
-    80: Architecture(164, 2048, 2048, 128, 108),
-    86: Architecture(100, 1536, 1024, 256, 72),
-    87: Architecture(164, 1536, 2048, 256, 16),
-    89: Architecture(100, 1536, 1024, 256, 142),
-    90: Architecture(228, 2048, 4096, 256, 132),
-    100: Architecture(228, 2048, 8192, 256, 148),
-    120: Architecture(100, 1536, 1024, 256, 170),
-}
 
 
 @dataclass(frozen=True)
@@ -52,7 +32,7 @@ class Machine:
 
     @property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[max((arch for arch in ARCHITECTURES if arch <= self.arch), default=min(ARCHITECTURES))]
+        return architecture_of(self.name, self.arch)
 
     @property
     def reserved_shared_bytes(self) -> int:
@@ -65,7 +45,8 @@ class Machine:
     def peak_tflops(self, name: str) -> float:
         """Of this format, at the highest clock, so that no kernel can pass it. 0 if unknown."""
         chip, form = self.architecture, parse(name)
-        per_clock = chip.fp32_flops if form.element in ("fp32", "fp64") else chip.tensor_flops * 16 / max(form.bits, 8)
+        by_tensor_cores = chip.tensor_flops * (chip.int8_gain if form.is_integer else 16 / max(form.bits, 8))
+        per_clock = {"fp32": chip.fp32_flops, "fp64": chip.fp64_flops}.get(form.element, by_tensor_cores)
         return per_clock * self.sms * self.clock_mhz / 1e6
 
 
@@ -102,6 +83,13 @@ def gpus_for(device: str) -> list[str]:
     if (index := torch.device(device).index) is not None:
         return [names[index].strip()]
     return [names[index].strip() for index in range(count) if _gpu(index) == machine_of(device)]
+
+
+def memory_bytes(device: str) -> int:
+    """All that this computer's CPU, or one of its GPUs, has."""
+    if device.startswith("cuda"):
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _software() -> str:

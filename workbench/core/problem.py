@@ -1,5 +1,6 @@
 """A Problem: one matrix product or other op, described by everything that can change which kernel is best."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, fields
@@ -15,6 +16,7 @@ PRODUCTS = ("linear", "gated_linear")
 LAYOUTS = ("nt", "nn", "tn", "tt")
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 ACCUMULATIONS = ("accurate", "fast")
+LARGEST_SIZE, MOST_ELEMENTS = 2**40, 2**56
 
 
 def check_one_of(argument: str, given: object, valid: Sequence[object]) -> None:
@@ -32,6 +34,8 @@ def check_size(argument: str, given: Any) -> int:
         raise TypeError(f"{argument} is {given!r}; it must be a whole number")
     if given < 1:
         raise ValueError(f"{argument} is {given}; it must be 1 or more")
+    if given > LARGEST_SIZE:
+        raise ValueError(f"{argument} is {given:,}, which is too large; it must be 2^40 at most")
     return operator.index(given)
 
 
@@ -85,6 +89,11 @@ class Problem:
         check_flag("bias", self.bias)
         check_flag("residual", self.residual)
         sizes = {name: check_size(name, getattr(self, name)) for name in self.signature.sizes}
+        if (
+            sizes.get("batch", 1) * math.prod(sorted(size for name, size in sizes.items() if name != "batch")[-2:])
+            > MOST_ELEMENTS
+        ):
+            raise ValueError(f"the sizes {sizes} are too large together; a tensor may have 2^56 elements at most")
         out = format_name(self.out or _usual_out(x), "out")
         self.__dict__.update(sizes, x=x, weight=weight, out=out.replace("tf32", "fp32"), device=_device(self.device))
         self.__dict__["options"] = self._checked_options()

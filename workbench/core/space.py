@@ -1,9 +1,12 @@
 """Configurations, and the spaces that they are drawn from."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+MOST_CONFIGS = 250_000
 
 
 def _knob_value(knob: str, value: Any) -> int:
@@ -41,14 +44,27 @@ class Config(Mapping[str, int]):
         return repr(self._values)
 
 
+def _check_count(count: int, more: str = "") -> None:
+    if count > MOST_CONFIGS:
+        raise ValueError(f"the space has {count:,}{more} configurations; it may have {MOST_CONFIGS:,} at most")
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    """They may have no end."""
+    found = list(itertools.islice(values, MOST_CONFIGS + 1))
+    _check_count(len(found), " or more")
+    return found
+
+
 class Space:
-    """Every combination of the given values: `Space(block_m=[64, 128], stages=[3, 4])`."""
+    """Every combination of the given values, up to 250,000: `Space(block_m=[64, 128], stages=[3, 4])`."""
 
     def __init__(self, **knobs: Iterable[int] | int) -> None:
-        axes = [list(values) if isinstance(values, Iterable) else [values] for values in knobs.values()]
+        axes = [_listed(values if isinstance(values, Iterable) else [values]) for values in knobs.values()]
         for knob, values in zip(knobs, axes, strict=True):
             if not values:
                 raise ValueError(f"knob {knob} has no values; give it at least one")
+        _check_count(math.prod(map(len, axes)))
         combinations = (Config(dict(zip(knobs, values, strict=True))) for values in itertools.product(*axes))
         self._configs = tuple(dict.fromkeys(combinations))
 
@@ -56,7 +72,7 @@ class Space:
     def of(cls, configs: Iterable[Mapping[str, int]]) -> "Space":
         """Just these configurations, in this order."""
         space = cls()
-        space._configs = tuple(dict.fromkeys(Config(config) for config in configs))
+        space._configs = tuple(dict.fromkeys(Config(config) for config in _listed(configs)))
         return space
 
     @property
