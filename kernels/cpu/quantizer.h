@@ -2,7 +2,7 @@
 
 struct Arguments {
   Matrices x, out, scales, zeros, given;
-  double floor;
+  double floor, ceiling;
   i64 outer_batch, inner_batch, m, k, group;
 };
 
@@ -27,9 +27,12 @@ static void quantize_group(const Arguments& a, i64 row, i64 group, const float* 
   a.scales.write(row, group, 1, &scale);
   if (a.scales.type != FP32) a.scales.read(row, group, 1, &scale);  // as it was rounded
   if (ASYM) *a.zeros.at(row, group) = int(zero = nearest_even(clamp(low / scale, 0, HIGHEST)));
+  float reach = float(a.ceiling) / __builtin_fabsf(scale);
+  reach = BITS == 8 && !ASYM ? 256 : reach == reach ? int(lesser(reach, 256.f)) : 0;
+  float least = greater(LOWEST - zero, -reach), most = lesser(HIGHEST - zero, reach);
   for (i64 i = 0; i < count; ++i) {
     float scaled = values[i] / scale;
-    codes[i] = int(nearest_even(clamp(scaled == scaled ? scaled : 0, LOWEST - zero, HIGHEST - zero)) + zero);
+    codes[i] = int(nearest_even(clamp(scaled == scaled ? scaled : 0, least, most)) + zero);
   }
   float lost = __builtin_nanf("");
   if (largest >= 0x7f800000) a.scales.write(row, group, 1, &lost);

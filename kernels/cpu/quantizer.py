@@ -7,6 +7,7 @@ from workbench.core import Config, CppFunction, Launch, Machine, Problem, Refusa
 from workbench.core.kernel import CPU
 from workbench.formats import packing
 from workbench.formats.names import INTEGERS
+from workbench.formats.reference import CEILINGS
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..quantize.shared import with_batch_axes
@@ -32,5 +33,5 @@ def cpu_quantizer(problem: Problem, args: ScalingArgs, config: Config) -> list[L
     if args.out.shape[-1] > 1 and args.out.stride(-1) != 1:
         raise Refusal("cpu_quantizer writes contiguous rows")
     tensors = [member for each in (args.x, args.out, args.scales, args.zeros, args.given) for member in described(each)]
-    values = *tensors, args.rule.floor, *args.x.shape, form.block_cols or problem.k
+    values = *tensors, args.rule.floor, CEILINGS[args.x.dtype], *args.x.shape, form.block_cols or problem.k
     return [Launch(_function(form.bits, form.asym, widest(args.machine).flags), (), values)]

@@ -51,3 +51,10 @@ def test_torch_s_8_bit_products_keep_their_scaling():
         torch._scaled_mm(x, weight.T, *scales, out_dtype=torch.float16)
         torch._int_mm(x.view(torch.int8), weight.view(torch.int8).T)
     assert seen == [wb.Problem(32, 64, 256, "e4m3/row", out="fp16"), wb.Problem(32, 64, 256, "int8")]
+
+
+def test_experts_count_as_a_product_for_each_group_that_has_rows():
+    x, weights = torch.randn(12, 32, dtype=torch.bfloat16), torch.randn(3, 16, 32, dtype=torch.bfloat16)
+    with wb.record_shapes() as workload:
+        torch._grouped_mm(x, weights.mT, offs=torch.tensor([8, 8, 12], dtype=torch.int32))
+    assert [(each.mnk, workload.calls[each]) for each in workload] == [((6, 16, 32), 2)]

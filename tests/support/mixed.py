@@ -17,7 +17,7 @@ from .weight_only import drawn
 def guarded(q, device, layout="plain"):
     """On the device, with NaN on both sides of its scales."""
     q = q.to(device)
-    q.scales = laid_out(q.scales, layout)[0]
+    q._scales = laid_out(q.scales, layout)[0]
     if q._form.bits == 8:
         q._stored = laid_out(q._stored, layout, 1 if q._form.is_integer else math.nan)[0]
     return q

@@ -2,10 +2,12 @@
 
 All arithmetic is fp32. A scale comes from its block's finite values, is rounded to its own dtype, and then divides.
 NaN and infinity become FP8's NaN. Other elements have none, so there the block's scale becomes NaN.
+An integer code stops short of a value that the tensor's dtype could not hold.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,9 @@ from .names import Format
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FP8_NAN = 0x7F
+SLAB = {"cpu": 2**20, "cuda": 2**23}  # the values that are held in fp32 at once
+# The largest fp32 values that stay finite when they are rounded to each dtype.
+CEILINGS = {torch.float16: 65519.0, torch.bfloat16: 3.396e38, torch.float32: 3.4028e38}
 
 
 class Rule(NamedTuple):
@@ -65,10 +70,17 @@ def _divide(values: torch.Tensor, number: float) -> torch.Tensor:
     return values / values.new_full((), number)
 
 
-def encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float) -> torch.Tensor:
+def reach(steps: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """How many of these steps from zero `dtype` can hold."""
+    return (steps.new_full((), CEILINGS[dtype]) / steps.abs()).floor()
+
+
+def encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float, most: Any = math.inf) -> torch.Tensor:
+    """An integer lies at `most` so many steps from its zero point."""
     if form.is_integer:
         lowest = 0 if form.asym else -form.largest - 1
-        return (scaled.nan_to_num(0).round() + zeros).clamp(lowest, lowest + 2**form.bits - 1).to(form.dtype)
+        steps = scaled.nan_to_num(0).round().clamp(-most, most)
+        return (steps + zeros).clamp(lowest, lowest + 2**form.bits - 1).to(form.dtype)
     if form.element == "e2m1":
         size, codes = scaled.abs(), scaled.signbit().to(torch.uint8) * 8
         for code in range(1, 8):
@@ -88,13 +100,48 @@ def decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
     return torch.where(codes >= 8, -size, size)
 
 
-def _dynamic_scales(finite: torch.Tensor, form: Format, rule: Rule) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _slabs(tensor: torch.Tensor, form: Format) -> Iterator[tuple[Any, Any]]:
+    """Indices of a few rows of the tensor at a time, and of their blocks, so that fp32 temporaries stay small."""
+    most = SLAB.get(tensor.device.type, 0)
+    if torch.compiler.is_compiling() or not 0 < most < tensor.numel() or tensor.dim() < 2:
+        yield ..., ...
+        return
+    rows, height = tensor.shape[-2], form.block_rows or 1
+    step = max(1, most * rows // tensor.numel() // height) * height
+    for start in range(0, rows, step):
+        blocks = slice(start // height, (start + step) // height) if form.block_rows else slice(None)
+        yield (..., slice(start, start + step), slice(None)), (..., blocks, slice(None))
+
+
+class _Extremes(NamedTuple):
+    """Of each block's finite values and 0."""
+
+    above: torch.Tensor
+    below: torch.Tensor  # as a magnitude
+    lost: torch.Tensor  # 1 where a value is not finite
+
+
+def _is_lost(values: torch.Tensor, rule: Rule) -> torch.Tensor:
+    return values.isnan() if rule.saturate_infinity else ~values.isfinite()
+
+
+def _extremes(tensor: torch.Tensor, form: Format, rule: Rule) -> _Extremes:
+    shape = form.scale_shape(tuple(tensor.shape))
+    found = _Extremes(*(tensor.new_zeros(shape, dtype=torch.float32) for _ in range(3)))
+    for rows, blocks in _slabs(tensor, form):
+        finite = (values := tensor[rows].float()).nan_to_num(0, 0, 0)
+        for held, each in zip(found, (finite, -finite, _is_lost(values, rule).float()), strict=True):
+            held[blocks] = held[blocks].maximum(_block_max(each, form).abs())  # abs, against -0
+    return found
+
+
+def _dynamic_scales(extremes: _Extremes, form: Format, rule: Rule) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The blocks' scales, and NVFP4's scale of those."""
     if form.asym:
         # Halved first, since the range itself can overflow.
-        reach = _block_max(finite, form) / 2 + _block_max(-finite, form) / 2
-        return _divide(reach, (2**form.bits - 1) / 2).clamp_min(rule.floor).to(rule.scale_dtype), None
-    largest = _block_max(finite.abs(), form)
+        half_range = extremes.above / 2 + extremes.below / 2
+        return _divide(half_range, (2**form.bits - 1) / 2).clamp_min(rule.floor).to(rule.scale_dtype), None
+    largest = extremes.above.maximum(extremes.below)
     if form.name.startswith("mx"):
         # OCP's rule: floor(log2(largest)) less the element's top exponent, read from the bits.
         exponents = (largest.view(torch.int32) >> 23) - int(math.log2(form.largest))
@@ -113,30 +160,44 @@ def quantize(
     zeros: torch.Tensor | None = None,
 ) -> Quantized:
     """`scales` and `zeros`, if given, have the format's scale shape."""
-    values, shape = tensor.float(), tuple(tensor.shape)
-    lost = values.isnan() if rule.saturate_infinity else ~values.isfinite()
-    finite = values.nan_to_num(0, 0, 0)
-    tensor_scale = None
+    extremes, tensor_scale = _extremes(tensor, form, rule), None
     if scales is None:
-        scales, tensor_scale = _dynamic_scales(finite, form, rule)
+        scales, tensor_scale = _dynamic_scales(extremes, form, rule)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
-        zeros = (_block_max(-finite, form) / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
-    codes = encode(values / spread(divisors, form, shape), form, 0.0 if zeros is None else spread(zeros, form, shape))
-    if codes.is_floating_point():
-        codes = codes.view(torch.uint8).masked_fill(lost, FP8_NAN).view(form.dtype)
-    else:
-        scales = scales.float().masked_fill(_block_max(lost.float(), form) > 0, math.nan).to(scales.dtype)
-    return Quantized(codes.contiguous(), scales.contiguous(), zeros, tensor_scale)
+        zeros = (extremes.below / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
+    codes = tensor.new_empty(tensor.shape, dtype=torch.uint8)
+    # Symmetric int8 has fp32 scales of its own, by which no code can overflow.
+    reaches = reach(divisors, tensor.dtype).nan_to_num(0) if form.is_integer and not form.is_plain_byte else None
+    for rows, blocks in _slabs(tensor, form):
+        shape = tuple((values := tensor[rows].float()).shape)
+        steps = spread(divisors[blocks], form, shape)
+        offsets = 0.0 if zeros is None else spread(zeros[blocks], form, shape)
+        most = math.inf if reaches is None else spread(reaches[blocks], form, shape)
+        found = encode(values / steps, form, offsets, most).view(torch.uint8)
+        codes[rows] = found.masked_fill(_is_lost(values, rule), FP8_NAN) if form.dtype.is_floating_point else found
+    if not form.dtype.is_floating_point:
+        scales = scales.float().masked_fill(extremes.lost > 0, math.nan).to(scales.dtype)
+    return Quantized(codes.view(form.dtype), scales.contiguous(), zeros, tensor_scale)
 
 
 def dequantize(quantized: Quantized, form: Format, dtype: torch.dtype) -> torch.Tensor:
     """(code - zero) · scale, in fp32, or in float64 if that is asked for."""
     codes, scales, zeros, tensor_scale = quantized
-    exact, shape = torch.promote_types(dtype, torch.float32), tuple(codes.shape)
-    values, scales = decode(codes, form).to(exact), scales.float().to(exact)
-    if zeros is not None:
-        values = values - spread(zeros, form, shape)
-    if tensor_scale is not None:
-        scales = scales * tensor_scale
-    return (values * spread(scales, form, shape)).to(dtype)
+    exact = torch.promote_types(dtype, torch.float32)
+
+    def values_of(rows: Any, blocks: Any) -> torch.Tensor:
+        values, steps = decode(codes[rows], form).to(exact), scales[blocks].float().to(exact)
+        if zeros is not None:
+            values = values - spread(zeros[blocks], form, tuple(values.shape))
+        if tensor_scale is not None:
+            steps = steps * tensor_scale
+        return (values * spread(steps, form, tuple(values.shape))).to(dtype)
+
+    slabs = list(_slabs(codes, form))
+    if len(slabs) == 1 or tuple(scales.shape) != form.scale_shape(tuple(codes.shape)):  # as when they are broadcast
+        return values_of(..., ...)
+    values = codes.new_empty(codes.shape, dtype=dtype)
+    for rows, blocks in slabs:
+        values[rows] = values_of(rows, blocks)
+    return values

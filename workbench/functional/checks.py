@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..core.problem import ACCUMULATIONS, ACTIVATIONS, check_one_of
+from ..formats import Format, packing
+from ..formats.reference import Quantized
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -63,6 +65,37 @@ def check_alike(operands: dict[str, Any], optional: dict[str, Any], dtypes: tupl
             )
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}; use one device")
+
+
+def scale_dtypes(form: Format) -> tuple[torch.dtype, ...]:
+    if form.is_plain_byte:
+        return (torch.float32,)
+    return FLOATS if form.is_integer else (*FLOATS, *FP8, torch.float8_e8m0fnu, torch.float64)
+
+
+def check_parts(owner: str, form: Format, shape: Shape, parts: Quantized, order: torch.Tensor | None = None) -> None:
+    """Kernels trust these, and a tensor's dtype, shape or device can be changed in place."""
+    packed, blocks = form.bits < 8, form.scale_shape(shape)
+    stored = (*shape[:-1], packing.row_bytes(shape[-1], form.bits)) if packed else shape
+    due = [
+        ("codes", parts.codes, (torch.uint8 if packed else form.dtype,), stored, True),
+        ("scales", parts.scales, scale_dtypes(form), blocks, True),
+        ("zeros", parts.zeros, (torch.uint8,) if form.asym else (), blocks, form.asym),
+        ("tensor_scale", parts.tensor_scale, (torch.float32,) if form.name == "nvfp4" else (), (), False),
+        ("order", order, (torch.int32,) if form.is_integer else (), shape[-1:], False),
+    ]
+    for name, part, dtypes, size, needed in due:
+        if part is None:
+            if needed:
+                raise ValueError(f"{owner} has no {name}, which {form.name} needs")
+        elif part.dtype not in dtypes or tuple(part.shape) != size:
+            wanted = f"{' or '.join(map(str, dtypes))} of shape {size}" if dtypes else "absent"
+            raise ValueError(
+                f"{owner} has {name} of {part.dtype} and shape {tuple(part.shape)}; "
+                f"for {form.name} on shape {shape} they must be {wanted}"
+            )
+        elif part.device != parts.codes.device:
+            raise ValueError(f"{owner} has {name} on {part.device} and codes on {parts.codes.device}; use one device")
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> Shape | None:

@@ -12,12 +12,13 @@ import torch
 from ..backends.plan import ALIGNMENT, Plan, stand_in
 from ..core import Candidate, Config, Problem, Scalar
 from ..core.machine import machine_of
-from ..formats import STORAGE_NAMES
+from ..formats import STORAGE_NAMES, parse
+from ..formats.reference import Quantized
 from ..measure.catalog import find
 from ..ops.linear import LinearArgs, inputs
 from ..tuning import choice
 from . import calls, layout
-from .checks import FIELDS, Shape, Tensors
+from .checks import FIELDS, Shape, Tensors, check_parts
 from .dispatch import layouts_of
 from .layout import Named
 
@@ -32,6 +33,7 @@ class Options(NamedTuple):
     config: Any
     formats: tuple[str, str] | None = None  # of x and the weight, if that is quantized; x's is empty if x is not
     accumulate: str = "accurate"
+    is_piece: bool = False  # of a call whose operands have been checked
 
 
 def _named(tensors: Tensors) -> Named:
@@ -58,6 +60,17 @@ def problem_of(folded: Named, options: Options, device: str) -> Problem:
         activation=options.activation,
         accumulate=options.accumulate,
     )
+
+
+def _check_quantized(named: Named, formats: tuple[str, str]) -> None:
+    k = named["x"].shape[-1]
+    for name, format in (("x", formats[0]), ("weight", formats[1]), ("up", formats[1])):
+        if format and (codes := named.get(name)) is not None:
+            form, scales = parse(format), named.get(f"{name}_scales")
+            if name == "x" and scales is not None and scales.shape[-2:-1] == (1,):  # one block may span its rows
+                form = form._replace(block_rows=0)
+            parts = Quantized(codes, scales, named.get(f"{name}_zeros"))  # type: ignore[arg-type]
+            check_parts(name, form, (*codes.shape[:-1], k), parts, None if name == "x" else named.get("order"))
 
 
 class Call:
@@ -120,7 +133,7 @@ def _run_in_pieces(named: Named, options: Options, scalars: tuple[float, float])
         batched = [name for name in (*operands, *layout.RESULTS) if name in views]
         pieces = [views | {name: views[name].select(axis, i) for name in batched} for i in range(views["x"].size(axis))]
     for piece in pieces:
-        multiply(tuple(map(piece.get, FIELDS)), options._replace(transposed=True), scalars)
+        multiply(tuple(map(piece.get, FIELDS)), options._replace(transposed=True, is_piece=True), scalars)
 
 
 def with_out(tensors: Tensors, out: torch.Tensor | None) -> Tensors:
@@ -158,6 +171,8 @@ def multiply(
     out = tensors[OUT]
     if call is None:
         shape, dtype = check(tensors, *checked) if check else (tuple(out.shape), out.dtype)
+        if options.formats and not options.is_piece:
+            _check_quantized(_named(tensors), options.formats)
         call = calls.remember(tuple(key), Call(tensors, options, shape, dtype))
 
     if out is None:

@@ -11,6 +11,7 @@ from ..formats import format_name
 from ..ops.gram import TRIANGLES
 from . import calls, dispatch
 from .checks import FLOATS, check_tensor
+from .library import narrowed
 from .products import matmul
 
 
@@ -44,11 +45,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (x,), both = ctx.saved_tensors, gradient + gradient.mT
-    product: Any = torch.matmul if x.dtype == torch.float64 else matmul
-    if ctx.triangular == "upper":
-        return product(both, x.triu()).triu(), *[None] * 4
-    return product(x.tril(), both).tril() if ctx.triangular else product(x, both), *[None] * 4
+    (x,) = ctx.saved_tensors
+    wide = gradient.float() if x.dtype == torch.float16 else gradient  # the sum may not fit fp16
+    both, factor = narrowed(wide + wide.mT, x.dtype)
+    triangle = {"upper": torch.triu, "lower": torch.tril, None: lambda whole: whole}[ctx.triangular]
+    operands = (both, triangle(x)) if ctx.triangular == "upper" else (triangle(x), both)
+    if factor is not None:
+        found = (matmul(*operands, out_dtype=torch.float32) * factor).to(x.dtype)
+    else:
+        found = torch.matmul(*operands) if x.dtype == torch.float64 else matmul(*operands)
+    return triangle(found), *[None] * 4
 
 
 gram_op = torch.library.custom_op("workbench::gram", _gram, mutates_args=())

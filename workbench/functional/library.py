@@ -84,15 +84,27 @@ def _slope(values: torch.Tensor, activation: str) -> torch.Tensor:
     return sigmoid + values * sigmoid * (1 - sigmoid) * gate_slope
 
 
-def _gradient(left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, ctx: Any) -> torch.Tensor:
-    """alpha · left @ right, summed in fp32 over the axes along which `like` was broadcast."""
+def narrowed(gradient: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """In the operands' dtype. A wider one may lie outside fp16's range, so there it comes with a power of two."""
+    if dtype != torch.float16 or gradient.dtype == dtype or not gradient.numel():
+        return gradient.to(dtype), None
+    largest = gradient.detach().nan_to_num(0, 0, 0).abs().amax().float()
+    factor = torch.exp2((largest.log2().ceil() - 15).clamp_min(-126))
+    return (gradient / factor).to(dtype), factor
+
+
+def _gradient(
+    left: torch.Tensor, right: torch.Tensor, factor: torch.Tensor | None, like: torch.Tensor, ctx: Any
+) -> torch.Tensor:
+    """alpha · factor · left @ right, summed in fp32 over the axes along which `like` was broadcast."""
     if like.dim() == 2 and left.dim() > 2:
         # One long product, so that there is no gradient for each matrix of the batch.
         left, right = left.mT.flatten(0, -2).mT, right.flatten(0, -2)
     broadcast = product_shape(left.shape, right.shape) != tuple(like.shape)
-    dtype = torch.float32 if broadcast else like.dtype
+    dtype = torch.float32 if broadcast or factor is not None else like.dtype
     whole: torch.Tensor = product(left, right, None, None, ctx.alpha, 0.0, None, dtype, ctx.tf32)
-    return whole.sum_to_size(like.shape).to(like.dtype)
+    whole = whole.sum_to_size(like.shape)
+    return (whole if factor is None else whole * factor).to(like.dtype)
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -100,16 +112,16 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ..
     if ctx.activation:
         before = product(a, b, bias, residual, ctx.alpha, ctx.beta, None, torch.float32, ctx.tf32)
         gradient = gradient * _slope(before, ctx.activation)
-    needed, narrow = ctx.needs_input_grad, gradient.to(a.dtype)
+    needed, (narrow, factor) = ctx.needs_input_grad, narrowed(gradient, a.dtype)
     gradients: list[torch.Tensor | None] = [None] * len(needed)
     if needed[0]:
-        gradients[0] = _gradient(narrow, b.mT, a, ctx)
+        gradients[0] = _gradient(narrow, b.mT, factor, a, ctx)
     if needed[1]:
-        gradients[1] = _gradient(a.mT, narrow, b, ctx)
-    for place, factor in ((2, 1.0), (3, ctx.beta)):
+        gradients[1] = _gradient(a.mT, narrow, factor, b, ctx)
+    for place, weight in ((2, 1.0), (3, ctx.beta)):
         if needed[place]:
             shape, dtype = ctx.addends[place - 2]
-            gradients[place] = (factor * gradient.float().sum_to_size(shape)).to(dtype)
+            gradients[place] = (weight * gradient.float().sum_to_size(shape)).to(dtype)
     return tuple(gradients)
 
 

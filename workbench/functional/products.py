@@ -45,7 +45,7 @@ def _dispatched(
     tensors: Tensors, options: Options, scalars: tuple[float, float], checked: tuple[Shape, torch.dtype]
 ) -> torch.Tensor:
     a, b, bias, residual, out = tensors[:5]
-    transposed, activation, tf32, kernel, config, formats, accumulate = options
+    transposed, activation, tf32, kernel, config, formats, accumulate, _ = options
     shape, dtype = checked
     _check_watched(tensors)
     forced = dispatch.forced(kernel, config)

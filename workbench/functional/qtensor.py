@@ -1,12 +1,14 @@
 """QTensor: a tensor in a quantized format."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ..formats import DTYPES, Format, parse_narrow, reference
-from .checks import FLOATS, check_tensor
+from ..formats.names import WHOLE_FORMATS
+from .checks import FLOATS, check_parts, check_tensor
 from .codes import pack, unpack
+from .readonly import ReadOnly, read_only
 from .scaling import dequantize_bytes
 
 
@@ -39,17 +41,25 @@ def block_values(argument: str, given: Any, form: Format, like: torch.Tensor) ->
 
 def stored_scales(scales: torch.Tensor, form: Format) -> torch.Tensor:
     """The kernels for 8-bit codes read fp32 scales; widening loses nothing."""
+    if scales.dtype == torch.uint8 and form.name in WHOLE_FORMATS:  # their bits, as checkpoints keep them
+        return scales.view(torch.float8_e4m3fn if form.name == "nvfp4" else torch.float8_e8m0fnu)
+    if scales.is_complex() or scales.dtype in (torch.uint8, torch.int8, torch.bool):
+        raise TypeError(f"the scales have dtype {scales.dtype}; for {form.name} they must be floating-point numbers")
     kept = scales.dtype in FLOATS if form.is_integer else scales.is_floating_point()
     return scales if kept and not form.is_plain_byte else scales.float()
 
 
 def integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
+    """Within a CUDA graph or compiled code, values cannot be read, and so saturate."""
     lowest = 0 if form.dtype == torch.uint8 else -(2 ** (form.bits - 1))
     highest = lowest + 2**form.bits - 1
-    if given.is_floating_point() or given.dtype == torch.bool:
+    if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
         raise TypeError(f"{argument} has dtype {given.dtype}; for {form.name} it must be an integer dtype")
-    surely_fits = given.numel() == 0 or (form.bits == 8 and given.dtype == form.dtype)
-    if not surely_fits and (int(given.min()) < lowest or int(given.max()) > highest):
+    if given.numel() == 0 or (form.bits == 8 and given.dtype == form.dtype):
+        return given.to(form.dtype)
+    if torch.compiler.is_compiling() or given.is_meta or (given.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return given.long().clamp(lowest, highest).to(form.dtype)
+    if int(given.min()) < lowest or int(given.max()) > highest:
         raise ValueError(
             f"{argument} runs from {int(given.min())} to {int(given.max())}; {form.name} holds {lowest} to {highest}"
         )
@@ -74,20 +84,51 @@ def _order(group_index: Any, form: Format, codes: torch.Tensor) -> torch.Tensor 
     return None if torch.equal(order, places) else order.int()
 
 
-class QTensor:
-    """value = (code - zero) · scale, with one scale and zero point for each block. Make one with `wb.quantize`."""
+def _fixed(name: str) -> Any:
+    def refuse(self: object, value: object) -> NoReturn:
+        raise AttributeError(f"a QTensor's {name} cannot be replaced; make another with wb.QTensor.from_codes")
 
-    def __init__(self, stored: reference.Quantized, form: Format, dtype: torch.dtype, shape: torch.Size) -> None:
-        self._form = form
-        self._stored, self.scales, self.zeros, self.tensor_scale = stored
-        self._order: torch.Tensor | None = None  # with act-order, the place along K of each stored code
-        self.shape = shape
-        self.dtype = dtype  # what it was quantized from
+    def read(self: Any) -> Any:
+        return getattr(self, f"_{name}")
+
+    return property(read, refuse)
+
+
+class QTensor:
+    """value = (code - zero) · scale, with one scale and zero point for each block. Make one with `wb.quantize`.
+
+    Its parts cannot be replaced. A change in place to one of them either takes effect or raises.
+    """
+
+    scales: torch.Tensor = _fixed("scales")
+    zeros: torch.Tensor | None = _fixed("zeros")
+    tensor_scale: torch.Tensor | None = _fixed("tensor_scale")
+    shape: torch.Size = _fixed("shape")
+    dtype: torch.dtype = _fixed("dtype")  # what it was quantized from
+
+    def __init__(
+        self,
+        stored: reference.Quantized,
+        form: Format,
+        dtype: torch.dtype,
+        shape: torch.Size,
+        order: torch.Tensor | None = None,  # with act-order, the place along K of each stored code
+    ) -> None:
+        self._stored, self._scales, self._zeros, self._tensor_scale = stored
+        self._form, self._dtype, self._shape, self._order = form, dtype, shape, order
 
     @classmethod
-    def _packing(cls, parts: reference.Quantized, form: Format, dtype: torch.dtype) -> "QTensor":
+    def _packing(
+        cls, parts: reference.Quantized, form: Format, dtype: torch.dtype, order: torch.Tensor | None = None
+    ) -> "QTensor":
         stored = pack(parts.codes, form.bits) if form.bits < 8 else parts.codes
-        return cls(parts._replace(codes=stored), form, dtype, parts.codes.shape)
+        return cls(parts._replace(codes=stored), form, dtype, parts.codes.shape, order)
+
+    def _parts(self) -> reference.Quantized:
+        return reference.Quantized(self._stored, self._scales, self._zeros, self._tensor_scale)
+
+    def _standing_for(self, dtype: torch.dtype) -> "QTensor":
+        return QTensor(self._parts(), self._form, dtype, self._shape, self._order)
 
     @classmethod
     def from_codes(
@@ -108,6 +149,7 @@ class QTensor:
         form = quantized_format(format)
         if not isinstance(codes, torch.Tensor) or codes.dim() == 0:
             raise TypeError(f"codes is {codes!r}; it must be a torch.Tensor with at least one axis")
+        codes = codes.clone() if isinstance(codes, ReadOnly) else codes
         if not form.dtype.is_floating_point:
             codes = integers("codes", codes, form)
         elif codes.dtype != form.dtype:
@@ -117,8 +159,6 @@ class QTensor:
         if tensor_scale is not None and form.name != "nvfp4":
             raise ValueError(f"tensor_scale is given, but only nvfp4 has one, not {form.name}")
         scales = block_values("scales", scales, form, codes)
-        if scales.dtype == torch.uint8 and form.name.startswith("mx"):
-            scales = scales.view(torch.float8_e8m0fnu)  # as checkpoints keep them
         if dtype is None:
             dtype = scales.dtype if scales.dtype in FLOATS else torch.float32
         if dtype not in FLOATS:
@@ -130,9 +170,7 @@ class QTensor:
             None if zeros is None else integers("zeros", block_values("zeros", zeros, form, codes), form),
             None if tensor_scale is None else torch.as_tensor(tensor_scale, device=codes.device).float().reshape(()),
         )
-        made = cls._packing(parts, form, dtype)
-        made._order = order
-        return made
+        return cls._packing(parts, form, dtype, order)
 
     @property
     def format(self) -> str:
@@ -152,12 +190,13 @@ class QTensor:
     @property
     def codes(self) -> torch.Tensor:
         """Unpacked. FP4's are its bit patterns."""
-        return self._in_given_order(self._unpacked())
+        codes = self._in_given_order(self._unpacked())
+        return codes if codes is self._stored else read_only(codes)
 
     @property
     def group_index(self) -> torch.Tensor | None:
         """None unless it has act-order."""
-        return None if self._order is None else self._order.argsort().int() // self._form.block_cols
+        return None if self._order is None else read_only(self._order.argsort().int() // self._form.block_cols)
 
     @property
     def nbytes(self) -> int:
@@ -174,9 +213,10 @@ class QTensor:
         dtype = self.dtype if dtype is None else dtype
         if dtype not in (*FLOATS, torch.float64):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64")
+        check_parts("this QTensor", self._form, tuple(self._shape), self._parts(), self._order)
         if self._form.is_plain_byte and dtype != torch.float64:
             return self._in_given_order(dequantize_bytes(self._stored, self.scales, self._form, dtype))
-        parts = reference.Quantized(self._unpacked(), self.scales, self.zeros, self.tensor_scale)
+        parts = self._parts()._replace(codes=self._unpacked())
         return self._in_given_order(reference.dequantize(parts, self._form, dtype))
 
     def __repr__(self) -> str:

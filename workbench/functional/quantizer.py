@@ -9,6 +9,7 @@ from ..backends.plan import ALIGNMENT
 from ..formats import reference
 from . import calls
 from .checks import FLOATS, check_tensor
+from .codes import pack
 from .qtensor import QTensor, block_values, integers, quantized_format, stored_scales
 from .scaling import quantize_to_stored, repeater
 
@@ -77,8 +78,7 @@ def quantize(
         stored = quantize_to_stored(values, form, scales, rule)
         if key and (repeat := repeater(values, stored, form, rule)):
             calls.remember(key, (form, repeat))
-        made = QTensor(stored, form, tensor.dtype, tensor.shape)
     else:
-        made = QTensor._packing(reference.quantize(values, form, scales, rule, zeros), form, tensor.dtype)
-    made.scales = tied(made.scales, tensor, given)
-    return made
+        stored = reference.quantize(values, form, scales, rule, zeros)
+        stored = stored._replace(codes=pack(stored.codes, form.bits)) if form.bits < 8 else stored
+    return QTensor(stored._replace(scales=tied(stored.scales, tensor, given)), form, tensor.dtype, tensor.shape)

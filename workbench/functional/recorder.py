@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..core import cdiv
 from ..formats import STORAGE_NAMES, parse
 from ..tuning.shapes import Workload
 from . import frozen, layout, library  # noqa: F401 (they register our ops)
@@ -20,6 +21,7 @@ PRODUCTS = (aten.mm, aten.bmm, aten.mv)
 WITH_ADDEND = (aten.addmm, aten.baddbmm, aten.addmv, aten._addmm_activation)
 # Under inference_mode these arrive whole, and hold products.
 COMPOSITES = (aten.linear, aten.matmul, aten.einsum, aten.tensordot, aten.inner, aten.linalg_matmul)
+GROUPED = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 MOST_NOTES = 8  # layouts of one problem
 
 
@@ -70,11 +72,30 @@ class _Recorder(TorchDispatchMode):
                     return result
         result = func(*args, **kwargs)
         starts_with_tensor = args and isinstance(args[0], torch.Tensor)
-        if found := _our_layers(op, args) or (starts_with_tensor and _operands(op, args)):
+        if str(op) in GROUPED:
+            self._note_groups(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"), result.dtype)
+        elif found := _our_layers(op, args) or (starts_with_tensor and _operands(op, args)):
             self._note({name: each for name, each in found[0].items() if each is not None}, found[1], result.dtype)
         return result
 
-    def _note(self, given: Named, options: Options, dtype: torch.dtype) -> None:
+    def _note_groups(
+        self, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None, dtype: torch.dtype
+    ) -> None:
+        """Experts: a product for each group that has rows, of their mean size. `ends` cuts the 2-D operands."""
+        calls = 1
+        if ends is not None:
+            total = (x if x.dim() == 2 else weight).shape[0 if weight.dim() == 3 else 1]
+            calls = min(len(ends), total)
+            if not ends.is_meta and len(ends):
+                total, calls = int(ends[-1]), int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero())
+            size = cdiv(total, max(calls, 1))
+            if weight.dim() == 3:
+                x, weight = x[:size], weight[0]
+            else:  # as in the weights' gradient
+                x, weight = (x[:, :size], weight[:size]) if x.dim() == 2 else (x[0], weight[:, :size])
+        self._note({"x": x, "weight": weight}, Options(False, None, False, None, None), dtype, calls)
+
+    def _note(self, given: Named, options: Options, dtype: torch.dtype, calls: int = 1) -> None:
         x, weight = given["x"], given["weight"]
         if x.dtype not in STORAGE_NAMES or not (x.numel() and weight.numel()) or x.layout is not torch.strided:
             return
@@ -86,7 +107,7 @@ class _Recorder(TorchDispatchMode):
         folded = layout.fold(layout.as_matrices(shapes | {"out": out}, options.transposed))
         problem = problem_of(folded, options, "" if x.is_meta else x.device.type)
         strides = f"x {folded['x'].stride()}, weight {folded['weight'].stride()}"
-        self._workload.add(problem, 1, [strides] * (len(self._workload.notes.get(problem, ())) < MOST_NOTES))
+        self._workload.add(problem, calls, [strides] * (len(self._workload.notes.get(problem, ())) < MOST_NOTES))
 
 
 @contextmanager

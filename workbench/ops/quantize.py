@@ -10,7 +10,7 @@ from ..core import Machine, Problem, Signature
 from ..formats import Format, packing, parse, reference
 from ..formats.reference import Quantized, Rule
 
-QUANTIZED_AT_ONCE = 2**24  # the reference needs over 20 bytes for each
+QUANTIZED_AT_ONCE = 2**24  # the values whose codes are held unpacked
 
 
 def _check(problem: Problem) -> None:
