@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Problem, Refusal, Tiling, cdiv
-from workbench.formats import STORAGE_NAMES, parse
+from workbench.formats import STORAGE_NAMES, Format, parse
 from workbench.ops.linear import LinearArgs
 
 HEADERS = Path(__file__).parent
@@ -87,3 +87,9 @@ def tiling(args: LinearArgs, block_m: int, block_n: int, splits: int = 1, cluste
         padding=1 - m * n / (rows * span_m * cols * span_n),
         loaded_bytes=count * (m * cols * k * args.x.element_size() + n * rows * weight_row_bytes),
     )
+
+
+def weight_blocks(problem: Problem, args: LinearArgs) -> Format:
+    """The weight's format. An unquantized one that comes with scales, as `dequantize_first`'s does, has one a row."""
+    form = parse(problem.weight)
+    return form if form.quantized or args.weight_scales is None else form._replace(block_rows=1)

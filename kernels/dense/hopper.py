@@ -21,7 +21,7 @@ from workbench.ops.linear import LinearArgs
 
 from ..common.hopper_block import plan_block
 from ..common.hopper_operands import GROUP_ROWS, addends, operand_map, output_map
-from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, members, tiling
+from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, members, tiling, weight_blocks
 from ..common.repack import tma_operands
 from ..common.split_k import split_k
 from ..common.tma import check_extents
@@ -54,6 +54,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     order = -1 if config.swap else 1
     (a, a_k_major), (b, b_k_major) = operands[:2][::order]
     a_form, b_form = (parse(problem.x), parse(problem.weight))[::order]
+    a_scaling, b_scaling = (scaling(parse(problem.x)), scaling(weight_blocks(problem, args)))[::order]
     cluster_rows, cluster_cols = (config.cluster_m, config.cluster_n)[::order]
     out = args.out.mT if config.swap else args.out
     rows, cols = out.shape[-2:]
@@ -84,8 +85,8 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "SUM": "int" if a_form.is_integer else "float",
         "PROMOTED": problem.promoted,
         "GATED": problem.gated,
-        "A_SCALING": scaling(a_form),
-        "B_SCALING": scaling(b_form),
+        "A_SCALING": a_scaling,
+        "B_SCALING": b_scaling,
         "TILE_ROWS": tile.rows,
         "TILE_COLS": tile.cols,
         "TILE_K": config.block_k,

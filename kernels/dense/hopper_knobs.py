@@ -32,7 +32,7 @@ class Knobs(NamedTuple):
 
 def scaling(form: Format) -> str:
     """The device code's `Scaling`; empty if it has none for this format."""
-    return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized else "none"
+    return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized or form.block_rows else "none"
 
 
 def declines(problem: Problem, machine: Machine) -> str:

@@ -13,7 +13,7 @@ from workbench.core.problem import PRODUCTS
 from workbench.formats import DTYPES, parse
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import check_whole_sums, four_axes, grid, matrices, require, tiling
+from ..common.operands import check_whole_sums, four_axes, grid, matrices, require, tiling, weight_blocks
 from ..common.split_k import split_k
 from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
 from .triton_space import SIDES, check, constants, deepest_step, space
@@ -84,8 +84,8 @@ def portable_gemm(
         tl.store(target, sums, mask=stored)
     else:
         values, up_values = sums.to(tl.float32), up_sums.to(tl.float32)
-        if x_scales is not None and X_TERMS + WEIGHT_TERMS == 0:
-            x_factors = block_scales(x_scales, outer, inner, rows, m, 0, X_ROWS, 0)
+        if weight_scales is not None and X_TERMS + WEIGHT_TERMS == 0:
+            x_factors = 1.0 if x_scales is None else block_scales(x_scales, outer, inner, rows, m, 0, X_ROWS, 0)
             values = values * x_factors * block_scales(weight_scales, outer, inner, cols, n, 0, WEIGHT_ROWS, 0)
             if up is not None:
                 up_values = up_values * x_factors * block_scales(up_scales, outer, inner, cols, n, 0, WEIGHT_ROWS, 0)
@@ -116,7 +116,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
 )
 def triton_portable(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     check(config)
-    x, weight = parse(problem.x), parse(problem.weight)
+    x, weight = parse(problem.x), weight_blocks(problem, args)
     if x.quantized:
         require(config, block_k=[s for s in SIDES if s >= 32 and (s <= deepest_step(problem) or not problem.promoted)])
     if problem.gated:

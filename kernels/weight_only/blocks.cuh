@@ -8,7 +8,8 @@ struct StoredGroup {
   SCALE scale;
   u8 zero;
 
-  DEVICE Group ready() const { return {scale, zero}; }
+  DEVICE Group ready(Range range = {}) const { return {to_float(scale) * range.down, zero}; }
+  DEVICE float size() const { return fabsf(to_float(scale)); }
 };
 
 // Hides where a value came from. The compiler would rather work it out again in every step than keep a register.

@@ -28,13 +28,30 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c = kSigns) {
   return c;
 }
 
+// Weights need not lie within fp16's range. So before a row's are rounded to it, a power of two takes the largest that
+// its scales allow to just below 2^15, and another takes its sums back.
+struct Range {
+  static constexpr int kCodeBits = kInteger ? BITS : kSame<CODE, e4m3> ? 9 : 16;
+
+  float down = 1.f;
+
+  Range() = default;
+  // `peak` is the largest of this lane's scales. Four lanes share a row.
+  DEVICE Range(float peak) {
+    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
+    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+    down = __int_as_float(254 - min(max((__float_as_int(peak) >> 23) + kCodeBits - 14, 1), 253) << 23);
+  }
+  DEVICE float up() const { return __int_as_float((254 << 23) - __float_as_int(down)); }
+};
+
 // A block's scale and zero point, ready for `decode`.
 struct Group {
   float scale;
   u32 high, low, minus_zero;
 
   Group() = default;
-  DEVICE Group(SCALE stored, u8 zero) : scale(to_float(stored) * kRegrow), high(pack<ELEMENT>(scale, scale)) {
+  DEVICE Group(float given, u8 zero) : scale(given * kRegrow), high(pack<ELEMENT>(scale, scale)) {
     float rest = scale - to_float(ELEMENT{u16(high)});
     low = pack<ELEMENT>(rest, rest);
     minus_zero = ZEROS ? pack<ELEMENT>(zero / -kRegrow, zero / -kRegrow) : pair_of_powers(BITS - 1 + kShrink) | kSigns;

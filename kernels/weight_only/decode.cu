@@ -139,9 +139,17 @@ struct Inputs {
     return made;
   }
 
+  // Of this step alone, whose sums are added up by themselves.
+  DEVICE Range range(int eight_rows) const {
+    if constexpr (kScaled && !kBf16) {
+      const auto& own = groups[eight_rows];
+      return fmaxf(fmaxf(own[0].size(), own[1].size()), fmaxf(own[2].size(), own[3].size()));
+    } else return {};
+  }
+
   // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
-  DEVICE Group group(int eight_rows, int quarter) const {
-    if constexpr (kScaled) return groups[eight_rows][quarter].ready();
+  DEVICE Group group(int eight_rows, int quarter, Range range) const {
+    if constexpr (kScaled) return groups[eight_rows][quarter].ready(range);
     Group own = groups[eight_rows][0].ready();
     if (ZEROS) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
     return own;
@@ -151,12 +159,16 @@ struct Inputs {
 using Sums = float[STRIPS][kPasses][4];
 
 DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
+  Range ranges[STRIPS][2];
+#pragma unroll
+  for (int i = 0; i < 2 * STRIPS; ++i) ranges[i / 2][i % 2] = inputs.range(i);
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       Codes codes[] = {from.read_codes(stage, 2 * strip, quarter), from.read_codes(stage, 2 * strip + 1, quarter)};
-      Group groups[] = {inputs.group(2 * strip, quarter), inputs.group(2 * strip + 1, quarter)};
+      Group groups[] = {inputs.group(2 * strip, quarter, ranges[strip][0]),
+                        inputs.group(2 * strip + 1, quarter, ranges[strip][1])};
       float part[kPasses][4] = {};
 #pragma unroll
       for (int pair = 0; pair < 16; pair += 2) {
@@ -173,7 +185,8 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
       for (int i = 0; i < 4 * kPasses; ++i)
         if (from.term == quarter * (kScaled ? 32 : 128))
-          sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * (kScaled ? 1.f : groups[i / 2 % 2].scale);
+          sums[strip][i / 4][i % 4] +=
+              part[i / 4][i % 4] * (kScaled ? ranges[strip][i / 2 % 2].up() : groups[i / 2 % 2].scale);
     }
   }
 }

@@ -16,6 +16,7 @@ constexpr int kClusterSize = SHARERS * CLUSTER_K;
 constexpr int kConsumerWarps = 4 * CONSUMERS;
 constexpr int kOutStrips = STRIPS / (1 + GATED), kOutRows = 64 * CONSUMERS * kOutStrips;
 constexpr bool kScaled = GROUP > 0 && !PROMOTED;  // the weights, before the tensor cores take them
+constexpr bool kRanged = kScaled && !kBf16;
 constexpr int kLineBytes = TILE_K * BITS / 8;  // of one row's codes, in a stage
 // The next grid may start when so much of K is left to load. Any sooner, and its prefetches would hold up our loads.
 constexpr int kLastTerms = 1024;
@@ -105,6 +106,7 @@ struct GroupFeed {
   Blocks blocks[1 + GATED];
   StoredGroup next[2 * STRIPS];
   Group held[2 * STRIPS], now[2 * STRIPS];
+  Range ranges[2 * STRIPS];
   int row, turn;
 
   DEVICE void aim(const SideInputs& side, const Tile& tile, int warp) {
@@ -126,6 +128,28 @@ struct GroupFeed {
     }
   }
 
+  // Over all of K, so that the blocks of a cluster agree.
+  DEVICE void find_ranges(const Shape& shape) {
+    constexpr u64 kApart = GROUP, kAtOnce = 8;
+    float peaks[2 * STRIPS] = {};
+#pragma unroll 1
+    for (u64 start = 0; start < shape.k; start += 4 * kAtOnce * kApart) {
+#pragma unroll
+      for (int i = 0; i < 2 * STRIPS * kAtOnce; ++i) {
+        int own = i % (2 * STRIPS), group = i / (2 * STRIPS) * 4 + lane_index() % 4;
+        int term = min(start + group * kApart, u64(shape.k - 1));
+        peaks[own] = fmaxf(peaks[own], blocks[own / 2 / kOutStrips].load(row_of(own, shape), term).size());
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * STRIPS; ++i) ranges[i] = peaks[i];
+  }
+
+  // What this row's sums still lack.
+  DEVICE float last_factor(int half_strip) const {
+    return GROUP ? ranges[half_strip].up() : next[half_strip].ready().scale;
+  }
+
   DEVICE void load(const Shape& shape, int k) {
     int term = min(k + lane_index() % 4 * kSpan, shape.k - 1);
 #pragma unroll
@@ -136,7 +160,7 @@ struct GroupFeed {
   DEVICE void advance(const Shape& shape, int k) {
     if (GROUP == 0 || turn % 4 == 0) {
 #pragma unroll
-      for (int i = 0; i < 2 * STRIPS; ++i) held[i] = next[i].ready();
+      for (int i = 0; i < 2 * STRIPS; ++i) held[i] = next[i].ready(ranges[i]);
       if (GROUP > 0) load(shape, k + 4 * kSpan);
     }
 #pragma unroll
@@ -240,7 +264,7 @@ DEVICE void multiply(Sums& sums, GroupFeed& feed, const CodeReader& reader, cons
 struct RowScales {
   float upper, lower;
 
-  DEVICE float after(const Strip&, int row) const { return GROUP ? 1.f : row < 8 ? upper : lower; }
+  DEVICE float after(const Strip&, int row) const { return GROUP && !kRanged ? 1.f : row < 8 ? upper : lower; }
 };
 
 // One chunk of a strip, from its sums to the values that are stored.
@@ -310,11 +334,12 @@ mixed_gemm(const __grid_constant__ TensorMap map_x, const __grid_constant__ Tens
         side.up_bias.prefetch<TOKENS>(strip_at(strip, 0));
         side.residual.prefetch<TOKENS>(strip_at(strip, 0));
       }
+      if constexpr (kRanged) feed.find_ranges(shape);
       Sums sums = {};
       multiply(sums, feed, reader, shape, tile, ring, shared);
       RowScales scales[STRIPS];
 #pragma unroll
-      for (int i = 0; i < STRIPS; ++i) scales[i] = {feed.next[2 * i].ready().scale, feed.next[2 * i + 1].ready().scale};
+      for (int i = 0; i < STRIPS; ++i) scales[i] = {feed.last_factor(2 * i), feed.last_factor(2 * i + 1)};
 
       // A cluster that splits K has one unit only. Otherwise the next tile's scales load during the epilogue.
       index += gridDim.x / kClusterSize;

@@ -20,7 +20,7 @@ from ..common.split_k import split_k
 from ..common.triton_parts import find_unit, finish, follow_previous_grid, pointers
 from ..dense import triton_space
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
-from .triton_decode import format_constants, load_blocks, load_weights
+from .triton_decode import format_constants, fp16_range, inverse, load_blocks, load_weights
 
 WEIGHTS_PER_CLOCK = 10  # that an SM decodes
 
@@ -32,15 +32,17 @@ def add_step(
     TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
     SPAN: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    weights = load_weights(
-        weight, scales if SPAN < TERMS else None, zeros, outer, inner, rows, start, n, k,
-        TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN,
-    ).to(values.dtype)  # fmt: skip
-    if SPAN < TERMS:
-        return tl.dot(weights, values, sums, input_precision=PRECISION)
+    codes = load_weights(
+        weight, None, zeros, outer, inner, rows, start, n, k, TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN
+    )
+    factors = load_blocks(scales, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
+    if SPAN == TERMS:
+        return sums + tl.dot(codes.to(values.dtype), values, input_precision=PRECISION) * factors
+    elif values.dtype == tl.float16:
+        power = fp16_range(tl.max(tl.abs(factors), 1, keep_dims=True), weight, BITS)
+        return sums + tl.dot((codes * (factors * inverse(power))).to(tl.float16), values) * power
     else:
-        factors = load_blocks(scales, outer, inner, rows, start, n, k, TERMS, BLOCK_ROWS, GROUP, SPAN)
-        return sums + tl.dot(weights, values, input_precision=PRECISION) * factors
+        return tl.dot((codes * factors).to(values.dtype), values, sums, input_precision=PRECISION)
 
 
 @triton.jit(do_not_specialize=["inner_batch", "outer_batch", "splits"])

@@ -80,6 +80,21 @@ def load_weights(
     return values
 
 
+@triton.jit
+def fp16_range(peak: tl.tensor, weight: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """The power of two by which weights with scales of up to `peak` come to just below 2¹⁵. As in codes.cuh."""
+    CODE: tl.constexpr = weight[0].dtype.element_ty
+    CODE_BITS: tl.constexpr = 16 if tl.float8e5 == CODE else 9 if tl.float8e4nv == CODE else BITS
+    exponent = (peak.to(tl.int32, bitcast=True) >> 23) + (CODE_BITS - 14)
+    return (tl.minimum(tl.maximum(exponent, 1), 253) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse(power: tl.tensor) -> tl.tensor:
+    """Of a power of two, exactly."""
+    return ((254 << 23) - power.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+
+
 def format_constants(problem: Problem, terms: int) -> dict[str, Any]:
     form = parse(problem.weight)
     return {

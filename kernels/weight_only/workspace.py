@@ -1,6 +1,7 @@
 """For many rows of x: dequantizes the weight a slab at a time, and multiplies each slab with a dense kernel.
 
 That decodes each weight once, not once for every tile of x, and pays with a write and a read of it in full width.
+In fp16, whose range weights may exceed, each row is scaled by a power of two, which the dense epilogue undoes.
 
 slab   MiB of workspace, which every slab reuses; it holds 256 rows at least, or one row of blocks if that is more
 The other knobs are the dense kernel's: cuda_hopper's where that applies, and else triton_portable's.
@@ -10,6 +11,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -22,16 +24,34 @@ from ..common.operands import four_axes, grid, matrices, require, without_broadc
 from ..common.triton_parts import follow_previous_grid, pointers
 from ..dense import hopper, portable
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
-from .triton_decode import format_constants, load_weights
+from .triton_decode import format_constants, fp16_range, inverse, load_weights
 
 ROWS, TERMS = 16, 256  # of one program's tile
 SLABS = (128, 32)
 
 
+@triton.jit(do_not_specialize=["n", "groups", "inner_batch"])
+def find_ranges(
+    weight: tl.tuple, scales: tl.tuple, powers: tl.tuple, n: tl.tensor, groups: tl.tensor, inner_batch: tl.tensor,
+    ROWS: tl.constexpr, BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    matrix = tl.program_id(0) // tl.cdiv(n, ROWS)
+    outer, inner = matrix // inner_batch, matrix % inner_batch
+    rows = (tl.program_id(0) % tl.cdiv(n, ROWS)).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    follow_previous_grid(OVERLAP)
+    peaks = tl.zeros((ROWS, 32), tl.float32)
+    for start in range(0, groups, 32):
+        across = tl.cast(start, tl.int64) + tl.arange(0, 32)[None, :]
+        places = pointers(scales, outer, inner, rows // max(BLOCK_ROWS, 1), across)
+        peaks = tl.maximum(peaks, tl.abs(tl.load(places, mask=(rows < n) & (across < groups), other=0).to(tl.float32)))
+    found = fp16_range(tl.max(peaks, 1, keep_dims=True), weight, BITS)
+    tl.store(pointers(powers, outer, inner, rows, rows * 0), found, mask=rows < n)
+
+
 @triton.jit(do_not_specialize=["n", "inner_batch"])
 def dequantize_slab(
-    weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, target: tl.tuple, n: tl.tensor, k: tl.tensor,
-    inner_batch: tl.tensor,
+    weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, powers: tl.tuple, target: tl.tuple, n: tl.tensor,
+    k: tl.tensor, inner_batch: tl.tensor,
     ROWS: tl.constexpr, TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -44,6 +64,8 @@ def dequantize_slab(
     values = load_weights(
         weight, scales, zeros, outer, inner, rows, start, n, k, TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN
     )
+    if powers is not None:
+        values *= inverse(tl.load(pointers(powers, outer, inner, rows, rows * 0), mask=rows < n, other=1.0))
     terms = start + tl.arange(0, TERMS)[None, :]
     tl.store(pointers(target, outer, inner, rows, terms), values, mask=(rows < n) & (terms < k))
 
@@ -99,11 +121,16 @@ def dequantize_first(problem: Problem, args: LinearArgs, config: Config) -> list
     for slab in slabs(problem, args, dense.n):
         n, widened = slab.out.shape[-1], dict[str, Any]()
         for name, room in rooms.items():
-            sources = (getattr(slab, name + part) for part in ("", "_scales", "_zeros"))
-            blocks = grid(math.prod(room.shape[:2]) * cdiv(n, ROWS) * cdiv(k, TERMS))
-            values = *map(matrices, (*sources, room)), n, k, room.shape[1]
-            launches.append(Launch(dequantize_slab, blocks, values, constants, overlap=overlap))
-            widened |= {name: room[..., :n, :k].expand(*args.x.shape[:2], n, k)}
-            widened |= {f"{name}_scales": None, f"{name}_zeros": None}
+            codes, scales, zeros = (getattr(slab, name + part) for part in ("", "_scales", "_zeros"))
+            blocks, powers = math.prod(room.shape[:2]) * cdiv(n, ROWS), None
+            if problem.x == "fp16":
+                powers = scales.new_empty((*room.shape[:2], n, 1), dtype=torch.float32)
+                values = *map(matrices, (codes, scales, powers)), n, scales.shape[-1], room.shape[1]
+                launches.append(Launch(find_ranges, grid(blocks), values, constants, overlap=overlap))
+            values = *map(matrices, (codes, scales, zeros, powers, room)), n, k, room.shape[1]
+            launches.append(Launch(dequantize_slab, grid(blocks * cdiv(k, TERMS)), values, constants, overlap=overlap))
+            batch = args.x.shape[:2]
+            widened |= {name: room[..., :n, :k].expand(*batch, n, k), f"{name}_zeros": None}
+            widened |= {f"{name}_scales": None if powers is None else powers.expand(*batch, n, 1)}
         launches += kernel.launches(replace(dense, n=n), slab._replace(**widened), config)
     return launches

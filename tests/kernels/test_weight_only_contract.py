@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests.support.mixed import MixedCase, at_random
 from tests.support.targets import takers
+from workbench.core.machine import chip_machine
 from workbench.formats import DTYPES, parse
 from workbench.formats.names import INTEGERS
 from workbench.ops import linear
@@ -178,3 +179,32 @@ def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(tar
     out = wb.linear(torch.eye(4, 64).to(device, DTYPES[x]), weight, out_dtype=torch.float32, kernel=kernel)
     number = torch.finfo(DTYPES[x])
     torch.testing.assert_close(out, weight.dequantize().T[:4], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
+
+
+@pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 64, "fp16", "int8/g32")))
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        ("int4/g128", torch.float32),
+        ("int3/g32/asym", torch.bfloat16),
+        ("e5m2/g32", torch.float32),
+        ("int8/g16", torch.float32),
+    ],
+)
+def test_weights_beyond_fp16_s_range_multiply_fp16_rightly(target, form, dtype):
+    """Each row has a size of its own, from far below fp16's range to far above."""
+    kernel, device = target
+    is_emulated = device == "cpu" and not parse(form).is_integer
+    if is_emulated or kernel.refusal(wb.Problem(4, 8, 64, "fp16", form), chip_machine("sm_90")):
+        pytest.skip(f"{kernel} does not take {form}")
+    torch.manual_seed(0)
+    m, n, k = (4 if kernel.name == "cuda_decode" else 72, 80, 1280) if device == "cuda" else (4, 24, 256)
+    gate, up = ((torch.randn(n, k) * torch.logspace(-9, 9, n)[:, None]).to(device, dtype) for _ in range(2))
+    x, gate, up = torch.randn(m, k).half().to(device), wb.quantize(gate, form), wb.quantize(up, form)
+    by_gate, by_up = (x.double() @ each.dequantize(torch.float64).T for each in (gate, up))
+    options = {"out_dtype": torch.float32, "kernel": kernel}
+    for out, right in [
+        (wb.linear(x, gate, **options), by_gate),
+        (wb.gated_linear(x, gate, up, activation=None, **options), by_gate * by_up),
+    ]:
+        assert ((out - right).norm(dim=0) <= 2e-3 * right.norm(dim=0)).all()
