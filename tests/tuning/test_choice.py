@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests.support.trials import H100, made_up
 from workbench.analysis.tuning_benchmark import share_found
+from workbench.core import CompileError
 from workbench.core.machine import chip_machine
 from workbench.measure.bench import launches_of
 from workbench.measure.recordings import FOLDER, read
@@ -180,3 +181,16 @@ def test_the_searchs_benchmark_sees_a_winner_only_within_the_share_that_is_tried
         for each in ordered
     ]
     assert [share_found(swept, tried) for tried in (0.1, 0.2)] == [0.5, 1.0]
+
+
+def test_a_kernel_that_does_not_compile_is_passed_over_unless_it_is_forced():
+    def make(candidate):
+        if candidate.kernel.name == "gluon_attention":
+            raise CompileError("at 3:4:\nAttributeError: no such function")
+
+    problem = wb.Problem(4096, 4096, 128, op="attention", batch=128)
+    made = choice.choose(problem, H100, make)[0]
+    assert made.kernel == "triton_attention"
+    assert made.source.endswith("gluon_attention did not compile: AttributeError: no such function")
+    with pytest.raises(CompileError):
+        choice.choose(problem, H100, make, "gluon_attention")

@@ -215,3 +215,13 @@ def test_bad_input_is_named(changes, message):
     usual = {"function": lambda x, a: x, "space": {"a": 1}, "inputs": lambda: torch.ones(1), "reference": abs}
     with pytest.raises((ValueError, TypeError), match=message):
         wb.sweep_function(**usual | changes)
+
+
+def test_an_argument_that_the_reference_changes_is_checked_beside_its_result():
+    def add_and_norm(x, residual, updates=1):
+        total = residual.add_(x) if updates else residual + x
+        return total / total.norm()
+
+    inputs = lambda: (torch.randn(512, 512), torch.randn(512, 512))  # noqa: E731
+    results = wb.sweep_function(add_and_norm, {"updates": [1, 0]}, inputs=inputs, reference=add_and_norm)
+    assert {trial.config.updates: trial.status for trial in results} == {1: "ok", 0: "wrong"}

@@ -1,5 +1,3 @@
-import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -21,16 +19,6 @@ LLAMA = {
     "vocab_size": 128256,
     "torch_dtype": "float16",
 }
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="shapes.csv", **options):
-        content = json.dumps(content) if isinstance(content, dict) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return wb.read_shapes(tmp_path / name, **options)
-
-    return read
 
 
 def layers(workload):
@@ -92,10 +80,10 @@ def test_optional_columns_and_repeats_are_read(read):
         ("1,2,3\n", "none of its first 50 rows names the columns"),
         ("M,N,K\n", "it holds no shapes"),
         ("GemmTunableOp_float_TN,tn_8_4\n", "line 1: .* no TunableOp"),
-        ('{\n"model_type": "llama",\n}', "line 3: it is not valid JSON"),
-        (b"PK\x03\x04...", "a workbook or an archive"),
-        ({**LLAMA, "model_type": "mamba"}, r"model_type is 'mamba'.*wb.record_shapes"),
-        ({**LLAMA, "hidden_size": None}, "it has no hidden_size"),
+        ('{\n"model_type": "llama"\n"a": 1}', "line 3: it is not valid JSON"),
+        (b"PK\x03\x04...", "cannot be read as an .xlsx"),
+        ({**LLAMA, "model_type": "unheard_of"}, r"model_type is 'unheard_of'.*wb.record_shapes"),
+        ({**LLAMA, "hidden_size": None}, "field 'hidden_size'"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -161,6 +149,7 @@ def test_nested_sizes_a_free_head_width_and_experts(read):
         "expert down": (4096, 1408, 120),
         "shared gate+shared up": (11264, 4096, 30),
         "shared down": (4096, 5632, 30),
+        "shared_expert_gate": (1, 4096, 30),
     }
     assert [each.bias for each in found[:2]] == [True, False]
 
@@ -178,17 +167,13 @@ def test_text_from_a_file_stays_text_in_a_notebook(read):
     assert "&lt;script&gt;" in found._repr_html_()
 
 
-def test_a_model_by_name_and_without_the_hub_s_client(monkeypatch):
-    pytest.importorskip("huggingface_hub")
+def test_a_model_by_name():
     try:
         found = wb.read_shapes("openai-community/gpt2")
     except FileNotFoundError:
         pytest.skip("needs to reach Hugging Face")
     assert found[0] == wb.Problem(1, 2304, 768, layout="nn", bias=True)
     assert found[-1] == wb.Problem(1, 50257, 768)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match="pip install huggingface_hub"):
-        wb.read_shapes("openai-community/gpt2")
 
 
 @pytest.mark.skipif(not REAL.exists(), reason="needs the folder of public shape files beside the checkout")
@@ -210,3 +195,9 @@ def test_real_files(pattern, calls, sample):
     found = wb.read_shapes(next(REAL.glob(pattern)))
     assert sum(found.calls.values()) == calls
     assert sample in found
+
+
+def test_a_nested_config_gets_its_own_family_s_defaults(read):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 2}
+    found = layers(read({"model_type": "gemma3", "text_config": text}, "config.json"))
+    assert (found["q+k+v"], found["o"]) == (((8 + 2 * 4) * 256, 2560, 2), (2560, 8 * 256, 2))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -221,3 +222,17 @@ def test_a_call_tunes_nothing_so_its_first_result_in_place_is_like_its_second(mo
     first, second = (wb.matmul(a, b, beta=0.5, c=out, out=out) for out in (c.clone(), c.clone()))
     assert torch.equal(first, second)
     torch.testing.assert_close(first, a @ b + 0.5 * c)
+
+
+def test_a_problem_too_large_for_the_memory_costs_only_its_own_trials():
+    huge = wb.Problem(2**24, 2**24, 64, "fp32", device="cpu")
+    with pytest.warns(UserWarning, match="was not tuned: checking it takes"):
+        results = wb.tune([huge, PROBLEM], progress=False)
+    assert {(trial.problem, trial.status) for trial in results} == {(huge, "out_of_resources"), (PROBLEM, "ok")}
+
+
+def test_a_trial_that_a_full_disk_failed_is_tried_again():
+    first = wb.sweep(PROBLEM, faulty, wb.Space(mode=[modes.RIGHT]))
+    stored = user_store().trials(first.best.machine.name, "sweep", PROBLEM)
+    user_store().add([replace(trial, status="compile_error", reason="No space left on device") for trial in stored])
+    assert wb.sweep(PROBLEM, faulty, wb.Space(mode=[modes.RIGHT])).best.ok

@@ -1,6 +1,8 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -93,12 +95,12 @@ def test_an_older_table_does_not_displace_a_later_final_but_an_edit_does(path):
     [
         ({"config": TILE | {"block_m": 7}}, "entry 1, 100×100×100 bf16: refused: block_m is 7"),
         ({"config": {"blok_m": 32}}, "no knob 'blok_m'"),
-        ({"config": {"block_m": "32"}}, "entry 1: knob block_m is '32'"),
+        ({"config": {"block_m": "wide"}}, "entry 1: knob block_m is 'wide'"),
         ({"kernel": "os.system"}, "kernel is 'os.system'; it must be one of"),
         ({"kernel": "cublas", "config": {}}, "cublas is a peer"),
         ({"measured": "today"}, "entry 1: heat is 'today'"),
         ({"problem": {"m": 0, "n": 1, "k": 1}}, "entry 1: m is 0"),
-        ({"result": {}}, "entry 1: it has no 'status'"),
+        ({"result": {}}, "entry 1: it has no 'resources'"),
     ],
 )
 def test_a_bad_entry_is_named_and_nothing_is_stored(path, move_house, changes, message):
@@ -143,3 +145,14 @@ def test_a_table_of_format_1_still_opens_whole(tmp_path):
         made_up(problem=PROBLEM, machine=ELSEWHERE, method="final", heat=5.0, config=config, times_us=times)
         for config, times in ((TILE, (1.0, 2.0, 3.0)), (TILE | {"block_k": 16}, (9.0,)))
     ]
+
+
+def test_exports_at_once_keep_every_entry_and_the_file_s_mode(path):
+    problems = [replace(PROBLEM, m=m) for m in range(1, 9)]
+    for problem in problems:
+        remember(problem)
+    path.chmod(0o640)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(partial(wb.export_tuned, path), problems))
+    assert len(json.loads(path.read_text())["entries"]) == 9
+    assert path.stat().st_mode & 0o777 == 0o640

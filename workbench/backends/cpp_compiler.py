@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import time
 import warnings
 from functools import cache, lru_cache
 from pathlib import Path
@@ -18,6 +19,7 @@ OPTIONS: tuple[str, ...] = ("-std=c++17", "-O3", "-fPIC", "-shared", "-fopenmp",
 # The second lets loops with a choice in them vectorize; neither changes a result.
 OPTIONS += ("-fno-strict-aliasing", "-fno-trapping-math")
 PROBE = '#include <omp.h>\nextern "C" int probe() { return omp_get_num_procs(); }\n'
+PROBE_AGAIN_SECONDS = 2.0  # after a failure, whose cause may pass, as a full disk does
 ADVICE = (
     "Install g++ 9 or later (`apt install g++`, `dnf install gcc-c++` or `conda install -c conda-forge cxx-compiler`), "
     "or name one in CXX. Until then, PyTorch does the work, more slowly."
@@ -40,10 +42,13 @@ def _run(command: tuple[str, ...], *arguments: str, text: str = "") -> str:
 
 
 def _library(command: tuple[str, ...], source: str, flags: tuple[str, ...]) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "kernel.so"
-        _run(command, *OPTIONS, *flags, "-x", "c++", "-", "-o", str(path), text=source)
-        return path.read_bytes()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernel.so"
+            _run(command, *OPTIONS, *flags, "-x", "c++", "-", "-o", str(path), text=source)
+            return path.read_bytes()
+    except OSError as error:
+        raise CompileError(f"its output cannot be written: {error}") from None
 
 
 @cache
@@ -51,21 +56,26 @@ def _version(command: tuple[str, ...]) -> str:
     return _run(command, "--version").partition("\n")[0]
 
 
-@cache
-def _lack(command: tuple[str, ...]) -> str:
+def _probe(command: tuple[str, ...]) -> str:
     try:
         if not binary.load(key := digest(PROBE, command, _version(command))):
             binary.publish(key, Binary(_library(command, PROBE, ()), "probe"))
     except CompileError as error:
-        reason = f"The CPU kernels need a C++ compiler with OpenMP ({str(error).splitlines()[0]}). {ADVICE}"
-        warnings.warn(reason, stacklevel=1)
-        return reason
+        return f"The CPU kernels need a C++ compiler with OpenMP ({error.gist}). {ADVICE}"
     return ""
+
+
+_lacks: dict[tuple[str, ...], tuple[str, float]] = {}  # with the time of each probe
 
 
 def lack() -> str:
     """Why nothing can be compiled here; empty if it can. The reason is also a warning, once."""
-    return _lack(_command())
+    before, probed_at = _lacks.get(command := _command(), (None, 0.0))
+    if before is None or (before and time.monotonic() > probed_at + PROBE_AGAIN_SECONDS):
+        _lacks[command] = _probe(command), time.monotonic()
+        if _lacks[command][0] and not before:
+            warnings.warn(_lacks[command][0], stacklevel=1)
+    return _lacks[command][0]
 
 
 @lru_cache(maxsize=1024)

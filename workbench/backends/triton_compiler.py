@@ -23,6 +23,7 @@ from .binary import Binary, digest, usage
 from .reach import named_by
 
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
+FIXED_OPTIONS = {"enable_fp_fusion": True}  # Triton's own default depends on its version, and it changes last bits
 TYPES = STORAGE_NAMES | {
     torch.float64: "fp64",
     torch.float8_e4m3fn: "fp8e4nv",
@@ -134,7 +135,7 @@ def version() -> str:
 
 def compile_source(source: Any, machine: Machine, options: dict[str, Any]) -> Any:
     try:
-        return triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=options)
+        return triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=FIXED_OPTIONS | options)
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -12,6 +12,7 @@ import torch
 from ..backends import compiler
 from ..backends.plan import Plan, stand_in
 from ..core import Candidate, CompileError, Kernel, Launch, Machine, Problem, Refusal
+from ..core.machine import memory_bytes
 from ..formats import parse
 from ..ops import OPS
 from .ceilings import ceilings
@@ -37,6 +38,17 @@ def floors_us(problem: Problem, machine: Machine) -> tuple[float, float]:
 
 def _tensors(args: Any) -> dict[str, torch.Tensor]:
     return {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
+
+
+def shortage(problem: Problem, machine: Machine) -> str:
+    """Why this computer's device surely cannot hold two copies of the operands and a float64 result; else empty."""
+    op = OPS[problem.op]
+    args = op.inputs(problem, machine, "meta")
+    needed = 2 * sum(each.nbytes for each in _tensors(args).values())
+    needed += 8 * sum(getattr(args, name).numel() for name in op.outputs(problem))
+    if needed <= (held := memory_bytes(problem.device)):
+        return ""
+    return f"checking it takes {needed / 1e9:,.0f} GB of memory or more, and {machine.name} has {held / 1e9:,.0f}"
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

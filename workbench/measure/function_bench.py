@@ -101,16 +101,23 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
-def _outputs(returned: Any, given: Inputs, before: Inputs) -> list[torch.Tensor]:
-    """What it returned, or else the arguments that it changed."""
-    pairs = zip(tensors_in(given), tensors_in(before), strict=True)
-    return tensors_in(returned) or [now for now, was in pairs if not torch.equal(_bytes(now), _bytes(was))]
+def _changed(given: Inputs, before: Inputs) -> list[int]:
+    """Places among the arguments' tensors."""
+    pairs = enumerate(zip(tensors_in(given), tensors_in(before), strict=True))
+    return [place for place, (now, was) in pairs if not torch.equal(_bytes(now), _bytes(was))]
 
 
-def _run(call: Callable[..., Any], inputs: Inputs) -> list[torch.Tensor]:
+def _outputs(returned: Any, given: Inputs, before: Inputs, updated: Sequence[int] = ()) -> list[torch.Tensor]:
+    """What it returned, or else the arguments that it changed; and then those that the reference `updated`."""
+    arguments = tensors_in(given)
+    found = tensors_in(returned) or [arguments[place] for place in _changed(given, before) if place not in updated]
+    return found + [arguments[place] for place in updated]
+
+
+def _call(call: Callable[..., Any], inputs: Inputs) -> tuple[Any, Inputs]:
     given = copy.deepcopy(inputs)  # keeps strides, and what shares memory
     with _poisoning():
-        return _outputs(call(*given), given, inputs)
+        return call(*given), given
 
 
 @contextmanager
@@ -140,15 +147,25 @@ class FunctionBench(Contest):
         self.copies = [copy.deepcopy(self._inputs) for _ in range(min(wanted, MAX_COPIES))]
         self._cursor = itertools.count()
 
+    def _run(self, call: Callable[..., Any], inputs: Inputs) -> list[torch.Tensor]:
+        return _outputs(*_call(call, inputs), inputs, self._updated)
+
     def _reference_truth(self) -> Truth:
-        if not (plain := _run(self._case.reference, self._inputs)):
+        returned, given = _call(self._case.reference, self._inputs)
+        # What it changes beside its result, such as a residual or a cache, a configuration must change alike.
+        results = {each.untyped_storage().data_ptr() for each in tensors_in(returned)}
+        changed = {
+            place: tensors_in(given)[place].untyped_storage().data_ptr() for place in _changed(given, self._inputs)
+        }
+        self._updated = [place for place, address in changed.items() if results and address not in results]
+        if not (plain := _outputs(returned, given, self._inputs, self._updated)):
             raise ValueError("the reference returned no tensor, and changed no argument")
         wide = tree_map_only(
             torch.Tensor, lambda each: each.double() if each.is_floating_point() else each, self._inputs
         )
         exact = plain
         with suppress(Exception):  # it need not take float64
-            exact = _run(self._case.reference, wide)
+            exact = self._run(self._case.reference, wide)
         alike = [each.shape for each in exact] == [each.shape for each in plain]
         return Truth(exact if alike else plain, plain, self._case.tolerance)
 
@@ -157,7 +174,7 @@ class FunctionBench(Contest):
 
     def _check(self, call: Callable[..., Any]) -> Outcome:
         try:
-            return self._judged(_run(call, self._inputs))
+            return self._judged(self._run(call, self._inputs))
         except (RuntimeError, OSError, NotInterpretable):
             raise  # the card may have faulted, and then the worker must go
         except Exception as error:
@@ -194,7 +211,7 @@ class FunctionBench(Contest):
     def race(self, *args: Any, **kwargs: Any) -> list[Outcome]:
         """What works in place would otherwise go on from the last contender's results."""
         outcomes = super().race(*args, **kwargs)
-        if _outputs(None, self.copies[0], self._inputs):
+        if _changed(self.copies[0], self._inputs):
             for given in self.copies:
                 self._restore(given)
         return outcomes
@@ -210,7 +227,7 @@ class FunctionBench(Contest):
         torch.cuda.synchronize()
         self._restore(given)
         replay()
-        return self._judged(_outputs(returned, given, self._inputs))
+        return self._judged(_outputs(returned, given, self._inputs, self._updated))
 
     def rehearse(self, candidate: Candidate, chip: Machine) -> Outcome:
         try:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from ..core import Machine, Problem, Trial
+from ..core.files import replace_file
 
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).parent / "recorded"
@@ -23,9 +24,7 @@ def write(path: Path, trials: Iterable[Trial]) -> None:
     records = [{"format_version": FORMAT_VERSION}, *(trial.to_record() for trial in trials)]
     text = "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_suffix(".part")
-    aside.write_bytes(gzip.compress(text.encode(), mtime=0))
-    aside.replace(path)
+    replace_file(path, gzip.compress(text.encode(), mtime=0))
 
 
 def path_in(folder: Path, machine: Machine, method: str) -> Path:

@@ -17,7 +17,7 @@ from ..core import Candidate, CompileError, Config, CudaFunction, Kernel, Launch
 from ..ops import OPS
 from . import bench, spares
 from .catalog import find, rivals
-from .compilers import Compilers
+from .compilers import Compilers, finished
 from .contest import Outcome
 from .crew import Crew
 from .station import PREPARE_SECONDS, Station
@@ -87,7 +87,7 @@ class LocalRunner:
         self._best_us: dict[Problem, float] = {}
         self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
         self._jobs: dict[tuple[Problem, Candidate], Future[Outcome]] = {}
-        self._rivals = cache(rivals)
+        self._rivals, self._shortage = cache(rivals), cache(bench.shortage)
 
     def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
         if (problem, candidate) not in self._described:
@@ -98,6 +98,10 @@ class LocalRunner:
         return self._describe(problem, candidate)[0]
 
     def _compile(self, problem: Problem, candidate: Candidate) -> Future[Outcome]:
+        is_here = bool(self.machine.software)  # and no chip that is only compiled for
+        on_any_card = replace(problem, device=problem.device.partition(":")[0])
+        if is_here and (reason := self._shortage(on_any_card, self.machine)):
+            return finished(Outcome("out_of_resources", reason))
         if not (job := self._jobs.get((problem, candidate))) or job.cancelled():
             job = self._compilers.submit(problem, self._sealed(candidate), self._describe(problem, candidate)[1])
             self._jobs[problem, candidate] = job
@@ -246,7 +250,7 @@ class LocalRunner:
         """Replaces the outcome of each that compiled."""
         fit = [each for each, outcome in outcomes.items() if outcome.status == "ok"]
         suspects = [each for each in fit if each not in peers]
-        if not suspects and next(iter(outcomes)) not in peers:
+        if not fit or (not suspects and next(iter(outcomes)) not in peers):
             outcomes.update(dict.fromkeys(fit, Outcome("refused", "there was nothing to time it against")))
             return
         try:

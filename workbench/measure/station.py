@@ -13,6 +13,7 @@ class Station:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self._prepared: Problem | None = None
+        self._too_large: dict[Problem, str] = {}
         self.begun = False
 
     def start(self) -> None:
@@ -25,11 +26,17 @@ class Station:
         """Whether it had to. The recipe is a kind of contest, and its arguments."""
         if self._prepared == problem and self.worker.alive:
             return False
+        if problem in self._too_large:
+            raise WorkerLost("out_of_resources", self._too_large[problem])
         self._prepared, self.begun = None, True
         try:
             self.worker.call(PREPARE_SECONDS, contest.prepare, *recipe)
         except WorkerLost as lost:
-            raise RuntimeError(f"The inputs and reference of {problem.label} could not be made: {lost}") from None
+            reason = f"The inputs and reference of {problem.label} could not be made: {lost}"
+            if lost.status != "out_of_resources":
+                raise RuntimeError(reason) from None
+            self._too_large[problem] = reason
+            raise WorkerLost(lost.status, reason) from None
         self._prepared = problem
         return True
 

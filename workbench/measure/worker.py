@@ -98,7 +98,8 @@ class Worker:
         except (EOFError, OSError):
             reason = self._cause_of_death()
             self.close()
-            raise WorkerLost("crashed", reason) from None
+            # No kernel's fault sends that signal: the system does, when memory runs out.
+            raise WorkerLost("out_of_resources" if "SIGKILL" in reason else "crashed", reason) from None
         except BaseException:
             self.close()
             raise
@@ -149,8 +150,8 @@ def _serve(connection: Connection, threads: int) -> None:
             function, args = connection.recv()
             connection.send(("", function(*args)))
         except Exception as error:
-            status = "out_of_resources" if isinstance(error, torch.OutOfMemoryError) else "crashed"
-            connection.send((status, first_line(error)))
+            short = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+            connection.send(("out_of_resources" if short else "crashed", first_line(error)))
 
 
 if __name__ == "__main__":

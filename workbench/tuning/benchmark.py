@@ -17,6 +17,8 @@ on_gpu = partial(Problem, device="cuda")
 
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and K of qkv, o, gate_up and down
 QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+BERT_BASE = ((768, 768), (3072, 768))
+SMALL_FORMATS = (("bf16",), ("e4m3/row",), ("int8/row",), ("bf16", "int4/g128"))
 SUITE_M = (1, 16, 64, 256, 1024, 4096)
 WIDTHS = ("int4/g128", "int3/g128", "int2/g128", "int8/row", "e4m3/row")
 UNQUANTIZED = "cublas_unquantized"
@@ -79,6 +81,10 @@ TABLES = {
         [on_gpu(1, 28672, 4096, "bf16", weight) for weight in (*WIDTHS, "int8/g128")],
         peer=UNQUANTIZED,
         curves=[on_gpu(m, 14336, 4096, "bf16", w) for w in WIDTHS for m in (1, 4, 16, 32, 64, 128, 256, 1024, 4096)],
+    ),
+    "small": Table(
+        "Small layers: BERT-base's",
+        [on_gpu(m, n, k, *formats) for formats in SMALL_FORMATS for n, k in BERT_BASE for m in (1, 32, 256, 2048)],
     ),
     "quantize": Table(
         "Quantizers",

@@ -9,7 +9,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import TypeVar
 
-from ..core import Candidate, Config, Kernel, Machine, Problem, Refusal, Trial
+from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal, Trial
 from ..measure.catalog import applicable, catalog, find, own_kernels
 from ..measure.runner import describe
 from ..measure.store import latest_heats, user_store
@@ -156,13 +156,23 @@ def choose(
 ) -> tuple[Choice, Made]:
     """The first that `make` does not refuse, of: the stored best, the nearest tuned shape's, the defaults.
 
+    Unless it is forced, a kernel that does not compile is passed over, and the choice's `source` says so.
     A kernel of the user's may ignore strides or alpha. So it runs unasked only if the operands are `as_measured`.
     """
-    refusals = []
+    refusals: list[Exception] = []
+    broken: dict[str, str] = {}
     for candidate, source in _options(problem, machine, kernel, config, as_measured):
+        if (name := candidate.kernel.name) in broken:
+            continue
         try:
-            return Choice(candidate.kernel.name, candidate.config, source, not candidate.kernel.peer), make(candidate)
+            grounds = "; ".join([source, *broken.values()])
+            return Choice(name, candidate.config, grounds, not candidate.kernel.peer), make(candidate)
         except Refusal as refusal:
             # A kept traceback would keep the caller's frame, and its tensors, until the next collection.
             refusals.append(refusal.with_traceback(None))
+        except CompileError as error:
+            if kernel is not None:
+                raise
+            broken[name] = f"{name} did not compile: {error.gist}"
+            refusals.append(error.with_traceback(None))
     raise refusals[0]

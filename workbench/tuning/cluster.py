@@ -26,7 +26,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise ImportError('address= needs Ray. Install with: pip install "gemm-workbench[ray]"') from None
+    raise ImportError("address= needs Ray. Install with: pip install ray") from None
 
 START_SECONDS = 120.0
 ATTEMPTS = 4

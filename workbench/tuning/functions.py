@@ -69,7 +69,7 @@ def sweep_function(
     """Checks `function(*inputs(), **config)` against `reference(*inputs())`, and times both, for each configuration.
 
     A knob that the function does not take is forced on its Triton launches. With no space, that of its
-    `triton.autotune` is used. A function that returns no tensor is judged by the arguments that it changes.
+    `triton.autotune` is used. The arguments that the reference changes in place are checked too.
     """
     from ..backends.python_code import is_triton
     from ..backends.triton_launchers import knobs_of

@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any
@@ -183,6 +184,10 @@ def tune(
             results = session.run(work)
         finally:
             alarm.cancel()
+    tuned = {trial.problem for trial in results if trial.ok}
+    for problem, trial in {t.problem: t for t in reversed(results.trials) if t.problem not in tuned}.items():
+        if trial.status == "out_of_resources":
+            warnings.warn(f"{problem.label} was not tuned: {trial.reason}", stacklevel=2)
     return Gains(results, session.before, workload, machines)
 
 

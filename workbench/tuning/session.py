@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ..backends import compiler
 from ..core import Candidate, Config, Kernel, Machine, Problem, Task, Trial
 from ..core.machine import chip_machine, gpus_for, machine_of
 from ..measure import spares
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 FINALISTS = 6
 USUAL_CHIP = "sm_90"
+# A full disk or memory gives these too, so they are tried again.
+PASSING_TROUBLES = ("compile_error", "out_of_resources")
 
 
 def current_choice(
@@ -35,6 +38,14 @@ def current_choice(
         return candidate
 
     return choice.choose(problem, machine, accept, kernel, config, as_measured=lambda: True)[1]
+
+
+def _compiling_choice(problem: Problem, machine: Machine) -> Candidate:
+    def accept(candidate: Candidate) -> Candidate:
+        compiler.resources(launches_of(problem, candidate, machine), machine)
+        return candidate
+
+    return choice.choose(problem, machine, accept, as_measured=lambda: True)[1]
 
 
 class Session:
@@ -115,6 +126,7 @@ class Session:
     ) -> dict[Candidate, Trial]:
         """The stored trials that still speak for these candidates: the same code, on the same software."""
         latest = {(trial.kernel, trial.config): trial for trial in stored if trial.machine == runner.machine}
+        latest = {key: trial for key, trial in latest.items() if trial.status not in PASSING_TROUBLES}
         found = {each: latest.get((each.kernel.name, each.config)) for each in ([] if self._fresh else wanted)}
         return {
             each: replace(trial, problem=problem)
@@ -206,7 +218,10 @@ class Session:
             runner.expect(problem, ours)
         heats = []
         for (problem, runner), ours in chosen.items():
-            heats.append(heat := runner.race(problem, ours, COMPARE, peer))
+            heat = runner.race(problem, ours, COMPARE, peer)
+            if heat[0].status == "compile_error" and kernel is None:  # a call would go on to the next kernel
+                heat = runner.race(problem, [_compiling_choice(problem, runner.machine)], COMPARE, peer)
+            heats.append(heat)
             user_store().add(heat)
             self._report(heat[:1])
         return heats

@@ -3,15 +3,17 @@
 import json
 import math
 import os
-import tempfile
 import time
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..core import Candidate, CompileError, Task, Trial
+from ..core import Candidate, CompileError, Machine, Problem, Resources, Task, Trial
 from ..core.errors import naming
+from ..core.files import keyword, locked, number, read_json, replace_file
 from ..core.machine import machine_of
 from ..measure.bench import launches_of
 from ..measure.catalog import find
@@ -21,11 +23,11 @@ from . import choice
 from .results import Results, rank
 from .search import Problems, check_problems
 from .session import Session
-from .text_files import parse_json, read_text
 
 FORMAT, FORMAT_VERSION = "gemm-workbench tuned table", 1
 MOST_BYTES = 256 << 20
 SHARED = ("problem", "machine", "method", "heat")  # by the trials of one final
+KEYWORDS = ("op", "x", "weight", "out", "device", "layout", "activation", "accumulate", "status")
 JSON_TYPES: dict[object, Any] = {int: int, str: str, bool: bool, float: int | float, float | None: int | float | None}
 
 Final = list[Trial]  # the winner first
@@ -53,10 +55,33 @@ def _text(finals: Iterable[Final]) -> str:
     return f'{{\n  "format": "{FORMAT}",\n  "format_version": {FORMAT_VERSION},\n  "entries": [\n{body}\n  ]\n}}\n'
 
 
+def _as_typed(record: Any, kind: Any) -> Any:
+    """A record of this dataclass, whose numbers and keywords a person or another program may have written anew."""
+    if not isinstance(record, dict):
+        return record
+    texts = {field.name for field in fields(kind) if field.type in (str, str | None)}
+    return {name: _tidied(name, value) if name in texts else number(value) for name, value in record.items()}
+
+
+def _tidied(name: str, text: Any) -> Any:
+    if not isinstance(text, str):
+        return text
+    return keyword(text) if name in KEYWORDS else unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
+
+
+def _trial(record: dict[str, Any]) -> Trial:
+    typed = _as_typed(record, Trial)
+    for name, kind in (("problem", Problem), ("machine", Machine), ("resources", Resources)):
+        typed[name] = _as_typed(typed[name], kind)
+    if isinstance(config := typed["config"], dict):
+        typed["config"] = {knob.strip(): number(value) for knob, value in config.items()}
+    return Trial.from_record(typed)
+
+
 def _final(entry: dict[str, Any]) -> Final:
     shared = {"problem": entry["problem"], "machine": entry["machine"], "method": FINAL.name, "heat": entry["measured"]}
     winner = {**entry["result"], "kernel": entry["kernel"], "config": entry["config"]}
-    final = [Trial.from_record(record | shared) for record in (winner, *entry["others"])]
+    final = [_trial(record | shared) for record in (winner, *entry["others"])]
     if isinstance(final[0].problem, Task):
         raise ValueError("its problem is no product")
     for trial in final:
@@ -73,16 +98,22 @@ def _check_fields(trial: Trial) -> None:
         for field in fields(holder):
             if not isinstance(value := getattr(holder, field.name), JSON_TYPES.get(field.type, object)):
                 raise TypeError(f"{field.name} is {value!r}, which is of the wrong type")
+    if not trial.machine.name.isprintable() or not trial.machine.name:
+        raise ValueError(f"its machine's name is {trial.machine.name!r}, which no card has")
     if not all(0 < each < math.inf for each in (*trial.times_us, trial.machine.sms)) or not 0 <= trial.heat < math.inf:
         raise ValueError("a time, or the number of SMs, is not positive and finite")
 
 
 def _read(path: Path) -> list[Final]:
     with naming(path):
-        table = parse_json(read_text(path, MOST_BYTES))
-        if not isinstance(table, dict) or table.get("format") != FORMAT or not isinstance(table.get("entries"), list):
+        table = read_json(path, MOST_BYTES)
+        if (
+            not isinstance(table, dict)
+            or keyword(str(table.get("format"))) != FORMAT
+            or not isinstance(table.get("entries"), list)
+        ):
             raise ValueError(f"it is not a {FORMAT}")
-        if (version := table.get("format_version")) != FORMAT_VERSION:
+        if (version := number(table.get("format_version"))) != FORMAT_VERSION:
             raise ValueError(f"its format is {version!r}, and this release reads {FORMAT_VERSION}")
     finals = []
     for place, entry in enumerate(table["entries"], 1):
@@ -108,12 +139,19 @@ def export_tuned(path: str | os.PathLike[str], problems: Problems | None = None)
     path = Path(path).expanduser().resolve()
     keys = None if problems is None else {each.key for each in check_problems(problems)}
     finals = [final for final in _stored_finals() if keys is None or final[0].problem.key in keys]
-    merged = {_key(final): final for final in (*(_read(path) if path.exists() else ()), *finals)}
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        aside = Path(folder) / path.name
-        aside.write_text(_text(merged.values()), encoding="utf-8")
-        aside.replace(path)
+    with locked(path):
+        merged = {_key(final): final for final in (*(_read(path) if path.exists() else ()), *finals)}
+        replace_file(path, _text(merged.values()).encode())
     return Results(final[0] for final in finals)
+
+
+def write_table_for(products: Callable[[int], Iterable[Problem]], path: Path, earlier: Path, keep_others: bool) -> None:
+    """A model's winners, from the store and an `earlier` table. `products` gives its problems at an M."""
+    keys = cache(lambda m: {each.key for each in products(m)})
+    kept = _read(earlier) if earlier.exists() else []
+    own = [final for final in (*kept, *_stored_finals()) if final[0].problem.key in keys(final[0].problem.m)]
+    merged = {_key(final): final for final in (*(kept if keep_others else ()), *own)}
+    path.write_text(_text(merged.values()), encoding="utf-8")
 
 
 def _is_here(winner: Trial) -> bool:

@@ -1,123 +1,189 @@
-"""The linear layers of a language model, from its Hugging Face configuration."""
+"""A model's matrix products, from the layers that transformers builds for its configuration."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ...core import Problem, cdiv
+from ...core.files import keyword
 from . import cells
+from .experts import experts_in
+from .skeletons import Settings, config_of, named_class, skeleton_of
 from .workload import Workload
 
-GATED = (
-    *("llama", "mistral", "mixtral", "phi3", "gemma", "gemma2", "gemma3_text", "gpt_oss"),
-    *("qwen2", "qwen2_moe", "qwen2_vl", "qwen2_5_vl", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3", "qwen3_moe"),
-    *("deepseek", "deepseek_v2", "deepseek_v3"),
+# Models that come with code of their own, and whose layers are another's.
+ALIASES = {"mimo": "qwen2", "kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl_text"}
+CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "num_selected_experts")
+UNEXPLAINED_SHARE = 0.1
+
+# Layers go by their names, less "_proj". Servers run each of these sets as one product.
+FUSED = (("q", "k", "v"), ("query", "key", "value"), ("q_a", "kv_a"), ("gate", "up"), ("w1", "w3"), ("wi_0", "wi_1"))
+WHOLE_QKV = ("qkv", "c_attn", "query_key_value", "Wqkv")
+# Tensor parallelism cuts a layer along N or K, or leaves a copy on each part.
+CUT_ALONG_N = (
+    *("q", "q_b", "kv_b", "query", "gate", "up", "w1", "w3", "wi", "wi_0", "wi_1", "c_fc", "fc1", "dense_h_to_4h"),
+    *("in", "in_qkv", "in_z", "in_a", "in_b", "in_qkvz", "in_ba"),
 )
-UNGATED = ("gpt2", "bloom")  # with a bias in every layer
-ALIASES = {
-    "hidden_size": ("n_embd", "n_embed"),
-    "num_attention_heads": ("n_head",),
-    "num_hidden_layers": ("n_layer",),
-    "intermediate_size": ("n_inner",),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
-}
+CUT_ALONG_K = ("o", "out", "dense", "c", "down", "w2", "wo", "fc2", "dense_4h_to_h")
+KV = ("k", "v", "key", "value")
+COPIED = ("q_a", "kv_a", "router", "shared_expert_gate", "fc1_latent", "fc2_latent")
+ADVICE = "For any other model, run it inside wb.record_shapes()"
 
 
 class Layer(NamedTuple):
+    owner: str  # the path of the module that calls it
     name: str
     n: int
     k: int
-    calls: int  # in one pass through the model
-    bias: bool = False
+    bias: bool
+    calls: int = 1  # for each token
+    layout: str = "nt"
+
+    @property
+    def note(self) -> str:
+        kind = "shared " if "shared" in self.owner else "expert " if "experts" in self.owner else ""
+        return "+".join(kind + part for part in self.name.split("+"))
+
+
+def _known(settings: Settings) -> Settings:
+    """With a model_type that transformers has. Of an unknown model that holds a language model, just that."""
+    from transformers import CONFIG_MAPPING
+
+    kind = keyword(str(settings.get("model_type")))
+    if kind in CONFIG_MAPPING:
+        return settings
+    for key in ("text_config", "llm_config", "language_config"):
+        if isinstance(inner := settings.get(key), dict):
+            return _known({key: settings[key] for key in ("dtype", "torch_dtype") if key in settings} | inner)
+    named = named_class(settings)
+    if alias := named.config_class.model_type if named else ALIASES.get(kind):
+        return {**settings, "model_type": alias}
+    raise ValueError(f"model_type is {settings.get('model_type')!r}, which transformers lacks. {ADVICE}")
+
+
+def _short(name: str) -> str:
+    return name.replace("_proj", "").removesuffix("_with_mqa")
 
 
 class Model:
-    def __init__(self, config: Mapping[str, Any], parts: int, fused: bool) -> None:
-        nested = config.get("text_config")
-        self._config = {**config, **nested} if isinstance(nested, dict) else config
-        self._parts, self._fused, self.kind = parts, fused, self._config.get("model_type")
-        if self.kind not in (*GATED, *UNGATED):
-            raise ValueError(
-                f"model_type is {self.kind!r}; it must be one of {', '.join((*GATED, *UNGATED))}. "
-                "For any other model, run it inside wb.record_shapes()"
+    """Of a multimodal model, the language model."""
+
+    def __init__(self, settings: Settings) -> None:
+        whole = config_of(settings := _known(settings))
+        config = getattr(whole, "thinker_config", whole)
+        self._config = config = getattr(config, "text_config", None) or config
+        self._model, self._is_part = skeleton_of(config), config is not whole
+        self._modules = dict(self._model.named_modules(remove_duplicate=False))
+        self._head = self._model.get_output_embeddings()
+        said = (getattr(each, "dtype", None) for each in (config, whole))
+        self.dtype = cells.number_format("dtype", str(next(filter(None, said), "bf16")))
+
+    def _chosen_experts(self) -> int:
+        for key in CHOSEN_EXPERTS:
+            if isinstance(count := getattr(self._config, key, None), int):
+                return count
+        raise ValueError(f"it does not say how many experts a token meets. {ADVICE}")
+
+    def _linear(self, path: str, module: Any) -> Iterator[Layer]:
+        owner, _, name = path.rpartition(".")
+        is_conv1d = hasattr(module, "nf")  # GPT-2's, stored K by N
+        n, k = module.weight.shape[::-1] if is_conv1d else module.weight.shape
+        expert = re.search(r"(?<!shared_)experts\.(?:expert_)?(\d+)\.", path)
+        routes = name in ("gate", "router") or owner.endswith(("router", ".gate"))
+        if not expert or int(expert[1]) < self._chosen_experts():
+            has_bias = getattr(module, "bias", None) is not None
+            yield Layer(owner, "router" if routes else _short(name), n, k, has_bias, 1, "nn" if is_conv1d else "nt")
+
+    def _experts(self, path: str, module: Any) -> Iterator[Layer]:
+        for name, experts in experts_in(module).items():
+            yield Layer(
+                f"{path}.experts", _short(name), experts.n, experts.k, experts.bias is not None, self._chosen_experts()
             )
-        self.hidden, self.depth = self._size("hidden_size"), self._size("num_hidden_layers")
 
-    def _size(self, key: str, default: int | None = None) -> int:
-        names = [name for name in (key, *ALIASES.get(key, ())) if self._config.get(name) not in (None, 0)]
-        if not names and default is None:
-            raise ValueError(f"it has no {key}, which a {self.kind} model needs")
-        return cells.size(names[0], str(self._config[names[0]])) if names else default or 0
+    def _built(self) -> Iterator[Layer]:
+        total = unexplained = 0
+        for path, module in self._modules.items():
+            matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
+            if not matrices or module is self._head or isinstance(module, nn.Embedding):
+                continue
+            total += (size := sum(each.numel() for each in matrices))
+            is_router = path.endswith((".gate", ".router")) and getattr(module, "weight", None) is matrices[0]
+            if isinstance(module, nn.Linear) or hasattr(module, "nf") or is_router:
+                yield from self._linear(path, module)
+            elif experts_in(module):
+                yield from self._experts(path, module)
+            else:
+                unexplained += size
+        if unexplained > UNEXPLAINED_SHARE * total:
+            raise ValueError(f"{unexplained / total:.0%} of its weights lie in no linear layer or expert. {ADVICE}")
 
-    def _share(self, what: str, count: int) -> int:
-        if count % self._parts:
-            raise ValueError(f"tensor_parallel is {self._parts}; it must divide the {count} {what}")
-        return count // self._parts
+    def _apart(self, siblings: list[Layer]) -> Iterator[Layer]:
+        """Some models hold q, k and v, or gate and up, in one layer."""
+        width = next((each.k for each in siblings if each.name in CUT_ALONG_K), 0)
+        for layer in siblings:
+            if layer.name == "gate_up":
+                yield from (layer._replace(name=name, n=layer.n // 2) for name in ("gate", "up"))
+            elif layer.name in WHOLE_QKV and 0 < width < layer.n:
+                yield layer._replace(name="q", n=width)
+                yield from (layer._replace(name=name, n=(layer.n - width) // 2) for name in "kv")
+            else:
+                yield layer
 
-    def _together(self, widths: Mapping[str, int], calls: int, bias: bool) -> Iterator[Layer]:
-        """Projections of the same input."""
-        for name, width in ({"+".join(widths): sum(widths.values())} if self._fused else widths).items():
-            yield Layer(name, width, self.hidden, calls, bias)
+    def _part(self, layer: Layer, parts: int) -> Layer:
+        def share(count: int, what: str) -> int:
+            if count % parts:
+                raise ValueError(f"tensor_parallel is {parts}; it must divide the {count} {what}")
+            return count // parts
 
-    def _latent_attention(self, heads: int) -> Iterator[Layer]:
-        rank, q_rank, value = self._size("kv_lora_rank"), self._size("q_lora_rank", 0), self._size("v_head_dim")
-        plain, rotary = self._size("qk_nope_head_dim"), self._size("qk_rope_head_dim")
-        yield from self._together(({"q_a": q_rank} if q_rank else {}) | {"kv_a": rank + rotary}, self.depth, False)
-        yield Layer("q_b" if q_rank else "q", heads * (plain + rotary), q_rank or self.hidden, self.depth)
-        yield Layer("kv_b", heads * (plain + value), rank, self.depth)
-        yield Layer("o", self.hidden, heads * value, self.depth)
+        if parts == 1 or layer.name in COPIED or "indexer" in layer.owner:
+            return layer
+        heads = getattr(self._config, "num_attention_heads", parts)
+        share(heads, "heads")
+        if layer.name in KV:
+            owner = self._modules[layer.owner]
+            keys = owner.k_proj.out_features if hasattr(owner, "k_proj") else layer.n  # values may be narrower
+            count = keys // (getattr(owner, "head_dim", None) or self._config.hidden_size // heads)
+            # With more parts than KV heads, servers give each part a copy of one.
+            return layer._replace(n=layer.n // count * (1 if parts % count == 0 else share(count, "KV heads")))
+        if layer.name in CUT_ALONG_N:
+            return layer._replace(n=share(layer.n, f"outputs of {layer.note}"))
+        if layer.name in CUT_ALONG_K:
+            return layer._replace(k=share(layer.k, f"inputs of {layer.note}"))
+        raise ValueError(f"tensor_parallel is {parts}, and it is not known how servers cut its layer {layer.name}")
 
-    def attention(self) -> Iterator[Layer]:
-        all_heads = self._size("num_attention_heads")
-        heads = self._share("heads", all_heads)
-        if self._size("kv_lora_rank", 0):
-            yield from self._latent_attention(heads)
-            return
-        width, kv_heads = self._size("head_dim", self.hidden // all_heads), self._size("num_key_value_heads", all_heads)
-        # With more parts than KV heads, servers give each part a copy of one.
-        kv = width * (1 if self._parts % kv_heads == 0 else self._share("KV heads", kv_heads))
-        bias = self.kind in UNGATED or bool(self._config.get("attention_bias"))
-        qkv_bias = bias or str(self.kind).startswith("qwen2")
-        yield from self._together({"q": heads * width, "k": kv, "v": kv}, self.depth, qkv_bias)
-        yield Layer("o", self.hidden, heads * width, self.depth, bias)
+    def layers(self, parts: int, fused: bool) -> Iterator[Layer]:
+        for _, group in groupby(self._built(), key=lambda layer: layer.owner):
+            siblings = [self._part(layer, parts) for layer in self._apart(list(group))]
+            yield from _together(siblings) if fused else siblings
 
-    def _mlp(self, prefix: str, inner: int, calls: int) -> Iterator[Layer]:
-        if not inner or not calls:
-            return
-        inner = self._share(f"{prefix}intermediate features", inner)
-        bias = self.kind in (*UNGATED, "gpt_oss") or bool(self._config.get("mlp_bias"))
-        names = ("up",) if self.kind in UNGATED else ("gate", "up")
-        yield from self._together({prefix + name: inner for name in names}, calls, bias)
-        yield Layer(f"{prefix}down", self.hidden, inner, calls, bias)
-
-    def _sparse_layers(self) -> int:
-        first, dense = self._size("first_k_dense_replace", 0), self._config.get("mlp_only_layers") or ()
-        every, step = self._size("moe_layer_freq", 1), self._size("decoder_sparse_step", 1)
-        return sum(i % every == (i + 1) % step == 0 and i not in dense for i in range(first, min(self.depth, 2**16)))
-
-    def feed_forward(self) -> Iterator[Layer]:
-        inner = self._size("intermediate_size", 4 * self.hidden if self.kind in UNGATED else None)
-        experts = self._size("num_experts", 0)
-        sparse = self._sparse_layers() if experts else 0
-        yield from self._mlp("", inner, self.depth - sparse)
-        if sparse:
-            expert = self._size("moe_intermediate_size", inner)
-            shared = self._size("shared_expert_intermediate_size", self._size("n_shared_experts", 0) * expert)
-            yield Layer("router", experts, self.hidden, sparse, self.kind == "gpt_oss")
-            yield from self._mlp("expert ", expert, sparse * self._size("num_experts_per_tok"))
-            yield from self._mlp("shared ", shared, sparse)
-
-    def head(self) -> Layer:
-        return Layer("lm_head", cdiv(self._size("vocab_size"), self._parts), self.hidden, 1)
-
-    @property
-    def dtype(self) -> str:
-        key = "dtype" if self._config.get("dtype") else "torch_dtype"
-        return cells.number_format(key, str(self._config.get(key) or "bf16"))
+    def head(self, parts: int) -> Iterator[Layer]:
+        if isinstance(self._head, nn.Linear):
+            yield Layer(
+                "", "lm_head", cdiv(self._head.out_features, parts), self._head.in_features, self._head.bias is not None
+            )
+        elif self._is_part and hasattr(self._config, "vocab_size"):  # the whole model holds it
+            yield Layer("", "lm_head", cdiv(self._config.vocab_size, parts), self._config.hidden_size, False)
 
 
-def read_model(config: Mapping[str, Any], tensor_parallel: int, fused: bool, lm_head: bool) -> Workload:
-    model, found = Model(config, tensor_parallel, fused), Workload()
-    for layer in (*model.attention(), *model.feed_forward(), *([model.head()] if lm_head else [])):
-        layout = "nn" if model.kind == "gpt2" and layer.name != "lm_head" else "nt"  # GPT-2 stores K by N
-        found.add(Problem(1, layer.n, layer.k, model.dtype, layout=layout, bias=layer.bias), layer.calls, [layer.name])
+def _together(siblings: list[Layer]) -> list[Layer]:
+    for names in FUSED:
+        members = sorted((each for each in siblings if each.name in names), key=lambda each: names.index(each.name))
+        if len(members) > 1 and len({each.k for each in members}) == 1:
+            whole = members[0]._replace(
+                name="+".join(each.name for each in members),
+                n=sum(each.n for each in members),
+                bias=any(each.bias for each in members),
+            )
+            siblings = [whole if each is members[0] else each for each in siblings if each not in members[1:]]
+    return siblings
+
+
+def read_model(settings: Settings, tensor_parallel: int, fused: bool, lm_head: bool) -> Workload:
+    model, found = Model(settings), Workload()
+    for layer in (*model.layers(tensor_parallel, fused), *(model.head(tensor_parallel) if lm_head else ())):
+        problem = Problem(1, layer.n, layer.k, model.dtype, layout=layer.layout, bias=layer.bias)
+        found.add(problem, layer.calls, [layer.note])
     return found

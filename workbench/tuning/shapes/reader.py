@@ -5,24 +5,23 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...core import Problem
 from ...core.errors import naming
+from ...core.files import decoded, parse_json, read_bytes
 from ...core.problem import check_size
-from ..text_files import parse_json, read_text
-from . import cells
 from .models import read_model
-from .tables import read_table
+from .other_tuners import is_vllm_table, read_vllm_table
+from .tables import read_table, read_workbook
 from .workload import Workload
 
 MODEL_NAME = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
-FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".md")
+FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".md", ".xlsx", ".xlsm", ".xls", ".ods")
+ZIP, ARCHIVES = b"PK\x03\x04", (b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+JSON_START = re.compile(r"\s*(```\w*\s*)?\{")
 
 
 def _downloaded(name: str) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise ImportError(f"{name!r} is no file, and a model's name needs: pip install huggingface_hub") from None
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # each HTTP client has its own
@@ -40,25 +39,21 @@ def _located(source: object) -> Path:
     return path / "config.json" if path.is_dir() else path
 
 
-def _read_vllm_table(name: str, table: dict[str, Any]) -> Workload:
-    """Its keys are M, and its name has the rest. Its configurations are for vLLM's own kernel, and are not used."""
-    if not (sizes := re.match(r"N=(\d+),K=(\d+),", name)):
-        raise ValueError("its keys look like M in one of vLLM's tables, but its name does not start with N=...,K=...,")
-    element, blocks = "int8" if "int8" in name else "e4m3", re.search(r"block_shape=\[(\d+), ?(\d+)\]", name)
-    formats = (f"{element}/g{blocks[2]}", f"{element}/{blocks[1]}x{blocks[2]}") if blocks else (f"{element}/row",)
-    return Workload(Problem(cells.size("M", key), int(sizes[1]), int(sizes[2]), *formats) for key in table)
-
-
 def _read(path: Path, has_m: bool, tensor_parallel: int, fused: bool, lm_head: bool) -> Workload:
-    text = read_text(path)
-    given = parse_json(text) if text.lstrip().startswith("{") or path.suffix.lower() == ".json" else None
+    data = read_bytes(path)
+    if data.startswith(ARCHIVES):
+        raise ValueError("it is an archive, or a workbook in an old format; save it as .xlsx, CSV or JSON")
+    text = "" if data.startswith(ZIP) else decoded(data)
+    given = parse_json(text) if path.suffix.lower() == ".json" or JSON_START.match(text) else None
     if not isinstance(given, dict | None):
         raise ValueError("its JSON is no object, as a model's configuration is")
-    if given is not None and not (given and all(key.isdigit() for key in given)):
+    if given is not None and not is_vllm_table(given):
         return read_model(given, tensor_parallel, fused, lm_head)
     if (tensor_parallel, fused, lm_head) != (1, True, True):
         raise ValueError("it lists shapes, and tensor_parallel, fused and lm_head go with a model's configuration")
-    return read_table(text, not has_m) if given is None else _read_vllm_table(path.name, given)
+    if given is not None:
+        return read_vllm_table(path.name, given)
+    return read_workbook(data, not has_m) if data.startswith(ZIP) else read_table(text, not has_m)
 
 
 def read_shapes(
@@ -72,7 +67,7 @@ def read_shapes(
     fused: bool = True,
     lm_head: bool = True,
 ) -> Workload:
-    """The distinct problems of a model, a table of shapes or a TunableOp file, as a list.
+    """The distinct problems of a model, a table or workbook of shapes, or a TunableOp file, as a list.
 
     A model is a `config.json`, its folder, or its name on Hugging Face. `m`, `x`, `weight` and `device` replace what
     the source says. `m` is a number, a list, or a range, of which the ends and the powers of two are taken.

@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ...core import Problem
+from ...core.problem import check_size
+from ...formats import parse
 
 if TYPE_CHECKING:
     import pandas as pd
+
+LARGEST_M, MOST_ROW_COUNTS = 2**31, 10_000
 
 
 class Workload(list[Problem]):
@@ -28,12 +33,11 @@ class Workload(list[Problem]):
 
     def varied(self, m: Any = None, **changes: Any) -> "Workload":
         """With these fields changed in every problem, and each at every M of `m`, if that is given."""
-        if "x" in changes:
-            changes = {"weight": "", "out": "", **changes}  # they follow x, as in a new Problem
         counts, found = None if m is None else row_counts(m), Workload()
         for problem in self:
+            changed: dict[str, Any] = (_following_x(problem) if "x" in changes else {}) | changes
             for count in counts or [problem.m]:
-                found.add(replace(problem, m=count, **changes), self.calls.get(problem, 1), self.notes.get(problem, ()))
+                found.add(replace(problem, m=count, **changed), self.calls.get(problem, 1), self.notes.get(problem, ()))
         return found
 
     def frame(self) -> "pd.DataFrame":
@@ -50,11 +54,24 @@ class Workload(list[Problem]):
         return self.frame().to_html(index=False, border=0, max_rows=40)
 
 
-def row_counts(m: Any) -> list[Any]:
+def _following_x(problem: Problem) -> dict[str, str]:
+    """The formats that were only x's own, and so change with it."""
+    follows = {
+        "weight": problem.weight == problem.x,
+        "out": problem.out == replace(problem, out="").out and not parse(problem.out).quantized,
+    }
+    return {name: "" for name, does in follows.items() if does}
+
+
+def row_counts(m: Any) -> list[int]:
     """A range that counts by ones stands for its two ends and the powers of two between them."""
     if isinstance(m, range) and m.step == 1 and m:
-        return sorted({m[0], m[-1], *(2**power for power in range(m[-1].bit_length()) if 2**power in m)})
-    counts = list(m) if isinstance(m, Iterable) and not isinstance(m, str) else [m]
-    if not counts:
+        m = sorted({m[0], m[-1], *(2**power for power in range(m[-1].bit_length()) if 2**power in m)})
+    given = list(islice(m, MOST_ROW_COUNTS + 1)) if isinstance(m, Iterable) and not isinstance(m, str) else [m]
+    if not given:
         raise ValueError(f"m is {m!r}; it must be a number, a list of them, or a range such as range(1, 4097)")
+    if len(given) > MOST_ROW_COUNTS:
+        raise ValueError(f"m has more than {MOST_ROW_COUNTS:,} values; give fewer, or a range with a longer step")
+    if (largest := max(counts := [check_size("m", each) for each in given])) > LARGEST_M:
+        raise ValueError(f"m reaches {largest:,}; it must be {LARGEST_M:,} at most")
     return counts
