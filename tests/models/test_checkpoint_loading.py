@@ -163,11 +163,8 @@ def test_a_checkpoints_own_code_never_runs(folder):
     assert not (folder / "ran").exists()
 
 
-def test_bad_arguments_and_a_missing_package_are_named(folder, monkeypatch):
+def test_bad_arguments_are_named(folder):
     with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
         wb.load(folder, dtype=torch.int8)
     with pytest.raises(ValueError, match="device is 'auto'"):
         wb.load(folder, device="auto")
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"needs transformers.*gemm-workbench\[models\]"):
-        wb.load(folder)

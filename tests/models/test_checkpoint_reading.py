@@ -78,12 +78,12 @@ def test_symmetric_zero_points_outrank_the_version_label(tmp_path, recwarn, labe
     assert sum("fc.qzeros holds the symmetric zero points" in str(each.message) for each in recwarn) == is_wrong
 
 
-@pytest.mark.parametrize(("writer", "word"), [("gptqmodel:7.6.0", 0x77846F77), ("another:1.0", 0x77847F77)])
-def test_a_v1_zero_point_of_0_is_read_as_its_writer_meant(tmp_path, recwarn, writer, word):
-    tensors = gptq_tensors("fc", 4, *integer_parts(4, n=8, k=32)) | {"fc.qzeros": as_words([[word]])}
-    weight = read(write(tmp_path / "a", tensors, GPTQ | {"meta": {"quantizer": [writer]}}))
+def test_a_v1_zero_point_of_0_is_read_only_if_its_writer_is_known(tmp_path):
+    tensors = gptq_tensors("fc", 4, *integer_parts(4, n=8, k=32)) | {"fc.qzeros": as_words([[0x77846F77]])}
+    weight = read(write(tmp_path / "a", tensors, GPTQ | {"meta": {"quantizer": ["gptqmodel:7.6.0"]}}))
     assert weight.zeros.flatten().tolist() == [8, 8, 0, 8, 5, 9, 8, 8]
-    assert any("zero points of 0" in str(each.message) for each in recwarn) == (writer == "another:1.0")
+    with pytest.raises(ValueError, match=r"fc\.qzeros has zero points of 0"):
+        read(write(tmp_path / "b", tensors, GPTQ | {"meta": {"quantizer": ["another:1.0"]}}))
 
 
 @pytest.mark.parametrize("index", [None, torch.zeros(64, dtype=torch.int32)])
@@ -91,9 +91,17 @@ def test_an_old_gptq_file_has_its_own_names_and_no_group_index(gptq, index):
     edit_tensors(gptq.folder, {"fc.g_idx": index})
     (gptq.folder / "model.safetensors").rename(gptq.folder / "gptq_model-4bit-32g.safetensors")
     (gptq.folder / "config.json").unlink()
-    (gptq.folder / "quantize_config.json").write_text('{"wbits": 4, "group_size": 32, "desc_act": true}', "utf-8-sig")
-    with pytest.warns(UserWarning, match="fc.g_idx is missing or all zeros"):
-        assert same_bits(read(gptq.folder).dequantize(torch.float32), gptq.weight)
+    (gptq.folder / "quantize_config.json").write_text('{"wbits": 4, "group_size": "32"}', "utf-8-sig")
+    assert same_bits(read(gptq.folder).dequantize(torch.float32), gptq.weight)
+    (gptq.folder / "quantize_config.json").write_text('{"wbits": 4, "group_size": 32, "desc_act": true}')
+    with pytest.raises(ValueError, match=r"fc\.g_idx is missing or all zeros"):
+        read(gptq.folder)
+
+
+def test_overrides_whose_order_is_lost_go_by_what_the_tensors_fit(gptq):
+    overrides = {"+:f.*": {"bits": 8}, "+:fc": {"bits": 4}}
+    weight = read(write(gptq.folder, gptq.tensors, GPTQ | {"dynamic": overrides}))
+    assert same_bits(weight.dequantize(torch.float32), gptq.weight)
 
 
 def test_gptq_overrides_give_a_layer_its_own_bits(gptq):
@@ -165,7 +173,7 @@ def test_block_fp8_has_short_edge_blocks(tmp_path, divides):
         (GPTQ | {"bits": 5}, "bits is 5"),
         (GPTQ | {"pack_dtype": "int16"}, "int16"),
         (GPTQ | {"wbits": 8}, "wbits is 8 in config.json; they must agree"),
-        (GPTQ | {"group_size": "32"}, "group_size is '32'"),
+        (GPTQ | {"group_size": "wide"}, "group_size is 'wide'"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
         (compressed("nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
         (compressed(strategy="tensor_group"), "tensor_group"),

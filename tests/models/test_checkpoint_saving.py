@@ -2,6 +2,7 @@ import json
 import os
 import re
 import sys
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -193,7 +194,7 @@ def test_bad_arguments_and_a_missing_package_are_named(folder, monkeypatch):
     with pytest.raises(ValueError, match=r"embed_tokens\.weight is on the meta device"):
         wb.save(small_model().to("meta"), folder)
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)
-    with pytest.raises(ImportError, match=r"needs compressed_tensors.*gemm-workbench\[models\]"):
+    with pytest.raises(ImportError, match="pip install compressed-tensors"):
         wb.save(converted(), folder)
     assert not os.listdir(folder.parent)
 
@@ -279,7 +280,7 @@ def test_a_record_that_is_newer_or_disagrees_is_refused(folder, old, new, messag
     with safe_open(folder / "model.safetensors", "pt") as file:
         record = file.metadata()["gemm_workbench"]
     layers = {DOWN: {"weight": "int4/g32", "x": None}}
-    assert json.loads(record) == {"format_version": 1, "layers": layers, "conv1d_config": None}
+    assert json.loads(record) == {"format_version": 1, "layers": layers, "conv1d_config": None, "files": ANY}
     edit_tensors(folder, {}, {"gemm_workbench": record.replace(old, new)})
     with pytest.raises(ValueError, match=re.escape(message)):
         wb.load(folder)

@@ -214,7 +214,7 @@ def test_a_repeated_call_follows_changes_to_its_operands(format, device):
     wide = torch.randn(2, 130, device=device)
     with torch.no_grad():
         for x in [wide[:, :64], wide[:, 1:65], wide[:, :128:2], wide[:1, :64], wide[:0, :64], wide[0, :64].half()] * 2:
-            assert all(torch.equal(layer(x), wb.linear(x, layer.weight, layer.bias)) for _ in range(2))
+            assert all(torch.equal(layer(x), wb.linear(x.float(), layer.weight, layer.bias)) for _ in range(2))
             layer.bias = None if x.stride(-1) == 2 else nn.Parameter(torch.randn(48, device=device).to(x.dtype))
 
 

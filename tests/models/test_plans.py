@@ -139,11 +139,20 @@ def test_a_recorded_card_s_times_are_its_trials_and_say_so():
     assert "recorded on NVIDIA H100" in repr(plan)
 
 
-def test_a_layer_s_time_never_comes_from_another_op_of_its_sizes():
+def test_predictions_keep_the_margin_that_the_plan_shows(monkeypatch):
     card = recorded_times.recorded_card("H100")
-    others = [trial.problem for trial in wb.recorded() if trial.problem.op not in PRODUCTS]
-    layers = [wb.Problem(each.m, each.n, each.k or 128) for each in others]
-    assert {recorded_times._nearest(layer, card).problem.op for layer in layers} == {"linear"}
+    samples, margin, errors = recorded_times.samples_on(card), recorded_times.margin_on(card), []
+    assert {each.problem.op for each in samples} <= set(PRODUCTS)
+    for left_out in (each for each in samples if each.problem.x == "bf16"):
+        others = [each for each in samples if each is not left_out]
+        monkeypatch.setattr(recorded_times, "samples_on", lambda _, others=others: others)
+        errors.append(abs(recorded_times.predicted_us.__wrapped__(left_out.problem, card) / left_out.time_us - 1))
+    assert sum(each <= 0.2 for each in errors) >= 0.9 * len(errors)
+    assert margin < 0.2
+    monkeypatch.undo()
+    plan = wb.plan(stack(768, 768), torch.randn(2, 768), formats=["int4/g128"], bits=4, m=197, card="H100")
+    assert f"9 in 10 within ±{margin:.0%}" in repr(plan)
+    assert plan.original_time_us / plan.time_us < 1.5
 
 
 def test_other_shapes_and_formats_are_scaled_from_the_recorded_ones():

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..core import Problem
 from ..models import load, save
-from ..models.calibration import evaluating, first_input
+from ..models.calibration import evaluating, inputs_of
 from ..models.generation import generate, speed
 from ..models.planner import USUAL_FORMATS, options_of
 from ..models.plans import Plan
@@ -205,7 +205,7 @@ class ModelExplorer(Panel):
 
         def steps() -> Steps:
             with evaluating(study.model), torch.no_grad():
-                x = first_input(layer, study.model, study.batches[0])
+                x = inputs_of(layer, study.model, study.batches[0], 1)
             opened = precision(x.to(layer.weight.dtype), weight_of(layer))
             self.layer_explorer, self._opened.children = opened, [opened]
             for total in opened.prepare():

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .checkpoints import load
-from .checkpoints.extras import needed
 from .conversion import convert, converted_sites
 from .generation import generate, speed
 from .planner import USUAL_FORMATS, options_of
@@ -51,7 +50,8 @@ def _predictions(model: Any, ids: torch.Tensor, formats: Any, rows: tuple[int, .
 
 @torch.no_grad()
 def on_gpu(sizes: dict[str, int] = LLAMA_3_8B, new_tokens: int = 128) -> Iterator[Figure]:
-    transformers = needed("transformers", "The model benchmark")
+    import transformers
+
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**sizes)

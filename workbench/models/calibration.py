@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from .padding import without_padding
 from .quantized_linear import weight_of
 
 TOKENS_AT_ONCE = 512
@@ -43,7 +44,10 @@ def check_token_ids(model: nn.Module, ids: object, argument: str = "calibration"
 
 
 def batches_of(model: nn.Module, calibration: object) -> list[Batch]:
-    """Of token ids, of a tensor with samples along its first axis, or of a list of tensors, tuples or dicts."""
+    """Of token ids, of a tensor with samples along its first axis, or of a list of tensors, tuples or dicts.
+
+    Padding is taken out, so that nothing is ever fitted to it or judged on it.
+    """
     if isinstance(calibration, torch.Tensor) and not calibration.is_floating_point():
         ids = check_token_ids(model, calibration)
         calibration = ids.split(max(1, TOKENS_AT_ONCE // ids.shape[1]))
@@ -62,6 +66,9 @@ def batches_of(model: nn.Module, calibration: object) -> list[Batch]:
         else Batch(each if isinstance(each, tuple) else (each,), usual)
         for each in samples
     ]
+    batches = [Batch(*each) for batch in batches for each in without_padding(model, *batch)]
+    if not batches:
+        raise ValueError("calibration holds nothing but padding")
     device = device_of(model)
     moved: list[Batch] = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), batches)
     return moved
@@ -103,17 +110,18 @@ def rows_of(call: Batch) -> torch.Tensor:
     return (x := input_of(call)).reshape(-1, x.shape[-1]).float()
 
 
-def first_input(layer: nn.Module, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-    """The rows of the layer's first call, or none. The run goes no further."""
+def inputs_of(layer: nn.Module, model: Callable[..., Any], batch: Batch, calls: int) -> torch.Tensor:
+    """The rows of so many calls of the layer, or of as many as there are. The run goes no further."""
     found = [weight_of(layer).new_zeros((0, weight_of(layer).shape[1]), dtype=torch.float32)]
 
     def see(_: nn.Module, call: Batch) -> None:
-        found[0] = rows_of(call)
-        raise Enough
+        found.append(rows_of(call).clone() if calls > 1 else rows_of(call))  # the model may write over it
+        if len(found) > calls:
+            raise Enough
 
     with watching([layer], see):
         batch.run(model)
-    return found[0]
+    return found[-1] if len(found) <= 2 else torch.cat(found)
 
 
 def input_sharers(model: nn.Module, layers: Mapping[str, nn.Module], batch: Batch) -> list[list[str]]:

@@ -18,6 +18,7 @@ from .calibration import Batch, device_of, input_of
 Key = TypeVar("Key", bound=Hashable)
 
 ENTRIES = ("forward", "gated")
+PER_TOKEN = ("attention_mask", "token_type_ids", "position_ids", "labels")  # a single token can do without these
 GPU_ROUNDS = 15
 CPU_SECONDS, FEWEST_PASSES = 1.5, 3
 
@@ -88,10 +89,10 @@ def times_us(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> d
 
 def with_rows(batch: Batch, m: int) -> Batch:
     """`m` sequences of one token each, or `m` rows of a matrix. Any other batch keeps its size."""
-    ids = batch.args[0] if len(batch.args) == 1 else None
-    if not isinstance(ids, torch.Tensor) or set(batch.kwargs) - {"use_cache"}:
-        return batch
-    if ids.is_floating_point() and ids.dim() != 2:
+    given = {name: each for name, each in batch.kwargs.items() if name not in PER_TOKEN}
+    ids = batch.args[0] if len(batch.args) == 1 else None if batch.args else given.pop("input_ids", None)
+    if not isinstance(ids, torch.Tensor) or set(given) - {"use_cache"} or (ids.is_floating_point() and ids.dim() != 2):
         return batch
     rows = ids if ids.is_floating_point() else ids.reshape(-1, 1)
-    return batch._replace(args=(rows[torch.arange(m) % len(rows)],))
+    rows = rows[torch.arange(m) % len(rows)]
+    return Batch((rows,), given) if batch.args else Batch((), given | {"input_ids": rows})

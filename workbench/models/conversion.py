@@ -14,8 +14,9 @@ from .calibration import batches_of
 from .fusion import fuse, fused_pairs
 from .gptq import quantize_by_gptq
 from .plans import Plan
-from .quantized_linear import QuantizedLinear, is_conv1d, weight_of
+from .quantized_linear import QuantizedLinear, is_conv1d, original_of, weight_of
 from .recipes import NAMES_SHOWN, Formats, Site, Spec, assign, check_model, sites_of
+from .roles import stacked_experts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,6 +25,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 METHODS = ("rtn", "gptq")
 HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "state_dict" not in name]
+
+STACKED = "experts that are held as one tensor cannot be converted"
 
 log = logging.getLogger("workbench")
 
@@ -34,11 +37,6 @@ def replacement(layer: Any, formats: Formats, weight: QTensor | None = None) -> 
     made = QuantizedLinear(weight, layer.bias, formats.x, transposed=is_conv1d(layer))
     vars(made).update({name: vars(layer)[name] for name in HOOKS})
     return made.train(layer.training)
-
-
-def original_of(layer: nn.Module) -> Any:
-    """It is no child of the layer, so `.to()` and `state_dict` pass it by."""
-    return vars(layer).get("_original")
 
 
 @contextmanager
@@ -79,7 +77,7 @@ def convert(
     model: Model,
     recipe: Spec | Mapping[str, Spec] | Plan,
     *,
-    method: str = "rtn",
+    method: str | None = None,
     calibration: Any = None,
     keep_originals: bool = True,
 ) -> Model:
@@ -87,10 +85,14 @@ def convert(
 
     `recipe` is a weight format, a pair of x's format and the weight's, a dict from name patterns to those, or a Plan.
     `method` is "rtn", to round to nearest, or "gptq", which needs `calibration`: token ids [windows, length], or a list
-    of the model's inputs. The original weights wait on the CPU for `restore`, unless `keep_originals` is False.
+    of the model's inputs. By default it is "gptq" just where there is a calibration. The original weights wait on the
+    CPU for `restore`, unless `keep_originals` is False.
     """
     inner = check_model(model)
+    method = METHODS[calibration is not None] if method is None else method
     check_one_of("method", method, METHODS)
+    if method == "rtn" and calibration is not None:
+        raise ValueError("calibration is given, but method='rtn' has no use for it; leave it out, or use method='gptq'")
     if method == "gptq" and calibration is None:
         raise ValueError("calibration is None; method='gptq' needs token ids [windows, length], or a list of inputs")
     sites = sites_of(inner)
@@ -123,8 +125,9 @@ def convert(
         for name, why in assigned.items()
         if isinstance(why, str) and not isinstance(sites[name].layer, QuantizedLinear)
     }
-    if reasons:
-        _report(reasons, len(sites))
+    experts = dict.fromkeys(stacked_experts(inner), STACKED)
+    if reasons or experts:
+        _report(reasons | experts, len(sites) + len(experts))
     if any(home.type == "cuda" for home in homes.values()):
         torch.cuda.empty_cache()
     return model
@@ -135,7 +138,10 @@ def converted_sites(model: nn.Module) -> dict[str, Site]:
     sites = {name: site for name, site in sites_of(model).items() if isinstance(site.layer, QuantizedLinear)}
     for name, site in sites.items():
         if original_of(site.layer) is None:
-            raise ValueError(f"{name} has no original: it was loaded quantized, or converted with keep_originals=False")
+            raise ValueError(
+                f"{name} has no original: it was loaded quantized, converted with keep_originals=False, "
+                "or given other weights by load_state_dict"
+            )
     return sites
 
 
@@ -161,8 +167,12 @@ def restore(model: Model) -> Model:
     return model
 
 
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def layers(model: nn.Module) -> "pd.DataFrame":
-    """A row for each linear layer: its formats, its bytes, and if it is not converted, why."""
+    """A row for each linear layer and stack of experts: its formats, its bytes, and if it is not converted, why."""
     import pandas as pd
 
     inner, rows = check_model(model), []
@@ -177,5 +187,7 @@ def layers(model: nn.Module) -> "pd.DataFrame":
             lazy = isinstance(layer.weight, nn.UninitializedParameter)
             weight = torch.empty(0, 0) if lazy else weight_of(layer)
             why = site.obstacle or site.caution or "no recipe has asked for it"
-            rows.append((name, *weight.shape, str(weight.dtype).removeprefix("torch."), "", False, weight.nbytes, why))
+            rows.append((name, *weight.shape, _dtype_name(weight), "", False, weight.nbytes, why))
+    for name, experts in stacked_experts(inner).items():
+        rows.append((name, experts.n, experts.k, _dtype_name(experts.weights), "", False, experts.nbytes, STACKED))
     return pd.DataFrame(rows, columns=["layer", "n", "k", "weight", "x", "fused", "bytes", "skipped"])

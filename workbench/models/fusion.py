@@ -93,7 +93,14 @@ def gating_of(module: nn.Module) -> Gating | None:
 def _are_alike(gate: Any, up: Any) -> bool:
     if not (isinstance(gate, QuantizedLinear) and isinstance(up, QuantizedLinear)):
         return False
-    return (gate.format, gate.x_format) == (up.format, up.x_format) and gate.order is None and up.order is None
+    same_x = (gate.x_format, gate.static_scale, gate.dtype) == (up.x_format, up.static_scale, up.dtype)
+    return same_x and gate.format == up.format and gate.order is None and up.order is None
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """accelerate's hooks replace a module's forward. Our own stopwatch does too, and `gated` with it."""
+    own = module.__dict__
+    return bool(module._forward_hooks or module._forward_pre_hooks) or ("forward" in own and "gated" not in own)
 
 
 class Fused(nn.Module):
@@ -105,7 +112,7 @@ class Fused(nn.Module):
     def is_fused(self) -> bool:
         children, gating = self._modules, self._gating
         for name in gating.skipped:
-            if children[name]._forward_hooks or children[name]._forward_pre_hooks:
+            if _is_watched(children[name]):
                 return False
         return _are_alike(children[gating.gate], children[gating.up])
 
@@ -133,10 +140,7 @@ def _blank(kind: type) -> Any:
 
 def _can_fuse(module: nn.Module, gating: Gating) -> bool:
     gate, up = (getattr(module, name) for name in gating[:2])
-    if not _are_alike(gate, up) or gate.out_features != up.out_features:
-        return False
-    scales = [None if each.x_scale is None else float(each.x_scale) for each in (gate, up)]
-    return scales[0] == scales[1]
+    return _are_alike(gate, up) and gate.out_features == up.out_features
 
 
 def fuse(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """GPTQ over a model: a block at a time, with each layer fitted to the inputs that the quantized model gives it."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch.func import functional_call
 
 from ..formats import parse
 from ..functional import QTensor
-from .calibration import Batch, Enough, evaluating, first_input, input_sharers, rows_of, watching
+from .calibration import Batch, Enough, evaluating, input_sharers, inputs_of, rows_of, watching
 from .quantized_linear import is_conv1d, weight_of
-from .rounding import round_with_feedback
+from .rounding import Moments, round_with_feedback
 
 
 def _hidden(output: Any) -> Any:
@@ -37,9 +38,20 @@ def _chain(model: nn.Module, formats: Mapping[str, str], batch: Batch) -> dict[s
         ran.append(block if stateless and chained else model)
         last[0] = _hidden(output)
 
+    homes = {each: block for block in blocks.values() for each in block.modules()}
+    running: list[nn.Module] = []
+
+    def see_layer(layer: nn.Module, _: Batch) -> None:
+        if layer in homes and running != [homes[layer]]:  # shared with another block, or called from outside
+            ran.append(model)
+
     handles = [block.register_forward_hook(see, with_kwargs=True) for block in blocks.values()]
+    for block in blocks.values():
+        handles.append(block.register_forward_pre_hook(lambda block, _: running.append(block), prepend=True))
+        handles.append(block.register_forward_hook(lambda *_: running.clear()))
     try:
-        batch.run(model)
+        with watching(map(model.get_submodule, formats), see_layer):
+            batch.run(model)
     finally:
         for handle in handles:
             handle.remove()
@@ -64,28 +76,30 @@ def _with_input(call: Batch, hidden: Any) -> Batch:
     return call._replace(args=(hidden, *call.args[1:]))
 
 
-def _rounded(name: str, layer: nn.Module, format: str, *moments: torch.Tensor) -> QTensor:
-    if not all(bool(each.isfinite().all()) for each in (weight_of(layer), *moments)):
+def _rounded(name: str, layer: nn.Module, format: str, moments: Moments) -> QTensor:
+    if not (weight_of(layer).isfinite().all() and moments.are_finite()):
         raise ValueError(f"{name} has NaN or infinite weights or inputs; GPTQ needs finite ones")
-    return round_with_feedback(weight_of(layer), parse(format), *moments)
-
-
-def _square(layer: nn.Module) -> torch.Tensor:
-    weight = weight_of(layer)
-    return weight.new_zeros((weight.shape[1],) * 2, dtype=torch.float32)
+    try:
+        return round_with_feedback(weight_of(layer), parse(format), moments.hessian, moments.drift)
+    except OverflowError:
+        raise ValueError(f"{name} has weights so large that GPTQ's sums overflow; round it to nearest") from None
 
 
 def _in_one_pass(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> dict[str, QTensor]:
     layers = {name: model.get_submodule(name) for name in formats}
-    hessians = {layer: _square(layer) for layer in layers.values()}
-
-    def see(layer: nn.Module, call: Batch) -> None:
-        hessians[layer].addmm_((x := rows_of(call)).T, x)
-
-    with watching(hessians, see):
+    moments = {layer: Moments(weight_of(layer)) for layer in layers.values()}
+    with watching(moments, lambda layer, call: moments[layer].add(rows_of(call))):
         for batch in batches if layers else ():
             batch.run(model)
-    return {name: _rounded(name, layer, formats[name], hessians.pop(layer)) for name, layer in layers.items()}
+    return {name: _rounded(name, layer, formats[name], moments.pop(layer)) for name, layer in layers.items()}
+
+
+def _counted_run(block: nn.Module, layers: Mapping[str, nn.Module], call: Batch) -> tuple[Any, Counter[nn.Module]]:
+    """The block's output, and how often each layer ran."""
+    counts = Counter[nn.Module]()
+    with watching(layers.values(), lambda layer, _: counts.update([layer])):
+        output = _hidden(call.run(block))
+    return output, counts
 
 
 def _in_block(
@@ -99,21 +113,25 @@ def _in_block(
     def run_rough(*args: Any, **kwargs: Any) -> Any:
         return functional_call(block, values, args, kwargs, tie_weights=False)
 
+    outputs, counts = zip(*(_counted_run(block, layers, call) for call in exact), strict=True)
+    most_calls = {name: max(1, *(each[layer] for each in counts)) for name, layer in layers.items()}
     groups = input_sharers(block, layers, exact[0]) if layers else []
+    # Layers that share their first input may not share their second.
+    is_once = {name: calls == 1 for name, calls in most_calls.items()}
+    groups = [part for each in groups for part in ([each] if all(map(is_once.get, each)) else [[one] for one in each])]
     groups += [[name] for name in layers if not any(name in group for group in groups)]  # such as a rare expert's
     for group in groups:
-        first = layers[group[0]]
-        hessian, drift = _square(first), _square(first)
+        first, calls = layers[group[0]], most_calls[group[0]]
+        moments = Moments(weight_of(first))
         for exact_call, rough_call in zip(exact, rough, strict=True):
-            wanted, x = first_input(first, block, exact_call), first_input(first, run_rough, rough_call)
-            hessian.addmm_(x.T, x)
-            if len(wanted) == len(x) == len(rows_of(exact_call)):  # an expert may have been sent other tokens
-                drift.addmm_((wanted - x).T, x)
+            wanted, x = inputs_of(first, block, exact_call, calls), inputs_of(first, run_rough, rough_call, calls)
+            # An expert may have been sent other tokens.
+            moments.add(x, wanted if len(wanted) == len(x) == calls * len(rows_of(exact_call)) else None)
         for name in group:
-            found[name] = weight = _rounded(name, layers[name], formats[name], hessian, drift)
+            found[name] = weight = _rounded(name, layers[name], formats[name], moments)
             key = f"{name}.weight".removeprefix(f"{path}.")
             values[key] = weight.dequantize().T if is_conv1d(layers[name]) else weight.dequantize()
-    return found, [_hidden(call.run(block)) for call in exact], [_hidden(call.run(run_rough)) for call in rough]
+    return found, list(outputs), [_hidden(call.run(run_rough)) for call in rough]
 
 
 def _blockwise(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> Iterator[dict[str, QTensor]]:

@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_map_only
 from ..core import Problem
 from ..formats import STORAGE_NAMES, parse
 from ..formats.reference import Quantized
-from ..functional import QTensor, gated_linear, linear, quantize
+from ..functional import QTensor, gated_linear, linear, quantize, shortcut
 from ..functional.checks import FLOATS
-from ..functional.shortcut import Shortcut
-
-STATE_VERSION = 1
-PARTS = ("codes", "scales", "zeros", "tensor_scale", "order", "x_scale")
+from ..functional.readonly import ADVICE, read_only
+from . import layer_state
+from .layer_state import PARTS
+from .pretrained import route_save_pretrained
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -25,6 +25,11 @@ def is_conv1d(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def original_of(layer: nn.Module) -> Any:
+    """It is no child of the layer, so `.to()` and `state_dict` pass it by."""
+    return vars(layer).get("_original")
 
 
 def weight_of(module: Any) -> torch.Tensor:
@@ -39,7 +44,15 @@ class LayerWeight(QTensor):
     transposed = False
 
     def _values(self) -> torch.Tensor:
-        return self.dequantize().T if self.transposed else self.dequantize()
+        return read_only(self.dequantize().T if self.transposed else self.dequantize())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise AttributeError(ADVICE)
+        super().__setattr__(name, value)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError(ADVICE)
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,10 +72,12 @@ class LayerWeight(QTensor):
         return self._values() @ other
 
 
-def _as_autocast_wants(x: torch.Tensor) -> torch.Tensor:
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+def _by_rows(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> torch.Tensor:
+    """nn.TransformerEncoder hands its layers a nested tensor, to leave out the padding."""
+    if nested.layout == torch.jagged:
+        return torch.nested.nested_tensor_from_jagged(function(nested.values()), nested.offsets(), nested.lengths())
+    pieces = nested.unbind()
+    return torch.nested.as_nested_tensor(list(function(torch.cat(pieces)).split([len(each) for each in pieces])))
 
 
 class QuantizedLinear(nn.Module):
@@ -84,20 +99,37 @@ class QuantizedLinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.format, self.x_format = weight.format, x_format and parse(x_format, "x_format").name
         self.dtype, self.transposed = weight.dtype, transposed
-        self._shortcut, self._kind = Shortcut(), self._description()
+        self._kind = layer_state.description(self)
         parts = weight._stored, weight.scales, weight.zeros, weight.tensor_scale, weight._order, x_scale
         for name, part in zip(PARTS, parts, strict=True):
             self.register_buffer(name, None if part is None else part.detach())
         is_parameter = bias is None or isinstance(bias, nn.Parameter)
         self.register_parameter("bias", bias if is_parameter else nn.Parameter(bias, requires_grad=False))  # type: ignore[arg-type]
         self.bias: nn.Parameter | None
+        self._note_x_scale()
+        route_save_pretrained()
+
+    def _note_x_scale(self) -> None:
+        """On the host, where a fused MLP can compare it in each call."""
+        self.static_scale = None if self.x_scale is None or self.x_scale.is_meta else self.x_scale.flatten().tolist()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        route_save_pretrained()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+            if name == "x_scale":
+                self._note_x_scale()
+        elif value is not getattr(original_of(self), "weight", None):  # tie_weights only ties the original again
+            raise TypeError("this layer is quantized, so its weight cannot be set or tied; use wb.restore first")
 
     def _weight(self, kind: type[QTensor] = QTensor) -> Any:
         held = self._buffers
         stored = Quantized(held["codes"], held["scales"], held["zeros"], held["tensor_scale"])
-        weight = kind(stored, parse(self.format), self.dtype, torch.Size((self.out_features, self.in_features)))
-        weight._order = held["order"]
-        return weight
+        shape = torch.Size((self.out_features, self.in_features))
+        return kind(stored, parse(self.format), self.dtype, shape, held["order"])
 
     @property
     def weight(self) -> QTensor:
@@ -110,6 +142,12 @@ class QuantizedLinear(nn.Module):
     def device(self) -> torch.device:
         device: torch.device = self._buffers["codes"].device
         return device
+
+    def _as_it_is_taken(self, x: torch.Tensor) -> torch.Tensor:
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            return x.to(torch.get_autocast_dtype(x.device.type))
+        # A model that keeps one layer in fp32, as T5 does, widens its input only if the weight is a plain tensor.
+        return x.float() if self.dtype is torch.float32 and x.dtype is not torch.float32 and x.dtype in FLOATS else x
 
     def _operand(self, x: torch.Tensor) -> torch.Tensor | QTensor:
         return quantize(x, self.x_format, self._buffers["x_scale"]) if self.x_format else x
@@ -126,7 +164,7 @@ class QuantizedLinear(nn.Module):
         if self.x_format is None:
             if not torch.compiler.is_compiling():
                 present = [each for each in fixed if each is not None]
-                return self._shortcut.run((self._kind, activation), x, present, *whole_call)
+                return shortcut.run((self._kind, activation), x, present, *whole_call)
             # Tracing the public call's checks would triple a model's compile time, and add guards to every step.
             fits = x.shape[-1] == self.in_features and x.dtype in FLOATS
             if fits and self.format.startswith("int") and not torch.is_grad_enabled():
@@ -143,12 +181,16 @@ class QuantizedLinear(nn.Module):
         return *own, ups["codes"], ups["scales"], up._parameters["bias"], None, held["zeros"], ups["zeros"], None
 
     def forward(self, input: torch.Tensor) -> Any:
-        x = _as_autocast_wants(input)
+        if input.is_nested:
+            return _by_rows(self.forward, input)
+        x = self._as_it_is_taken(input)
         return self._run(x, self._fields(), None, self._linear, x)
 
     def gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
         """activation(self(x)) * up(x), in one kernel. The two have one format and shape, and no act-order."""
-        x = _as_autocast_wants(x)
+        if x.is_nested:
+            return _by_rows(lambda rows: self.gated(rows, up, activation), x)
+        x = self._as_it_is_taken(x)
         return self._run(x, self._fields(up), activation, self._gated, x, up, activation)
 
     def problem(self, m: int) -> Problem:
@@ -172,30 +214,30 @@ class QuantizedLinear(nn.Module):
         self._buffers.update(dict.fromkeys(moved))
         super()._apply(fn, recurse)
         self._buffers.update(moved)
-        self._shortcut = Shortcut()
         return self
-
-    def _description(self) -> str:
-        sizes = f"{self.out_features}x{self.in_features}"
-        return f"version {STATE_VERSION}: {sizes} {self.format}" + f", x in {self.x_format}" * bool(self.x_format)
 
     def get_extra_state(self) -> torch.Tensor:
         """Text, in a tensor so that safetensors can hold it."""
-        return torch.tensor(list(self._description().encode()), dtype=torch.uint8)
+        return torch.tensor(list(self._kind.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         """It was checked before any part was loaded."""
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if (described := state.get(f"{prefix}_extra_state")) is not None:
-            if (text := bytes(described.tolist()).decode(errors="replace")) != self._description():
-                rest[-1].append(f"{prefix[:-1]} was saved as {text!r}, and here it is {self._description()!r}")
-                return
-            self._shortcut = Shortcut()
-            for name in PARTS:
-                saved, held = state.get(prefix + name), self._buffers[name]
-                if saved is None and name in ("order", "x_scale"):
-                    self._buffers[name] = None
-                elif saved is not None and (held is None or held.dtype != saved.dtype):
-                    self._buffers[name] = torch.empty_like(saved if held is None else held).to(self.device, saved.dtype)
+        try:
+            parts = layer_state.checked_parts(self, state, prefix)
+        except ValueError as error:
+            rest[-1].append(str(error))
+            return
+        if not all(layer_state.is_same(part, self._buffers[name]) for name, part in parts.items() if name != "x_scale"):
+            vars(self)["_original"] = None  # that is another model's weight now
+        for name, part in parts.items():
+            held = self._buffers[name]
+            if part is None:
+                self._buffers[name] = None
+            else:
+                state[prefix + name] = part  # torch's copy of the user's dict
+                if held is None or (held.dtype, held.shape) != (part.dtype, part.shape):
+                    self._buffers[name] = torch.empty_like(part, device=self.device)
         super()._load_from_state_dict(state, prefix, *rest)
+        self._note_x_scale()

@@ -9,7 +9,8 @@ from torch import nn
 
 from ..formats import parse, parse_narrow
 from ..functional.checks import FLOATS
-from .quantized_linear import QuantizedLinear, is_conv1d, is_linear
+from .quantized_linear import QuantizedLinear, is_linear
+from .roles import adapters, is_plain_product, output_layers
 
 Spec = str | Sequence[str] | None
 NAMES_SHOWN = 4
@@ -60,8 +61,8 @@ def _obstacle(layer: Any, parent: nn.Module) -> str:
         return ""
     if type(weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
-    if not is_conv1d(layer) and type(layer).forward is not nn.Linear.forward:
-        return f"{type(layer).__name__} has a forward of its own"
+    if layer.bias is not layer._parameters.get("bias"):
+        return "its bias is not a plain parameter"
     if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
         return "its forward has been replaced"
     if isinstance(parent, nn.MultiheadAttention):
@@ -70,7 +71,9 @@ def _obstacle(layer: Any, parent: nn.Module) -> str:
         return f"its weight is on the {weight.device.type} device"
     if weight.dtype not in FLOATS:
         return f"its weight is {weight.dtype}"
-    return "" if weight.numel() else "its weight is empty"
+    if not weight.numel():
+        return "its weight is empty"
+    return "" if is_plain_product(layer) else f"{type(layer).__name__} has a forward of its own"
 
 
 class Site(NamedTuple):
@@ -87,21 +90,19 @@ class Site(NamedTuple):
             parent._modules[name] = layer
 
 
-def _output_layers(model: nn.Module) -> list[Any]:
-    getters = [getattr(each, "get_output_embeddings", None) for each in model.modules()]
-    return [getter() for getter in getters if callable(getter)]
-
-
 def sites_of(model: nn.Module) -> dict[str, Site]:
     """By each layer's first name."""
     holders = Counter(id(weight) for each in model.modules() for weight in each._parameters.values())
-    outputs, modules = _output_layers(model), dict(model.named_modules(remove_duplicate=False))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    roles = dict.fromkeys(adapters(model), "it is an adapter's") | dict.fromkeys(
+        output_layers(model), "it is the output layer"
+    )
     found: dict[nn.Module, tuple[str, Site]] = {}
     for name, layer in modules.items():
         if name and (is_linear(layer) or isinstance(layer, QuantizedLinear)):
             path, _, leaf = name.rpartition(".")
             tied = (weight := layer._parameters.get("weight")) is not None and holders[id(weight)] > 1
-            caution = "it is the output layer" if leaf == "lm_head" or layer in outputs else "its weight is tied" * tied
+            caution = roles.get(layer, "its weight is tied" if tied else "")
             site = Site(layer, [], _obstacle(layer, modules[path]), caution, tied)
             found.setdefault(layer, (name, site))[1].places.append((modules[path], leaf))
     if not found:

@@ -14,8 +14,9 @@ from torch import nn
 from ..core.machine import machine_of
 from ..core.problem import check_size
 from .calibration import batches_of, device_of, divergence, evaluating, log_probabilities
-from .conversion import converted_sites, original_of, recalled, swapped
+from .conversion import converted_sites, recalled, swapped
 from .generation import KernelTime, Speed, generate, profiled, speed
+from .quantized_linear import original_of
 from .recipes import Site, check_model
 from .texts import tokenizer_of, windows_of
 

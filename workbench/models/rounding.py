@@ -1,5 +1,7 @@
 """GPTQ for one weight: each column's rounding error is made up for by the columns still to be rounded."""
 
+import math
+
 import torch
 
 from ..formats import Format, reference
@@ -10,6 +12,32 @@ from ..functional.quantizer import NARROW_RULES
 DAMPING = 0.01  # of the Hessian's mean diagonal
 COLUMNS_AT_ONCE = 128
 SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68, 0.6, 0.5)  # of a block's range; clipping can pay
+
+
+class Moments:
+    """Sums of xᵀ·x and of (exact x − x)ᵀ·x, in units of x's largest value, so that they neither overflow nor vanish."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.hessian = weight.new_zeros((weight.shape[1],) * 2, dtype=torch.float32)
+        self.drift: torch.Tensor | None = None
+        self._unit = 0.0
+
+    def add(self, x: torch.Tensor, exact: torch.Tensor | None = None) -> None:
+        if not x.numel():
+            return
+        if (unit := 2.0 ** min(max(math.frexp(float(x.abs().amax()))[1], -126), 127)) > self._unit and x.any():
+            for sums in (self.hessian, self.drift):
+                if sums is not None:
+                    sums *= (self._unit / unit) ** 2
+            self._unit = unit
+        x = x / (unit := self._unit or 1.0)
+        self.hessian.addmm_(x.T, x)
+        if exact is not None:
+            self.drift = torch.zeros_like(self.hessian) if self.drift is None else self.drift
+            self.drift.addmm_((exact / unit - x).T, x)
+
+    def are_finite(self) -> bool:
+        return all(bool(each.isfinite().all()) for each in (self.hessian, self.drift) if each is not None)
 
 
 def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor) -> Quantized:
@@ -60,14 +88,17 @@ def round_with_feedback(
     columns = target.T[order].contiguous()
     steps = by_column(scales.float() * (1 if tensor_scale is None else tensor_scale))
     offsets = [0.0] * len(order) if zeros is None else by_column(zeros)
+    reaches = reference.reach(steps, weight.dtype)
     codes, shares = torch.empty_like(columns, dtype=form.dtype), factor / factor.diagonal()[:, None]
     for start in range(0, len(order), COLUMNS_AT_ONCE):
         end = min(start + COLUMNS_AT_ONCE, len(order))
         for place in range(start, end):
             column, step, offset = columns[place], steps[place], offsets[place]
-            codes[place] = rounded = reference.encode(column / step, form, offset)
+            codes[place] = rounded = reference.encode(column / step, form, offset, reaches[place])
             column.addcmul_(reference.decode(rounded, form) - offset, step, value=-1)  # now its error
             columns[place + 1 : end].addr_(shares[place, place + 1 : end], column, alpha=-1)
         columns[end:].addmm_(shares[start:end, end:].T, columns[start:end], alpha=-1)
+    if not columns.isfinite().all():
+        raise OverflowError
     parts = Quantized(codes[back].T.contiguous(), scales, zeros, tensor_scale)
     return QTensor._packing(parts, form, weight.dtype)

@@ -19,7 +19,7 @@ from .fusion import fuse, gating_of
 from .plans import Option, Plan, Unit, fastest_within, most_faithful_within
 from .quantized_linear import QuantizedLinear, weight_of
 from .recipes import Formats, formats_of, sites_of
-from .recorded_times import predicted_us, recorded_card
+from .recorded_times import margin_on, predicted_us, recorded_card
 from .sensitivity import Sensitivity, measured_kl
 
 Group = tuple[str, ...]  # layers that share a format
@@ -41,7 +41,8 @@ class Study:
         self.card = None if card is None else recorded_card(card)
         self.timing = f"timed on {machine_of(str(device_of(model))).name}"
         if self.card:
-            self.timing = f"predicted from trials recorded on {self.card.name}"
+            margin = f"9 in 10 within ±{margin_on(self.card):.0%}"
+            self.timing = f"predicted from trials recorded on {self.card.name}, {margin}"
         self._obstacles = {name: site.obstacle or site.caution for name, site in sites.items()}
         free = {name: site.layer for name, site in sites.items() if not self._obstacles[name]}
         with self._running():

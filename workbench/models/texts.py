@@ -7,7 +7,6 @@ from torch import nn
 
 from ..core.problem import check_size
 from .calibration import check_token_ids
-from .checkpoints.extras import needed
 
 USUAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTERS_A_TOKEN = 16  # more than any tokenizer's mean
@@ -23,8 +22,9 @@ def usual_text() -> str:
 def tokenizer_of(model: nn.Module) -> Any:
     if not (name := getattr(model, "name_or_path", "")):
         raise ValueError("tokenizer is None, and the model has no name to find one by; give one, or token ids as text")
-    tokenizers = needed("transformers", "Tokenizing").AutoTokenizer
-    return tokenizers.from_pretrained(name, trust_remote_code=False)
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def windows_of(model: nn.Module, text: object, tokenizer: Any, windows: int, length: int) -> torch.Tensor:

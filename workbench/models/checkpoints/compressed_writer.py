@@ -8,9 +8,9 @@ import torch
 
 from ...formats import Format, parse
 from ...formats.names import WHOLE_FORMATS
+from ...functional.readonly import plain
 from ...gptq import pack
 from .compressed_layout import PACKED, Scheme
-from .extras import needed
 from .stored_layers import Layer, reblocked
 
 WRITTEN = "wb.save writes only int2, int3, int4, int8 and e4m3"
@@ -59,13 +59,13 @@ def _arguments(form: Format, row_strategy: str, dynamic: bool) -> dict[str, Any]
     return {"num_bits": form.bits, "type": kind, "symmetric": not form.asym, "dynamic": dynamic, **blocks}
 
 
-def quantization_config(schemes: Mapping[str, Scheme], unquantized: Sequence[str]) -> dict[str, Any]:
+def quantization_config(schemes: Mapping[str, Scheme], unquantized: Sequence[str], by_name: bool) -> dict[str, Any]:
     members: dict[Scheme, list[str]] = {}
     for name, scheme in schemes.items():
         members.setdefault(scheme, []).append(name)
     groups = {
         f"group_{place}": {
-            "targets": names if len(members) > 1 else ["Linear"],
+            "targets": names if by_name or len(members) > 1 else ["Linear"],
             "format": scheme.storage,
             "weights": _arguments(scheme.weight, "channel", dynamic=False),
             "input_activations": scheme.x_format and _arguments(parse(scheme.x_format), "token", not scheme.static),
@@ -73,7 +73,10 @@ def quantization_config(schemes: Mapping[str, Scheme], unquantized: Sequence[str
         for place, (scheme, names) in enumerate(members.items())
     }
     storages = {scheme.storage for scheme in members}
-    library = needed("compressed_tensors", "wb.save")
+    try:
+        import compressed_tensors as library
+    except ImportError as error:
+        raise ImportError("wb.save needs compressed_tensors. Install with: pip install compressed-tensors") from error
     config = library.QuantizationConfig(
         config_groups=groups,
         format=storages.pop() if len(storages) == 1 else "mixed-precision",
@@ -97,11 +100,12 @@ def layer_tensors(name: str, layer: Layer, scheme: Scheme) -> Iterator[tuple[str
         found = reblocked(values, parse(weight.format), form, tuple(weight.shape))
         return found.reshape(1) if form.per_tensor else found
 
+    codes = plain(weight.codes)
     if packed:
-        yield f"{name}.weight_packed", _encoded(weight.codes, form.bits, 1)
+        yield f"{name}.weight_packed", _encoded(codes, form.bits, 1)
         yield f"{name}.weight_shape", torch.tensor(weight.shape)
     else:
-        yield f"{name}.weight", _encoded(weight.codes, form.bits, None) if form.is_integer else weight.codes
+        yield f"{name}.weight", _encoded(codes, form.bits, None) if form.is_integer else codes
     yield f"{name}.weight_scale", in_stored_blocks(weight.scales)
     if weight.zeros is not None:
         axis = 0 if packed and form.block_rows == 1 else None

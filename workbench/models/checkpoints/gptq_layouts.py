@@ -1,6 +1,7 @@
 """GPTQ and AWQ: `qweight`, `qzeros` and `scales`, all with N as the last axis."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -19,18 +20,20 @@ EXTRAS = {"is_marlin_format": "the marlin layout", "adapter": "a low-rank adapte
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight columns lies
 
 
-def _for_layer(settings: Settings, layer: str) -> Settings:
-    """GPTQModel's `dynamic` overrides: the first pattern that matches counts."""
+def _for_layer(settings: Settings, layer: str, fits: Callable[[Settings], bool]) -> Settings:
+    """GPTQModel's `dynamic` overrides: the first pattern that matches counts.
+
+    config.json has them sorted, so their order may be lost. Then the first that the layer's tensors fit counts.
+    """
     overrides = section(settings, "dynamic")
-    for pattern in overrides:
-        if matches(pattern.removeprefix("-:").removeprefix("+:"), layer):
-            if pattern.startswith("-:"):
-                raise ValueError(f"{layer}.qweight is quantized, but dynamic excludes it by {pattern!r}")
-            return {**settings, **section(overrides, pattern)}
-    return settings
+    matching = [each for each in overrides if matches(each.removeprefix("-:").removeprefix("+:"), layer)]
+    options = [{**settings, **section(overrides, each)} for each in matching if not each.startswith("-:")]
+    if matching and not options:
+        raise ValueError(f"{layer}.qweight is quantized, but dynamic excludes it by {matching[0]!r}")
+    return next(filter(fits, options), options[0]) if options else settings
 
 
-def _subtracts_from_whole_words(settings: Settings) -> bool:
+def _is_from_gptqmodel(settings: Settings) -> bool:
     writers = section(settings, "meta").get("quantizer")
     return any(
         str(writer).lower().startswith("gptqmodel:") and version_of(writer) >= (0, 9)
@@ -65,7 +68,16 @@ class Gptq:
 
     def layers(self, files: TensorFiles) -> Iterator[tuple[str, Layer]]:
         for layer in files.layers_with(*PARTS):
-            yield layer, Layer(self._weight(files, layer, _for_layer(self._settings, layer)))
+            settings = _for_layer(self._settings, layer, partial(self._fits, files, layer))
+            yield layer, Layer(self._weight(files, layer, settings))
+
+    def _fits(self, files: TensorFiles, layer: str, settings: Settings) -> bool:
+        bits, block, _ = self._checked(settings)
+        words, zeros = files.shape(f"{layer}.qweight"), files.shape(f"{layer}.qzeros")
+        if len(words) != 2:
+            return False
+        groups = parse(f"int{bits}/{block}").scale_shape((words[1], words[0] * 32 // bits))[1]
+        return zeros == (groups, cdiv(words[1] * bits, 32))
 
     def _weight(self, files: TensorFiles, layer: str, settings: Settings) -> QTensor:
         bits, block, _ = self._checked(settings)
@@ -82,7 +94,9 @@ class Gptq:
         else:
             index = None
             if groups > 1 and settings.get("desc_act") and not settings.get("static_groups"):
-                files.warn_once(index_name, "is missing or all zeros despite desc_act, so groups are read in order")
+                raise ValueError(
+                    f"{index_name} is missing or all zeros despite desc_act, so its groups cannot be known"
+                )
         return integer_weight(
             layer, unpack(words.T, bits, 1, k), scales.T, _unless_symmetric(zeros.T, bits), form, index
         )
@@ -96,13 +110,16 @@ class Gptq:
             files.warn_once(name, f"holds the symmetric zero points of GPTQ {held}, not {label}, and is read as {held}")
             return torch.full_like(stored, middle)
         if v1 and bool((stored == top).any()):  # a zero point of 0 has underflowed
-            if bits != 3 and _subtracts_from_whole_words(settings):
+            if not _is_from_gptqmodel(settings):
+                # It may have spoiled those above it in its word. The last in a word has none.
+                is_last = (torch.arange(1, shape[1] + 1) * bits % 32 == 0) | (torch.arange(shape[1]) == shape[1] - 1)
+                if bool(((stored == top) & ~is_last).any()):
+                    raise ValueError(
+                        f"{name} has zero points of 0, which writers of GPTQ v1 store in different ways, and the "
+                        'config names none. If it was GPTQModel, add "meta": {"quantizer": "gptqmodel:0.9"} to it'
+                    )
+            elif bits != 3:  # it subtracts from whole words
                 return unpack(words + (2**32 - 1) // top, bits, 1, shape[1])
-            files.warn_once(
-                name,
-                "has zero points of 0, which writers of GPTQ v1 store in different ways. "
-                "Their neighbours are read as stored, and may be wrong: check the model's output",
-            )
         return (stored + 1) & top if v1 else stored
 
 
@@ -126,9 +143,13 @@ class Awq:
         choice(settings, "bits", (4,), 4)
         return group_block({"group_size": 128, **settings})
 
+    def _fits(self, files: TensorFiles, layer: str, settings: Settings) -> bool:
+        groups = parse(f"int4/{self._block(settings)}").scale_shape((1, *files.shape(f"{layer}.qweight")[:1]))[-1]
+        return files.shape(f"{layer}.scales")[:1] == (groups,)
+
     def layers(self, files: TensorFiles) -> Iterator[tuple[str, Layer]]:
         for layer in files.layers_with(*PARTS):
-            form = parse(f"int4/{self._block(_for_layer(self._settings, layer))}")
+            form = parse(f"int4/{self._block(_for_layer(self._settings, layer, partial(self._fits, files, layer)))}")
             words = files.take(f"{layer}.qweight", WORDS, (None, None))
             scales = _take_scales(files, layer, form, (8 * words.shape[1], len(words)))
             groups, n = scales.shape

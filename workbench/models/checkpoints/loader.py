@@ -1,54 +1,38 @@
 """wb.load."""
 
-import json
 import re
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...core.errors import naming
 from ...functional.checks import FLOATS
+from ...tuning.shapes.skeletons import config_of, skeleton_of
 from ..fusion import fuse
 from ..quantized_linear import QuantizedLinear, is_linear, weight_of
-from .extras import needed
+from ..roles import is_plain_product
+from . import split_experts
 from .reader import Checkpoint, Source, read_checkpoint
-from .settings import CONFIG, GENERATION_CONFIG, KEYS, Settings, texts
+from .settings import CONFIG, GENERATION_CONFIG
 from .tensor_files import read_object
 
-# These would hand the layers to another library, or name code or files for transformers to fetch.
-DROPPED_KEYS = {
-    *(*KEYS, "auto_map", "configuration_files", "transformers_weights"),
-    *(f"{mark}{part}_implementation" for mark in ("", "_") for part in ("attn", "experts")),
-}
+# Stored tensors that change no result: constants that the model makes anew, and the scales of a quantized cache.
+HARMLESS = re.compile(
+    r".*\.(inv_freq|masked_bias|(attn|attention)\.bias|causal_mask|(k|v|kv|q|prob)_(scale|zero_point))"
+)
 
 
-def _cleaned(settings: Settings) -> dict[str, Any]:
-    kept = ((key, value) for key, value in settings.items() if key not in DROPPED_KEYS)
-    return {key: _cleaned(value) if isinstance(value, dict) else value for key, value in kept}
+class ScaledActivation(nn.Module):
+    """Where AWQ cannot fold a layer's scales into the layer before it, it divides the activation by them."""
 
+    def __init__(self, activation: nn.Module, scales: torch.Tensor) -> None:
+        super().__init__()
+        self.act, self.scales = activation, nn.Parameter(scales, requires_grad=False)
 
-def _skeleton(transformers: Any, settings: Settings) -> Any:
-    """The model that config.json describes, on the meta device."""
-    if not settings:
-        raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
-    if str(kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValueError(f"model_type is {kind!r}, which transformers lacks, and a checkpoint's own code is never run")
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, CONFIG).write_text(json.dumps(_cleaned(settings)), encoding="utf-8")
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        named = (getattr(transformers, name, None) for name in texts(settings, "architectures"))
-        classes = [each for each in named if isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)]
-        with torch.device("meta"):
-            if classes:
-                return classes[0](config)
-            return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except ImportError:
-        raise
-    except Exception as error:  # each model checks its config in its own way
-        raise ValueError(f"{CONFIG} describes no model that transformers can build: {error}") from error
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        scaled: torch.Tensor = self.act(x) / self.scales
+        return scaled
 
 
 def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
@@ -74,6 +58,10 @@ def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
                 f"{name} is quantized, but transformers holds it in {key}, which is no linear layer of its own; "
                 "wb.read_weights reads it"
             )
+        if not is_plain_product(module):
+            raise ValueError(
+                f"{name} is quantized, but {type(module).__name__} is more than a product; wb.read_weights reads it"
+            )
         if (due := weight_of(module).shape) != weight.shape:
             raise ValueError(f"{name} has shape {list(weight.shape)}; by {CONFIG} it must be {list(due)}")
     return places
@@ -88,6 +76,7 @@ def _untie(skeleton: Any, places: dict[str, str]) -> None:
 def _state(skeleton: Any, checkpoint: Checkpoint, places: dict[str, str]) -> dict[str, torch.Tensor]:
     """For each quantized weight, a stand-in that has its shape and takes no memory."""
     state = dict(checkpoint.tensors)
+    split_experts.join(skeleton, state)
     for layer, place in places.items():
         module = skeleton.get_submodule(place)
         state[f"{layer}.weight"] = torch.zeros((), dtype=checkpoint.dtype).expand(module.weight.shape)
@@ -97,8 +86,26 @@ def _state(skeleton: Any, checkpoint: Checkpoint, places: dict[str, str]) -> dic
     return state
 
 
-def _built(transformers: Any, checkpoint: Checkpoint) -> Any:
-    skeleton = _skeleton(transformers, checkpoint.config)
+def _place_leftover(model: Any, name: str, checkpoint: Checkpoint) -> None:
+    """A head or a layer that this architecture lacks may be dropped. A tensor within a layer that runs may not."""
+    modules, owner = dict(model.named_modules(remove_duplicate=False)), name
+    while owner not in modules:
+        owner = owner.rpartition(".")[0]
+    is_leaf, tensor = not any(modules[owner].children()), checkpoint.tensors.get(name)
+    if name == f"{owner}.scales" and tensor is not None and tensor.dim() == 1 and not modules[owner].state_dict():
+        model.set_submodule(owner, ScaledActivation(modules[owner], tensor.to(checkpoint.dtype)))
+    elif (is_leaf or re.search(r"\.\d+(\.|$)", owner)) and not HARMLESS.fullmatch(name):
+        raise ValueError(
+            f"{name} has no place in the {type(model).__name__} of {CONFIG}, which would differ without it"
+        )
+
+
+def _built(checkpoint: Checkpoint) -> Any:
+    import transformers
+
+    if not checkpoint.config:
+        raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
+    skeleton = skeleton_of(config_of(checkpoint.config))
     places = _places(skeleton, checkpoint)
     _untie(skeleton, places)
     model, report = type(skeleton).from_pretrained(
@@ -116,8 +123,10 @@ def _built(transformers: Any, checkpoint: Checkpoint) -> Any:
         raise ValueError(f"{min(report['missing_keys'])} is missing")
     for layer, place in places.items():
         module, (weight, x_format, x_scale) = model.get_submodule(place), checkpoint.layers[layer]
-        transposed = not isinstance(module, torch.nn.Linear)
+        weight, transposed = weight._standing_for(module.weight.dtype), not isinstance(module, nn.Linear)
         model.set_submodule(place, QuantizedLinear(weight, module.bias, x_format, x_scale, transposed=transposed))
+    for name in sorted(report["unexpected_keys"]):
+        _place_leftover(model, name, checkpoint)
     if model.can_generate():
         path = checkpoint.folder / GENERATION_CONFIG
         if path.is_file():
@@ -137,9 +146,8 @@ def load(folder: Source, *, device: torch.device | str | None = None, dtype: tor
         target = torch.device("cpu" if device is None else device)
     except (RuntimeError, TypeError):
         raise ValueError(f"device is {device!r}; it must be one device, such as 'cpu' or 'cuda:0'") from None
-    transformers = needed("transformers", "wb.load")
     with naming(folder):
-        model = _built(transformers, read_checkpoint(folder, dtype))
+        model = _built(read_checkpoint(folder, dtype))
     model.name_or_path = model.config.name_or_path = str(folder)
     fuse(model.to(target))
     return model.eval()

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from ...core.errors import naming
+from ...core.files import parse_json
 from ...formats import parse
 from ...functional import QTensor
-from ...tuning.text_files import parse_json
 from .compressed_layout import CompressedTensors
 from .settings import Settings, section
 from .stored_layers import Layer, reblocked
@@ -24,9 +24,11 @@ CONV1D_CODES = "conv1d.codes"  # safetensors, under a name that loaders of *.saf
 TUNED = "tuned.json"
 
 
-def metadata(layers: Mapping[str, Layer], conv1d_config: Settings | None) -> dict[str, str]:
+def metadata(layers: Mapping[str, Layer], conv1d_config: Settings | None, files: Mapping[str, str]) -> dict[str, str]:
+    """`files` are digests of the other files that this save wrote. A record may lack them."""
     formats = {name: {"weight": layer.weight.format, "x": layer.x_format} for name, layer in layers.items()}
-    return {KEY: json.dumps({"format_version": FORMAT_VERSION, "layers": formats, "conv1d_config": conv1d_config})}
+    record = {"format_version": FORMAT_VERSION, "layers": formats, "conv1d_config": conv1d_config, "files": files}
+    return {KEY: json.dumps(record)}
 
 
 def read_record(files: TensorFiles) -> Settings:

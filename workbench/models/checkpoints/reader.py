@@ -11,7 +11,6 @@ from ...functional import QTensor
 from ...functional.checks import FLOATS
 from ...tuning.shapes.reader import MODEL_NAME
 from . import compressed_layout, gptq_layouts, own_record
-from .extras import needed
 from .fp8_layout import Fp8
 from .settings import CONFIG, GENERATION_CONFIG, SIDE_FILES, Settings, read_settings, section
 from .stored_layers import Layer
@@ -49,9 +48,10 @@ def _located(source: Source, files: list[str]) -> Path:
         raise NotADirectoryError(f"{path} is a file; give the folder that holds the checkpoint")
     if not (isinstance(source, str) and MODEL_NAME.fullmatch(source)):
         raise FileNotFoundError(f"there is no folder {path}")
-    hub = needed("huggingface_hub", f"{source!r} is no folder, and a model's name")
+    from huggingface_hub import snapshot_download
+
     try:
-        return Path(hub.snapshot_download(source, allow_patterns=files))
+        return Path(snapshot_download(source, allow_patterns=files))
     except Exception as error:  # each HTTP client has its own
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(f"{source!r} is no folder, and the Hub gave no model of that name: {cause}") from error
@@ -94,7 +94,7 @@ def read_checkpoint(source: Source, dtype: torch.dtype | None = None) -> Checkpo
     for name, layer in layers.items():
         if f"{name}.weight" in tensors:
             raise ValueError(f"{name}.weight is stored twice, quantized and not")
-        layer.weight.dtype = dtype
+        layers[name] = layer._replace(weight=layer.weight._standing_for(dtype))
     return Checkpoint(folder, config, layers, tensors, dtype)
 
 

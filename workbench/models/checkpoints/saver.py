@@ -2,133 +2,201 @@
 
 import copy
 import os
-import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...measure.store import user_store
-from ...measure.timer import FINAL
-from ...tuning import export_tuned
+from ...tuning.shapes.skeletons import config_of, skeleton_of
+from ...tuning.tuned_tables import write_table_for
 from ..fusion import problems
 from ..quantized_linear import QuantizedLinear
-from . import own_record
+from ..roles import output_layers, stacked_experts
+from . import companions, own_record, split_experts
 from .compressed_layout import Scheme
 from .compressed_writer import layer_tensors, quantization_config, scheme_of
-from .extras import needed
+from .other_loaders import transformers_trouble, vllm_trouble
 from .own_record import CONV1D_CODES, TUNED
-from .settings import CONFIG, GENERATION_CONFIG, SIDE_FILES
+from .settings import CONFIG, GENERATION_CONFIG
 from .staging import staged
 from .stored_layers import Layer
-from .tensor_files import INDEX, TensorFiles, entry_point, write_file, write_shards
+from .tensor_files import write_file, write_shards
 
-SINGLE_FILES = (CONFIG, GENERATION_CONFIG, CONV1D_CODES)
-
-
-def _replaced_files(folder: Path) -> set[str]:
-    """Those of an earlier save. Any other checkpoint may be the only copy of the original model."""
-    if not folder.exists():
-        return set()
-    if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file; it must be a folder, or not exist")
-    own, trouble = set[str](), "wb.save did not write it"
-    if weights := [path.name for path in folder.glob("model*.safetensors")]:
-        try:
-            files = TensorFiles(entry_point(folder))
-            own = {*files.names, *SINGLE_FILES} if own_record.read_record(files) else own
-        except ValueError as error:
-            trouble = str(error)
-    for name in (*weights, INDEX, *SINGLE_FILES, *SIDE_FILES):
-        if name not in own and os.path.lexists(folder / name):
-            raise FileExistsError(f"{folder} already has {name}, and {trouble}; save to another folder, or remove it")
-    return own | {TUNED}
+IDLE_OPTIONS = {"max_shard_size", "safe_serialization", "save_original_format", "save_peft_format", "token"}
 
 
-def _plain_tensors(model: Any, modules: Mapping[str, QuantizedLinear], tied: Mapping[str, str]) -> dict[str, Any]:
-    """All but the quantized weights, and the copies that transformers ties again on loading."""
-    tensors = {name: each for name, each in model.state_dict().items() if name.rpartition(".")[0] not in modules}
-    tensors |= {f"{name}.bias": module.bias for name, module in modules.items() if module.bias is not None}
-    for name, tensor in tensors.items():
-        if tensor.is_meta:
-            raise ValueError(f"{name} is on the meta device; an offloaded or empty model cannot be saved")
-    return {name: tensor for name, tensor in tensors.items() if name not in tied}
+@dataclass(frozen=True, repr=False)
+class Saved:
+    folder: Path
+    loaders: dict[str, str]  # why each cannot take the folder; empty for one that can
+
+    def __repr__(self) -> str:
+        verdicts = (f"  {name}: {f'no; {why}' if why else 'yes'}" for name, why in self.loaders.items())
+        return "\n".join([f"Saved in {self.folder}. It loads in", *verdicts])
 
 
 def _intact_ties(model: Any) -> dict[str, str] | None:
     """Each tied copy's source. None if the config asks for a tie that is broken, as by a quantized head."""
-    ties: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
+    try:
+        ties: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
+    except ValueError:  # one end of a tie is no parameter any more
+        return None
     held = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     return ties if all(name in held and held[name] is held.get(source) for name, source in ties.items()) else None
 
 
-def _write_configs(model: Any, stage: Path, schemes: Mapping[str, Scheme], untie: bool) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    if untie:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    if schemes:
-        modules = model.named_modules(remove_duplicate=False)
-        unquantized = [name for name, module in modules if isinstance(module, torch.nn.Linear)]
-        config.quantization_config = quantization_config(schemes, unquantized)
-    config.to_json_file(stage / CONFIG)
-    if model.can_generate():
-        model.generation_config.to_json_file(stage / GENERATION_CONFIG)
+def _outline(model: torch.nn.Module, ours: Iterable[str]) -> dict[str, object]:
+    """Each module's class and each tensor's shape, but for the layers that are quantized."""
+    modules = model.named_modules(remove_duplicate=False)
+    found: dict[str, object] = {name: type(each).__name__ for name, each in modules if name}
+    found |= {name: list(each.shape) for name, each in model.state_dict().items() if isinstance(each, torch.Tensor)}
+    skipped = set(ours)
+    return {name: each for name, each in found.items() if not {name, name.rpartition(".")[0]} & skipped}
 
 
-def _write_tuned(model: torch.nn.Module, folder: Path, stage: Path) -> None:
-    """The model's own products, at every M and on every card that the store has a winner for."""
-    store = user_store()
-    finals = (store.latest(card, FINAL.name, key) for card in store.cards() for key in store.problems(card, FINAL.name))
-    sizes = {m for final in finals for trial in final[:1] if (m := getattr(trial.problem, "m", None))}
-    if (folder / TUNED).exists():
-        shutil.copyfile(folder / TUNED, stage / TUNED)
-    export_tuned(stage / TUNED, [problem for m in sizes for problem in problems(model, m)])
+class _Checkpoint:
+    """All that is written of a model, worked out and checked before any file is."""
+
+    def __init__(self, model: Any) -> None:
+        if getattr(model.config, "quantization_config", None):
+            raise ValueError("model was quantized by another library; load its checkpoint with wb.load first")
+        named = dict(model.named_modules(remove_duplicate=False))
+        self._model, self._modules = (
+            model,
+            {name: each for name, each in named.items() if isinstance(each, QuantizedLinear)},
+        )
+        self.layers = {name: Layer(each.weight, each.x_format, each.x_scale) for name, each in self._modules.items()}
+        self.schemes = {name: scheme_of(name, layer) for name, layer in self.layers.items()}
+        self.conv1d = {name: self.schemes.pop(name) for name, each in self._modules.items() if each.transposed}
+        ties = _intact_ties(model)
+        self._plain = self._plain_tensors(ties or {})
+        self.config = config = copy.deepcopy(model.config)
+        theirs = (each for each in type(model).__mro__ if each.__module__.startswith("transformers.models."))
+        own_class = next(theirs, type(model))
+        config.architectures, config.dtype = [own_class.__name__], model.dtype
+        if ties is None:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        skeleton = self._checked_skeleton()
+        unquantized = [name for name, each in named.items() if isinstance(each, torch.nn.Linear)]
+        shapes = {name: layer.weight.shape for name, layer in self.layers.items()}
+        self.loaders = {
+            "wb.load": "",
+            "transformers": transformers_trouble(skeleton, self.schemes),
+            "vLLM": vllm_trouble(self.schemes, shapes, unquantized),
+        }
+        if self.schemes:
+            # To vLLM, "Linear" takes in experts and their routers, and leaves out a head.
+            by_name = bool(stacked_experts(model)) or not set(output_layers(model)).isdisjoint(self._modules.values())
+            config.quantization_config = quantization_config(self.schemes, unquantized, by_name)
+            split_experts.split(model, self._plain)
+
+    def _plain_tensors(self, tied: Mapping[str, str]) -> dict[str, torch.Tensor]:
+        """All but the quantized weights, and the copies that transformers ties again on loading."""
+        state = self._model.state_dict()
+        tensors = {name: each for name, each in state.items() if name.rpartition(".")[0] not in self._modules}
+        tensors |= {f"{name}.bias": each.bias for name, each in self._modules.items() if each.bias is not None}
+        for name, tensor in (tensors | {f"{name}.weight": each.codes for name, each in self._modules.items()}).items():
+            if tensor.is_meta:
+                raise ValueError(f"{name} is on the meta device; an offloaded or empty model cannot be saved")
+        return {name: tensor for name, tensor in tensors.items() if name not in tied}
+
+    def _checked_skeleton(self) -> Any:
+        """A loader builds the model from its config, so it must still be what that describes."""
+        skeleton = skeleton_of(config_of(self.config.to_diff_dict()))
+        held, built = _outline(self._model, self._modules), _outline(skeleton, self._modules)
+        rebuilt = dict(skeleton.named_modules(remove_duplicate=False))
+        for name, layer in self._modules.items():
+            held[name] = [*layer.weight.shape[:: -1 if layer.transposed else 1], layer.bias is not None]
+            if hasattr(other := rebuilt.get(name), "weight"):
+                built[name] = [*other.weight.shape, other.bias is not None]  # type: ignore[union-attr]
+        for name in held | built:
+            if held.get(name) != built.get(name):
+                raise ValueError(
+                    f"{name} is {held.get(name, 'absent')} in the model, and {built.get(name, 'absent')} by its "
+                    "config, so nothing could load it; merge or remove what was added, as an adapter, "
+                    "or save its state_dict"
+                )
+        return skeleton
+
+    def _coded(self, schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, scheme in schemes.items():
+            yield from layer_tensors(name, self.layers[name], scheme)
+
+    def write(self, stage: Path, files: Mapping[str, str]) -> None:
+        conv1d_config = quantization_config(self.conv1d, [], False) if self.conv1d else None
+        metadata = own_record.metadata(self.layers, conv1d_config, files)
+        if self.conv1d:
+            write_file(stage / CONV1D_CODES, dict(self._coded(self.conv1d)), metadata)
+        self.config.to_json_file(stage / CONFIG)
+        if self._model.can_generate():
+            self._model.generation_config.to_json_file(stage / GENERATION_CONFIG)
+        weights = ((name, self.layers[name].weight.to("cpu")) for name in self.conv1d)
+        dequantized = ((f"{name}.weight", weight.dequantize(self._model.dtype).T) for name, weight in weights)
+        write_shards(stage, chain(self._plain.items(), self._coded(self.schemes), dequantized), metadata)
 
 
-def _coded(layers: Mapping[str, Layer], schemes: Mapping[str, Scheme]) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, scheme in schemes.items():
-        yield from layer_tensors(name, layers[name], scheme)
+def _write(model: Any, checkpoint: _Checkpoint, folder: Path, tokenizer: Any) -> None:
+    with staged(folder, lambda path: companions.earlier_save(path).names | {TUNED}) as (stage, replaced):
+        earlier, written = companions.earlier_save(folder), set[str]()
+        if tokenizer is not None:
+            written, in_the_way = companions.write_tokenizer(tokenizer, folder, stage, earlier)
+            replaced |= in_the_way
+        elif (source := getattr(model, "name_or_path", "")) and Path(source).expanduser().resolve() == folder:
+            written = earlier.companions - {TUNED}  # the model came from here, so this is its own tokenizer
+            for name in written:
+                companions.copy(folder / name, stage / name)
+        is_ours = TUNED in earlier.companions or not (folder / TUNED).exists()
+        write_table_for(lambda m: problems(model, m), stage / TUNED, folder / TUNED, keep_others=not is_ours)
+        checkpoint.write(
+            stage, {name: companions.digest(stage / name) for name in written | ({TUNED} if is_ours else set())}
+        )
 
 
-def _dequantized(layers: Mapping[str, Layer], names: Iterable[str], dtype: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for name in names:
-        yield f"{name}.weight", layers[name].weight.to("cpu").dequantize(dtype).T
+def _save(model: Any, folder: Any, tokenizer: Any, needed_loader: str = "wb.load") -> Saved:
+    from transformers import PreTrainedModel
 
-
-def save(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes a transformers model as compressed-tensors, with its tuned configurations in `tuned.json`.
-
-    The folder changes in one step or not at all. An earlier save in it is replaced, and its other files stay.
-    """
     whole: Any = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
-    if not isinstance(whole, needed("transformers", "wb.save").PreTrainedModel):
-        raise TypeError(f"model is a {type(whole).__name__}; it must be a transformers model. Save its state_dict")
+    if not isinstance(whole, PreTrainedModel):
+        raise TypeError(f"model is a {type(whole).__name__}; wb.save takes a transformers model. Save its state_dict")
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"folder is {folder!r}; it must be a path")
-    if getattr(whole.config, "quantization_config", None):
-        raise ValueError("model was quantized by another library; load its checkpoint with wb.load first")
-    named = whole.named_modules(remove_duplicate=False)
-    modules = {name: module for name, module in named if isinstance(module, QuantizedLinear)}
-    layers = {name: Layer(module.weight, module.x_format, module.x_scale) for name, module in modules.items()}
-    schemes = {name: scheme_of(name, layer) for name, layer in layers.items()}
-    conv1d = {name: schemes.pop(name) for name, module in modules.items() if module.transposed}
-    ties = _intact_ties(whole)
-    plain = _plain_tensors(whole, modules, ties or {})
-    metadata = own_record.metadata(layers, quantization_config(conv1d, []) if conv1d else None)
-    path = Path(folder).expanduser().resolve()
-    with staged(path, _replaced_files(path)) as stage:
-        if conv1d:
-            warnings.warn(
-                f"compressed-tensors has no Conv1D, so other loaders get {len(conv1d)} layers dequantized, "
-                f"with unquantized inputs. wb.load reads their codes from {CONV1D_CODES}",
-                stacklevel=2,
-            )
-            write_file(stage / CONV1D_CODES, dict(_coded(layers, conv1d)), metadata)
-        _write_configs(whole, stage, schemes, untie=ties is None)
-        _write_tuned(whole, path, stage)
-        tensors = chain(plain.items(), _coded(layers, schemes), _dequantized(layers, conv1d, whole.dtype))
-        write_shards(stage, tensors, metadata)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer is a {type(tokenizer).__name__}; it must be a tokenizer or a processor")
+    checkpoint, path = _Checkpoint(whole), Path(folder).expanduser().resolve()
+    if why := checkpoint.loaders[needed_loader]:
+        raise ValueError(f"{needed_loader} could not load this model back: {why}. Use wb.save, and then wb.load")
+    if checkpoint.conv1d:
+        warnings.warn(
+            f"compressed-tensors has no Conv1D, so other loaders get {len(checkpoint.conv1d)} layers dequantized, "
+            f"with unquantized inputs. wb.load reads their codes from {CONV1D_CODES}",
+            stacklevel=3,
+        )
+    for loader, why in checkpoint.loaders.items():
+        if why:
+            warnings.warn(f"{loader} cannot load this folder: {why}", stacklevel=3)
+    _write(whole, checkpoint, path, tokenizer)
+    return Saved(path, checkpoint.loaders)
+
+
+def save(model: torch.nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None) -> Saved:
+    """Writes a transformers model as compressed-tensors, with its `tokenizer`, and its winners in `tuned.json`.
+
+    The folder changes in one step or not at all. An earlier save in it is replaced, and the user's own files stay.
+    The result's `loaders` say whether transformers and vLLM can take it, and a warning says so where one cannot.
+    """
+    return _save(model, folder, tokenizer)
+
+
+def save_as_asked(
+    model: Any, folder: Any, is_main_process: bool = True, state_dict: Any = None, **options: Any
+) -> None:
+    """In the place of `save_pretrained`, for a model that holds quantized layers."""
+    for name, value in {"state_dict": state_dict, **options}.items():
+        if value and name not in IDLE_OPTIONS:
+            raise ValueError(f"this model holds quantized layers, so wb.save writes it, and that takes no {name}")
+    if is_main_process:
+        _save(model, folder, None, "transformers")

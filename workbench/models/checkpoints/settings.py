@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.files import keyword, number
 from ...core.problem import check_one_of
 from .tensor_files import read_object
 
@@ -31,7 +32,7 @@ def _sources(folder: Path, config: Settings) -> list[tuple[str, Settings]]:
 
 def _agreed(sources: list[tuple[str, Settings]], key: str) -> dict[str, Any]:
     said = [
-        (f"{name} is {value!r} in {file}", value.lower() if isinstance(value, str) else value)
+        (f"{name} is {value!r} in {file}", number(keyword(value) if isinstance(value, str) else value))
         for file, settings in sources
         for name in (key, *ALIASES[key])
         if (value := settings.get(name)) is not None
@@ -62,6 +63,9 @@ def read_settings(folder: Path, config: Settings) -> Settings:
         settings |= {key: value for key, value in each.items() if value is not None}
     for key in ALIASES:
         settings |= _agreed(sources, key)
+    settings |= {"desc_act": True} if any(each.get("desc_act") for _, each in sources) else {}
+    # A file of their own keeps the overrides' order.
+    settings |= next(({"dynamic": each["dynamic"]} for _, each in reversed(sources) if each.get("dynamic")), {})
     if method := settings.get("quant_method") or _implied_method(folder, config, settings):
         check_one_of("quant_method", method, METHODS)
         settings["quant_method"] = method
@@ -83,8 +87,8 @@ def texts(settings: Settings, key: str) -> list[str]:
 
 
 def choice(settings: Settings, key: str, valid: Sequence[Any], default: Any = None) -> Any:
-    found = default if settings.get(key) is None else settings[key]
-    found = found.lower() if isinstance(found, str) else found
+    found = number(default if settings.get(key) is None else settings[key])
+    found = keyword(found) if isinstance(found, str) else found
     check_one_of(key, found, valid)
     return valid[valid.index(found)]  # so 4.0 becomes 4
 
@@ -95,7 +99,7 @@ def _is_length(given: object) -> bool:
 
 def group_block(settings: Settings) -> str:
     """The block of a format, from a `group_size`."""
-    size = settings.get("group_size")
+    size = number(settings.get("group_size"))
     if size is None or size == -1:
         return "row"
     if not _is_length(size):

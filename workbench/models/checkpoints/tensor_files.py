@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from ...core.errors import naming
-from ...tuning.text_files import parse_json, read_text
+from ...core.files import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2 << 30
@@ -21,7 +21,7 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 def read_object(path: Path) -> dict[str, Any]:
     with naming(path.name):
-        found = parse_json(read_text(path, MOST_JSON_BYTES))
+        found = read_json(path, MOST_JSON_BYTES)
     if not isinstance(found, dict):
         raise ValueError(f"{path.name} holds a {type(found).__name__}; it must hold a JSON object")
     return found
@@ -107,6 +107,10 @@ class TensorFiles:
     def layers_with(self, *parts: str) -> list[str]:
         names = (name.rpartition(".") for name in self.remaining)
         return list(dict.fromkeys(layer for layer, _, part in names if part in parts))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Empty for a tensor that is missing."""
+        return tuple(self._files[self.remaining[name]].get_slice(name).get_shape()) if name in self else ()
 
     def take(self, name: str, dtypes: Sequence[torch.dtype] = (), shape: Sequence[int | None] = ()) -> torch.Tensor:
         """A copy that owes nothing to the file. None in `shape` is any length but 0."""

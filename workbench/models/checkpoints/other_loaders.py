@@ -1,0 +1,118 @@
+"""Whether other programs can take a folder that wb.save writes, by rules from transformers 5.17 and vLLM 0.26."""
+
+from collections.abc import Iterator, Mapping
+from math import gcd
+from typing import Any
+
+import torch
+
+from ...formats import parse
+from .compressed_layout import PACKED, Scheme
+
+# vLLM runs each of these as one layer, and gives it the first one's scheme.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+MARLIN_GROUPS = (0, 32, 64, 128)
+
+
+def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:
+    """It initializes every model that it loads, and some reach for a `weight` that a packed layer lacks.
+
+    This spoils the skeleton.
+    """
+    for name, scheme in schemes.items():
+        layer = skeleton.get_submodule(name)
+        if scheme.storage == PACKED:
+            del layer.weight
+    try:
+        with torch.device("meta"):
+            for module in skeleton.modules():
+                vars(module).pop("_is_hf_initialized", None)
+            skeleton.initialize_weights()
+    except AttributeError:
+        return (
+            f"{type(skeleton).__name__} initializes layers by their weight, which packed integers lack; e4m3 would load"
+        )
+    return ""
+
+
+def _scheme_trouble(scheme: Scheme, shape: torch.Size) -> str:
+    weight, x = scheme.weight, parse(scheme.x_format) if scheme.x_format else None
+    by_row, in_groups = (
+        weight.block_rows == 1 and is_grouped == bool(weight.block_cols) for is_grouped in (False, True)
+    )
+    if not weight.is_integer:
+        is_tiled = (weight.block_rows, weight.block_cols) == (128, 128) and not scheme.static
+        return "" if weight.per_tensor or by_row or is_tiled else "it takes FP8 scaled by tensor, row or 128x128 block"
+    if scheme.storage != PACKED:
+        fits = (weight.per_tensor or by_row) and not weight.asym and x and not x.block_cols
+        same_kind = x and x.per_tensor == scheme.static
+        return (
+            "" if fits and same_kind else "it takes int8 by int8 with symmetric weights, by row or tensor, and x by row"
+        )
+    if not (by_row or in_groups):
+        return "it takes integer weights scaled by row or group"
+    if weight.asym and (weight.bits < 4 or x):
+        return "it takes zero points only with 4 or 8 bits, and unquantized x"
+    if x and (
+        scheme.static or x.asym or x.per_tensor or x.bits not in (4, 8) or not (x.is_integer or weight.bits == 4)
+    ):
+        return "with packed weights, it takes x only symmetric and by row or group, in int8, int4, or for int4 e4m3"
+    if (
+        x
+        and x.bits == 8
+        and weight.bits == 4
+        and not x.block_cols
+        and (weight.block_cols != 128 or gcd(*shape, 128) < 128)
+    ):
+        return "on an H100, its int4 by 8-bit kernel needs groups of 128, and sizes that are multiples of that"
+    if weight.block_cols not in MARLIN_GROUPS:
+        return f"its kernels take groups of 32, 64 or 128, which must divide its K of {shape[1]}"
+    if weight.bits < 4 or (x and x.is_integer):
+        return "it runs 2 and 3 bits, and integer x beside packed weights, only with humming-kernels installed"
+    return ""
+
+
+def _stored_alike(first: Scheme, other: Scheme) -> bool:
+    """Whether the other's tensors would fit the first's places, and so load with no complaint."""
+    a, b = first.weight, other.weight
+    same_codes = (first.storage == PACKED, a.bits) == (other.storage == PACKED, b.bits)
+    same_scales = (a.block_rows, a.block_cols) == (b.block_rows, b.block_cols)
+    return same_codes and same_scales and a.asym >= b.asym and first.static >= other.static
+
+
+def _fused_sets(names: set[str]) -> Iterator[list[str]]:
+    for name in sorted(names):
+        owner, _, leaf = name.rpartition(".")
+        for parts in FUSED:
+            if (
+                leaf == parts[0]
+                and len(members := [each for part in parts if (each := f"{owner}.{part}") in names]) > 1
+            ):
+                yield members
+
+
+def vllm_trouble(schemes: Mapping[str, Scheme], shapes: Mapping[str, torch.Size], unquantized: list[str]) -> str:
+    """Why it would refuse the folder. Raises a ValueError where it would load it, and wrongly."""
+    troubles = []
+    for members in _fused_sets({*schemes, *unquantized}):
+        first, *others = (schemes.get(name) for name in members)
+        if any(other != first for other in others):
+            why = f"{', '.join(members)} differ in format, and it runs them as one layer"
+            if first and all(other and _stored_alike(first, other) for other in others):
+                raise ValueError(f"vLLM would misread this model: {why}; give them one format")
+            troubles.append(why)
+        elif first and first.weight.block_rows > 1 and any(shapes[name][0] % 128 for name in members[:-1]):
+            troubles.append(f"it runs {', '.join(members)} as one layer, so their sizes must be whole blocks")
+    for name, scheme in schemes.items():
+        if why := _scheme_trouble(scheme, shapes[name]):
+            troubles.append(f"{name} is stored as {scheme.weight.name}, but {why}")
+    return next(iter(troubles), "")
