@@ -197,3 +197,17 @@ def test_bad_options_are_named(options, error, message):
 def test_it_needs_no_widgets():
     check = "import sys, workbench as wb; wb.precision; assert not {'plotly', 'ipywidgets'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_fast_sums_are_simulated_and_labelled_where_there_are_no_fp8_tensor_cores():
+    options = {"m": 4, "n": 130, "k": 4096, "device": "cpu", "timed": False, "out_dtype": torch.float32}
+    formats = ["e4m3/row", "e4m3/tensor", "e4m3/128x128", "int8/row"]
+    fast, accurate = (
+        wb.precision("positive", "positive", formats, accumulate=a, **options) for a in ("fast", "accurate")
+    )
+    assert fast.frame().simulated.tolist() == [True, True, False, False]
+    assert not accurate.frame().simulated.any()
+    assert fast.frame().kernel_error[:2].between(0.005, 0.1).all()
+    assert accurate.frame().kernel_error.max() < 1e-5
+    assert "simulated" in fast.heading
+    assert "simulated" not in accurate.heading

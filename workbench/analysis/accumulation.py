@@ -10,13 +10,14 @@ import torch
 from ..core import Problem, cdiv
 from ..core.machine import machine_of
 from ..core.problem import ACCUMULATIONS, check_one_of
+from ..formats import Format
 from ..functional import QTensor, linear, quantize
 from . import errors, sources
 
 SPLITS = (1, 4, 16)
 SHORTEST_RUN = 256  # the fewest terms in a split
 FIRST_FP8_ARCH = 89
-MEASURED_ROWS, SIMULATED_ROWS = 128, 8
+MEASURED_ROWS, SIMULATED_ROWS, SAMPLED_ROWS = 128, 8, 64
 
 STEP = 32  # the terms of one tensor-core instruction
 PROMOTED_EVERY = 128
@@ -58,6 +59,23 @@ def simulate(x: torch.Tensor, weight: torch.Tensor, run: int) -> torch.Tensor:
 def _simulated(x: QTensor, weight: QTensor, accumulate: str, splits: int) -> torch.Tensor:
     run = PROMOTED_EVERY if accumulate == "accurate" else STEP * cdiv(x.shape[1], STEP * splits)
     return simulate(x.codes, weight.codes, run) * x.scales * weight.scales
+
+
+def sums_fast(x: Format, weight: Format) -> bool:
+    """Whether `accumulate="fast"` changes anything for these formats."""
+    both_fp8 = all(form.element in ("e4m3", "e5m2") for form in (x, weight))
+    return both_fp8 and not Problem(1, 1, 1, x.name, weight.name).scaled_along_k
+
+
+def simulated_fast(x: QTensor, weight: QTensor) -> tuple[tuple[slice, slice], torch.Tensor]:
+    """Evenly spread outputs of a fast product, and their places. The model is too slow for all of a large one."""
+    rows, columns = places = tuple(slice(None, None, cdiv(each.shape[0], SAMPLED_ROWS)) for each in (x, weight))
+    x, weight = x.to("cpu"), weight.to("cpu")
+    sums = simulate(x.codes.float()[rows], weight.codes.float()[columns], STEP * cdiv(x.shape[1], STEP))
+    x_scales, scales = (
+        each.scales.reshape(-1).expand(each.shape[0])[p] for each, p in zip((x, weight), places, strict=True)
+    )
+    return (rows, columns), sums * x_scales[:, None] * scales
 
 
 def _measured(x: QTensor, weight: QTensor, accumulate: str, splits: int) -> torch.Tensor:

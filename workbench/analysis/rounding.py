@@ -6,6 +6,7 @@ import torch
 
 from ..formats import Format, reference
 from ..functional import quantize
+from ..functional.readonly import plain
 
 TF32_DROPPED_BITS = 13
 E2M1_EPSILON = 0.5
@@ -22,7 +23,7 @@ def _parts(tensor: torch.Tensor, form: Format) -> reference.Quantized:
     if form.is_plain_byte:
         return reference.quantize(tensor, form)  # the GPU's bits, with no kernel to compile for each block size
     made = quantize(tensor, form.name)
-    return reference.Quantized(made.codes, made.scales, made.zeros, made.tensor_scale)
+    return reference.Quantized(plain(made.codes), made.scales, made.zeros, made.tensor_scale)
 
 
 def rounded(tensor: torch.Tensor, form: Format) -> torch.Tensor:

@@ -10,9 +10,9 @@ import torch
 from ..core.machine import machine_of
 from ..core.problem import ACCUMULATIONS, check_one_of
 from ..formats import STORAGE_NAMES, Format
-from ..functional import last_choice
+from ..functional import QTensor, last_choice, quantize
 from ..functional.checks import FLOATS
-from . import errors, rounding, sources
+from . import accumulation, errors, rounding, sources
 from .schemes import USUAL, Entry, Scheme, convert, schemes_of
 from .sources import Source
 from .timing import time_calls
@@ -50,6 +50,7 @@ class Precision:
         check_one_of("out_dtype", out_dtype, (None, *FLOATS))
         self.x, self.weight, self.machine = x, weight, machine_of(str(x.device))
         self._options: dict[str, Any] = {"accumulate": accumulate, "out_dtype": out_dtype or x.dtype}
+        self._simulates = accumulate == "fast" and not accumulation.has_fp8(str(x.device))
         self._exact = x.double() @ weight.double().T
         self._findings: dict[Scheme, Finding] = {}
         self._format_errors: dict[tuple[Format, Format, int], float] = {}
@@ -63,22 +64,28 @@ class Precision:
         result = scheme.call(rounding.cut(self.x, scheme.x), converted, **self._options)
         ran, format_error = last_choice(), errors.relative(ideal, exact)
         assert ran
+        sampled: tuple[slice, ...] = ()
+        if simulated := self._simulates and accumulation.sums_fast(scheme.x, scheme.weight):
+            assert isinstance(converted, QTensor)
+            sampled, sums = accumulation.simulated_fast(quantize(self.x, scheme.x.name), converted)
+            result = sums.to(result)
         row = {
             "format": scheme.label,
             "x_format": scheme.x.name,
             "weight_format": scheme.weight.name,
             "format_error": format_error,
-            "kernel_error": errors.relative(result, ideal),
-            "total_error": errors.relative(result, exact),
+            "kernel_error": errors.relative(result, ideal[sampled]),
+            "total_error": errors.relative(result, exact[sampled]),
             "sqnr_db": errors.sqnr_db(format_error),
             "largest_format_error": errors.largest(ideal, exact),
-            "largest_kernel_error": errors.largest(result, ideal),
+            "largest_kernel_error": errors.largest(result, ideal[sampled]),
             "x_clipped": x_clipped,
             "weight_clipped": weight_clipped,
             "x_flushed": x_flushed,
             "weight_flushed": weight_flushed,
             "weight_bits": 8 * converted.nbytes / weight.numel(),
             "emulated": ran.source.startswith("emulated") or (scheme.x.name == "tf32" and self.machine.arch < 80),
+            "simulated": simulated,
             "kernel": ran.kernel,
             "ours": ran.ours,
             "time_us": math.nan,
@@ -171,8 +178,11 @@ class Precision:
     def heading(self) -> str:
         (m, k), n = self.x.shape, self.weight.shape[0]
         dtypes = f"{STORAGE_NAMES[self.x.dtype]} in, {STORAGE_NAMES[self._options['out_dtype']]} out"
-        fast = ", fast accumulation" * (self._options["accumulate"] == "fast")
-        return f"{m}×{n}×{k}, {dtypes}{fast}, measured on {'' if self.machine.arch else 'the CPU, '}{self.machine.name}"
+        fast = " fast accumulation," * (self._options["accumulate"] == "fast")
+        if self._simulates:
+            fast = " fast sums simulated by a model of Hopper, the rest"
+        where = self.machine.name if self.machine.arch else f"the CPU, {self.machine.name}"
+        return f"{m}×{n}×{k}, {dtypes},{fast} measured on {where}"
 
     def _summary(self) -> "pd.DataFrame":
         return _table(
@@ -182,7 +192,7 @@ class Precision:
                 "format error": f"{row['format_error']:.1e}",
                 "SQNR, dB": f"{row['sqnr_db']:.1f}",
                 "largest": f"{row['largest_format_error']:.3g}",
-                "kernel error": f"{row['kernel_error']:.1e}",
+                "kernel error": f"{row['kernel_error']:.1e}" + ", simulated" * row["simulated"],
                 "clipped, x / w": f"{_percent(row['x_clipped'])} / {_percent(row['weight_clipped'])}",
                 "flushed, x / w": f"{_percent(row['x_flushed'])} / {_percent(row['weight_flushed'])}",
                 "time, µs": "★ " * row["pareto"] + f"{row['time_us']:,.1f}" if row["timing"] else "",
