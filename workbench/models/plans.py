@@ -88,7 +88,7 @@ class Plan:
         measured = "" if self.measured_kl is None else f", measured {self.measured_kl:.4f}"
         return (
             f"Plan({self.bits:.2f} bits; KL predicted {self.predicted_kl:.4f}{measured}; linear layers "
-            f"{self.time_us:,.0f} µs against {self.original_time_us:,.0f} at M = {self.m}, {self.timing})"
+            f"{self.time_us:,.1f} µs against {self.original_time_us:,.1f} at M = {self.m}, {self.timing})"
         )
 
     def _repr_html_(self) -> str:
