@@ -56,11 +56,15 @@ def _text(finals: Iterable[Final]) -> str:
 
 
 def _as_typed(record: Any, kind: Any) -> Any:
-    """A record of this dataclass, whose numbers and keywords a person or another program may have written anew."""
+    """A record of this dataclass, whose numbers and keywords a person or another program may have written anew.
+
+    A remark that was added under another key is dropped, but for a problem, where it could be a misspelt option.
+    """
     if not isinstance(record, dict):
         return record
     texts = {field.name for field in fields(kind) if field.type in (str, str | None)}
-    return {name: _tidied(name, value) if name in texts else number(value) for name, value in record.items()}
+    kept = record if kind is Problem else [field.name for field in fields(kind) if field.name in record]
+    return {name: _tidied(name, record[name]) if name in texts else number(record[name]) for name in kept}
 
 
 def _tidied(name: str, text: Any) -> Any:
@@ -100,8 +104,9 @@ def _check_fields(trial: Trial) -> None:
                 raise TypeError(f"{field.name} is {value!r}, which is of the wrong type")
     if not trial.machine.name.isprintable() or not trial.machine.name:
         raise ValueError(f"its machine's name is {trial.machine.name!r}, which no card has")
-    if not all(0 < each < math.inf for each in (*trial.times_us, trial.machine.sms)) or not 0 <= trial.heat < math.inf:
-        raise ValueError("a time, or the number of SMs, is not positive and finite")
+    is_positive = all(0 < each < math.inf for each in (*trial.times_us, trial.machine.sms))
+    if not is_positive or not all(0 <= each < math.inf for each in (trial.heat, trial.machine.bandwidth_gbs)):
+        raise ValueError("a time, the bandwidth or the number of SMs is not positive and finite")
 
 
 def _read(path: Path) -> list[Final]:

@@ -25,8 +25,12 @@ VLLM_DTYPES = {
 }
 
 
+def _filled(row: Row) -> list[str]:
+    return [cell for cell in row.cells if cell]
+
+
 def tunable_op_place(row: Row) -> int | None:
-    return next((place for place, cell in enumerate(row.cells[:-1][:2]) if TUNABLE_OP.fullmatch(cell)), None)
+    return next((place for place, cell in enumerate(_filled(row)[:-1][:2]) if TUNABLE_OP.fullmatch(cell)), None)
 
 
 def _tunable_problem(op: str, signature: str) -> Problem | None:
@@ -51,9 +55,9 @@ def read_tunable_ops(rows: Iterable[Row], place: int) -> Workload:
     """`rows` are all of the file's. Those before the first op are its title and its validators."""
     found, skipped = Workload(), list[str]()
     for row in rows:
-        op, signature = [*row.cells, "", ""][place : place + 2]
-        is_title = not (found or skipped) and "tunableop_" not in op.lower()
-        if is_title or row.is_remark or keyword(op) == "validator":
+        op, signature = [*_filled(row), "", "", ""][place : place + 2]
+        is_title = not (found or skipped or SIGNATURE.fullmatch(signature)) and "tunableop_" not in op.lower()
+        if is_title or row.is_remark or "validator" in map(keyword, _filled(row)[:2]):
             continue
         with naming(row.place):
             if problem := _tunable_problem(op, signature):

@@ -37,6 +37,8 @@ def _cleaned(settings: Settings) -> dict[str, Any]:
             return [typed(key, each) for each in value]
         if key in KEYWORDS and isinstance(value, str):
             return kind if key == "model_type" and kind in CONFIG_MAPPING else keyword(value).rstrip(".")
+        if key == "rope_theta" and not isinstance(number(value), int | float):  # transformers' checks miss this one
+            raise ValueError(f"rope_theta is {value!r}; it must be a number")
         wanted, whole = str(getattr(declared.get(key), "type", "")), number(value)
         if "str" in wanted or re.search("version|name|path", key) or not isinstance(whole, int | float):
             return value
