@@ -1,7 +1,9 @@
 """Why a configuration cannot run, with the status that its trial gets; and where in a file an error lies."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Refusal(ValueError):
@@ -35,3 +37,11 @@ def naming(place: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
+
+
+def needed(package: str, user: str) -> Any:
+    """Imports a package when it is first used, and says how to get it where it is absent."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(f"{user} needs {package}. Install with: pip install {package.replace('_', '-')}") from error

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ...core.errors import needed
 from ...formats import Format, parse
 from ...formats.names import WHOLE_FORMATS
 from ...functional.readonly import plain
@@ -73,10 +74,7 @@ def quantization_config(schemes: Mapping[str, Scheme], unquantized: Sequence[str
         for place, (scheme, names) in enumerate(members.items())
     }
     storages = {scheme.storage for scheme in members}
-    try:
-        import compressed_tensors as library
-    except ImportError as error:
-        raise ImportError("wb.save needs compressed_tensors. Install with: pip install compressed-tensors") from error
+    library = needed("compressed_tensors", "wb.save")
     config = library.QuantizationConfig(
         config_groups=groups,
         format=storages.pop() if len(storages) == 1 else "mixed-precision",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.errors import naming
+from ...core.errors import naming, needed
 from ...functional.checks import FLOATS
 from ...tuning.shapes.skeletons import config_of, skeleton_of
 from ..fusion import fuse
@@ -101,8 +101,7 @@ def _place_leftover(model: Any, name: str, checkpoint: Checkpoint) -> None:
 
 
 def _built(checkpoint: Checkpoint) -> Any:
-    import transformers
-
+    transformers = needed("transformers", "wb.load")
     if not checkpoint.config:
         raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
     skeleton = skeleton_of(config_of(checkpoint.config))

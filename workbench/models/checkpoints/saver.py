@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...core.errors import needed
 from ...tuning.shapes.skeletons import config_of, skeleton_of
 from ...tuning.tuned_tables import write_table_for
 from ..fusion import problems
@@ -157,10 +158,8 @@ def _write(model: Any, checkpoint: _Checkpoint, folder: Path, tokenizer: Any) ->
 
 
 def _save(model: Any, folder: Any, tokenizer: Any, needed_loader: str = "wb.load") -> Saved:
-    from transformers import PreTrainedModel
-
     whole: Any = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper
-    if not isinstance(whole, PreTrainedModel):
+    if not isinstance(whole, needed("transformers", "wb.save").PreTrainedModel):
         raise TypeError(f"model is a {type(whole).__name__}; wb.save takes a transformers model. Save its state_dict")
     if not isinstance(folder, (str, os.PathLike)):
         raise TypeError(f"folder is {folder!r}; it must be a path")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...core import Problem, cdiv
+from ...core.errors import needed
 from ...core.files import keyword
 from . import cells
 from .experts import experts_in
@@ -50,10 +51,8 @@ class Layer(NamedTuple):
 
 def _known(settings: Settings) -> Settings:
     """With a model_type that transformers has. Of an unknown model that holds a language model, just that."""
-    from transformers import CONFIG_MAPPING
-
     kind = keyword(str(settings.get("model_type")))
-    if kind in CONFIG_MAPPING:
+    if kind in needed("transformers", "Reading a model's shapes").CONFIG_MAPPING:
         return settings
     for key in ("text_config", "llm_config", "language_config"):
         if isinstance(inner := settings.get(key), dict):
