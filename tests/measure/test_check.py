@@ -52,6 +52,17 @@ def test_only_a_contender_that_stays_hopeless_is_dropped_early(monkeypatch, turn
     assert (ours, peers) == ([300] * rounds, [50] * rounds)
 
 
+def test_noisy_rounds_are_taken_again_and_the_steadiest_try_counts(monkeypatch):
+    monkeypatch.setattr(timer, "time_on_gpu", lambda turns: [turn() for turn in turns])
+
+    def taken(*tries):
+        times = (time for each in tries for time in (1, *each))  # after a first round that does not count
+        return take_turns([lambda: next(times)], Method("test", 3, 0, 0, tries=3), True)[0]
+
+    assert taken([10, 50, 90], [10, 11, 10]) == [10, 11, 10]
+    assert taken([10, 50, 90], [20, 30, 40], [10, 50, 70]) == [20, 30, 40]
+
+
 def test_all_contenders_get_the_same_seeded_data_in_copies_that_fill_the_cache_three_times():
     problem = wb.Problem(1, 2048, 4096, "fp32", device="cpu")
     first, second = Bench(problem), Bench(problem)

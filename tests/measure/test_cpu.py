@@ -53,7 +53,7 @@ def test_a_live_sweep_has_peers_and_ceilings_and_calls_then_use_its_winner():
     assert [trial.status for trial in results] == ["ok"] * 4
     assert results.best.speedup
     assert results.best.error < 1e-5
-    assert "measured" in results.best.limit
+    assert ("noisy" if results.best.noisy else "measured") in results.best.limit
     assert set(results.frame().threads) == {0, 1}
     assert results.frame().ceiling_gbs.between(0.5, 2000).all()
     wb.linear(torch.randn(2, 2048), wb.quantize(torch.randn(1024, 2048), problem.weight))

@@ -34,7 +34,7 @@ def made_up(seed):
 
 
 def plan_of(units, chosen):
-    return Plan(units, list(chosen), 1, "")
+    return Plan(units, list(chosen), "made up", 1, "")
 
 
 @pytest.fixture

@@ -12,11 +12,20 @@ from workbench.models.texts import USUAL_MODEL, tokenizer_of
 class Letters:
     """A tokenizer with 64 tokens, one for each character."""
 
-    def __call__(self, text, **_):
-        return {"input_ids": [ord(each) % 64 for each in text]}
+    def __call__(self, text, return_tensors=None, **_):
+        ids = [ord(each) % 64 for each in text]
+        return {"input_ids": torch.tensor([ids]) if return_tensors else ids}
 
     def decode(self, ids):
         return "".join(chr(64 + each) for each in ids)
+
+
+def by_bits(model, keys, batch):
+    """Made-up times for layers too small to gain anything: one microsecond a bit."""
+    times = dict.fromkeys(keys.values(), 0.0)
+    for layer, key in keys.items():
+        times[key] += int(getattr(layer, "format", "int32")[3:].partition("/")[0])
+    return times
 
 
 def stack(*widths):

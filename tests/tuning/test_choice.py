@@ -186,7 +186,7 @@ def test_the_searchs_benchmark_sees_a_winner_only_within_the_share_that_is_tried
 def test_a_kernel_that_does_not_compile_is_passed_over_unless_it_is_forced():
     def make(candidate):
         if candidate.kernel.name == "gluon_attention":
-            raise CompileError("at 3:4:\nAttributeError: no such function")
+            raise CompileError("AttributeError: no such function\nand more")
 
     problem = wb.Problem(4096, 4096, 128, op="attention", batch=128)
     made = choice.choose(problem, H100, make)[0]

@@ -80,7 +80,9 @@ def test_without_a_gpu_triton_is_compiled_and_checked_and_each_fault_is_named():
 
 def test_without_a_gpu_cuda_is_compiled_and_not_called_checked():
     Notebook().run(CUDA)
-    found = {trial.config.SIDE: trial for trial in wb.sweep(SMALL, "in_cuda")}
+    results = wb.sweep(SMALL, "in_cuda")
+    found = {trial.config.SIDE: trial for trial in results}
+    assert results.frame().status.tolist() == ["compiled", "compiled", "refused"]
     assert [(each.status, each.method) for each in found.values()] == [("ok", "compile")] * 2 + [("refused", "compile")]
     assert "CUDA has no interpreter" in found[8].limit
     assert found[16].resources.threads == 256
@@ -200,3 +202,15 @@ def test_a_mistake_in_the_launches_is_named(returned, message):
 def test_a_bad_definition_is_named(cell, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Notebook().run(TRITON).run(cell)
+
+
+@pytest.mark.parametrize(
+    ("right", "misspelt", "words"),
+    [
+        ("tl.dot(a, b.T", "tl.dot(a, bb.T", "bb is not defined, on line 16: sums = tl.dot(a, bb.T, sums)"),
+        ("sums * SCALE", "sum * SCALE", "sum is not defined, on line 2 of finish: return sum * SCALE"),
+    ],
+)
+def test_a_misspelt_name_is_shown_with_its_line(right, misspelt, words):
+    results = wb.sweep(SMALL, Notebook().run(TRITON.replace(right, misspelt))["mine"], wb.Space(BM=16))
+    assert words in results._repr_html_()

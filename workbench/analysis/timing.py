@@ -16,7 +16,7 @@ from ..measure.contest import MAX_COPIES, SHORTEST_CALL_US, copies_wanted
 from ..measure.timer import Method, Rotation, Turn, captured, take_turns
 from .schemes import Scheme, convert
 
-METHOD = Method("precision", rounds=10, turn_us=500, warm_up_us=20_000)
+METHOD = Method("precision", rounds=10, turn_us=500, warm_up_us=20_000, tries=2)
 
 
 class Timing(NamedTuple):

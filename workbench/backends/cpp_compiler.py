@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import CompileError, CppFunction, Launch, Machine
+from ..core.errors import gist
 from . import binary
 from .binary import Binary, digest
 
@@ -61,7 +62,7 @@ def _probe(command: tuple[str, ...]) -> str:
         if not binary.load(key := digest(PROBE, command, _version(command))):
             binary.publish(key, Binary(_library(command, PROBE, ()), "probe"))
     except CompileError as error:
-        return f"The CPU kernels need a C++ compiler with OpenMP ({error.gist}). {ADVICE}"
+        return f"The CPU kernels need a C++ compiler with OpenMP ({gist(str(error))}). {ADVICE}"
     return ""
 
 

@@ -7,6 +7,7 @@ on as a hint. A launch's plan is made for its exact sizes and alignment, so the 
 import ast
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -133,14 +134,30 @@ def version() -> str:
     return f"Triton {triton.__version__} {os.environ.get('TRITON_PTXAS_PATH', '')}"
 
 
+def _explained(error: BaseException, kernel: Any) -> str:
+    """The cause and its line first. Triton ends with them, and wraps them in an error for each caller."""
+    chain: list[Any] = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    placed = [each for each in chain if getattr(each, "src", None) and hasattr(each.node, "lineno")]
+    if not placed:
+        return str(chain[-1]).strip() or repr(chain[-1])
+    cause = getattr(chain[-1], "error_message", None) or f"{type(chain[-1]).__name__}: {chain[-1]}"
+    cause = re.sub(r"^(\w+)\((['\"])(.*)\2\)$", r"\1: \3", cause.strip())
+    inner, number = placed[-1].src, placed[-1].node.lineno
+    where = f"line {number} of {inner.partition('(')[0].split()[-1]}"
+    if inner == kernel.src:
+        decorators = len(kernel.raw_src) - len(inner.splitlines())
+        where = f"line {kernel.starting_line_number + decorators + number - 1}"
+    first, _, more = cause.partition("\n")
+    return f"{first}, on {where}: {inner.splitlines()[number - 1].strip()}\n{more}".strip()
+
+
 def compile_source(source: Any, machine: Machine, options: dict[str, Any]) -> Any:
     try:
         return triton.compile(source, target=GPUTarget("cuda", machine.arch, 32), options=FIXED_OPTIONS | options)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise CompileError(str(cause).strip() or repr(cause)) from error
+        raise CompileError(_explained(error, source.fn)) from error
 
 
 def binary_of(compiled: Any, machine: Machine) -> Binary:

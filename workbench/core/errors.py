@@ -23,11 +23,11 @@ class CompileError(RuntimeError):
 
     status = "compile_error"
 
-    @property
-    def gist(self) -> str:
-        """One line of it: the first that names an error, as C++ compilers put it, or else the last, as Triton does."""
-        lines = [line.strip() for line in str(self).splitlines() if line.strip()] or [""]
-        return next((line for word in ("fatal", "error") for line in lines if word in line.lower()), lines[-1])
+
+def gist(message: str) -> str:
+    """Of a compiler's message, the first line that names an error."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()] or [""]
+    return next((line for word in ("fatal", "error") for line in lines if word in line.lower()), lines[0])
 
 
 @contextmanager

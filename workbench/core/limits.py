@@ -22,6 +22,8 @@ def likely_limit(trial: "Trial") -> str:
         if trial.method == "interpret":
             return "Right in Triton's interpreter, on the CPU. Nothing was timed."
         return "Compiled only: nothing was run or timed." + f" {trial.reason}" * bool(trial.reason)
+    if trial.noisy:
+        return f"Too noisy to tell: its rounds differ by ±{(trial.spread or 0) / 2:.0%}. Measure it on an idle machine."
     if trial.problem.op == "function":
         return _spilling(used) or "Unknown: a function's work is not known, so it has no roofline."
     if share is None:

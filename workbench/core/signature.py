@@ -4,10 +4,24 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from .problem import Problem
+
+
+class Argument(NamedTuple):
+    shape: tuple[int, ...]
+    format: str
+    column_major: bool = False
+
+
+class PublicCall(NamedTuple):
+    """The function of `wb` that poses a problem."""
+
+    function: str
+    arguments: Sequence[Argument]
+    keywords: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -19,7 +33,7 @@ class Signature:
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of an option that is no flag or count
     shaping: Sequence[str] = ()  # sizes that the main loop is built around: no winner carries over to another
     check: "Callable[[Problem], None] | None" = None
-    call: "Callable[[Problem], tuple[str, list[str]]] | None" = None  # the public call's start, and its keywords
+    call: "Callable[[Problem], PublicCall] | None" = None
 
 
 @cache

@@ -1,5 +1,6 @@
 """A Trial: what happened when one configuration of one kernel met one problem on one machine."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
@@ -10,6 +11,13 @@ from .problem import Problem, Task
 from .space import Config
 
 STATUSES = ("ok", "refused", "compile_error", "out_of_resources", "wrong", "crashed", "timed_out")
+NOISY = 0.3  # a spread above this says more of the machine than of the kernel
+
+
+def spread_of(times: Sequence[float]) -> float:
+    """The range of the middle half, over the median."""
+    ordered, quarter = sorted(times), len(times) // 4
+    return (ordered[-1 - quarter] - ordered[quarter]) / median(ordered)
 
 
 @dataclass(frozen=True)
@@ -56,14 +64,22 @@ class Trial:
         return self.status == "ok"
 
     @property
+    def verdict(self) -> str:
+        """The status, but "compiled" for code that never ran, and so may be wrong."""
+        return "compiled" if self.ok and self.method == "compile" else self.status
+
+    @property
     def time_us(self) -> float | None:
         return median(self.times_us) if self.times_us else None
 
     @property
     def spread(self) -> float | None:
         """The range of the middle half of the rounds, over the median."""
-        times, quarter = sorted(self.times_us), len(self.times_us) // 4
-        return (times[-1 - quarter] - times[quarter]) / median(times) if times else None
+        return spread_of(self.times_us) if self.times_us else None
+
+    @property
+    def noisy(self) -> bool:
+        return (self.spread or 0) > NOISY
 
     @property
     def speedup(self) -> float | None:
@@ -104,7 +120,7 @@ class Trial:
         return cls(**record | typed)
 
     def __repr__(self) -> str:
-        outcome = f"{self.time_us:.1f} µs" if self.time_us else self.status
+        outcome = f"{self.time_us:.1f} µs" if self.time_us else self.verdict
         if self.speedup:
             outcome += f", {self.speedup:.2f}× {self.peer}"
         return f"{self.kernel} {self.config}\n{self.problem.label} on {self.machine.name}: {outcome}\n{self.limit}"

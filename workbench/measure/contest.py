@@ -14,7 +14,7 @@ import torch
 from ..core import Candidate, Machine, Problem, Resources
 from ..core.machine import machine_of
 from .pulse import beat
-from .timer import SWEEP, Method, Turn, await_idle_cores, captured, take_turns
+from .timer import SWEEP, Method, Turn, captured, take_turns
 
 MAX_COPIES = 512
 SHORTEST_CALL_US = 4.0
@@ -107,8 +107,6 @@ class Contest(ABC):
             beat()
         if not turns:
             return outcomes
-        if not on_gpu:
-            await_idle_cores(self.machine.sms)
         calls = laps * len(self.copies) if on_gpu else 1
         hopeless_us = calls * HOPELESS[on_gpu] * best_us if best_us and 0 in turns else math.inf
         rounds = take_turns(list(turns.values()), method, on_gpu, hopeless_us)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed, wait
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from statistics import median
@@ -59,6 +60,10 @@ def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[
         return digest(str(error))[:16], Outcome(error.status, str(error))
 
 
+def measuring_role(machine: Machine, gpu: str) -> Role:
+    return Role(threads=0 if machine.arch else machine.sms, gpu=gpu)
+
+
 class Seals:
     """Keeps each kernel as it was when first seen, so that a cell run meanwhile cannot mix two versions."""
 
@@ -80,8 +85,7 @@ class LocalRunner:
     ) -> None:
         self.machine, self._stop, self._timeout = machine, stop, timeout
         self._compilers = Compilers(machine, stop)
-        roles = [Role(threads=0 if machine.arch else machine.sms, gpu=gpu) for gpu in gpus]
-        self._stations = Crew([Station(*spares.take(stop, role)) for role in roles])
+        self._stations = Crew([Station(*spares.take(stop, measuring_role(machine, gpu))) for gpu in gpus])
         self._sealed = Seals()
         self._cpu_floors: dict[Problem, tuple[float, float]] = {}  # the worker measures them
         self._best_us: dict[Problem, float] = {}
@@ -135,6 +139,17 @@ class LocalRunner:
         if trial.time_us and trial.ours:
             self._best_us[problem] = min(trial.time_us, self._best_us.get(problem, math.inf))
         return trial
+
+    def preview(self, problem: Problem, candidate: Candidate) -> Trial:
+        """Without the peers, which take seconds to set up. The operands are made while it compiles."""
+        self.expect(problem, [candidate])
+        job = self._compile(problem, candidate)
+        with self._stations.member() as station:
+            if not job.done():
+                with suppress(WorkerLost):  # the trial will meet it again
+                    self._prepare(station, problem)
+            self._measure(station, problem, outcomes := {candidate: job.result()}, [], SWEEP)
+        return self._trial(problem, candidate, outcomes[candidate], method=SWEEP.name)
 
     def _screen_in_waves(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         """On the CPU, nothing is timed while a compiler has a core."""

@@ -81,3 +81,11 @@ def keep(worker: Worker, holds_operands: bool) -> None:
         _waiting[worker] = timer = threading.Timer(seconds, _end, [worker])
         timer.daemon = True
         timer.start()
+
+
+def start_ahead(role: Role) -> None:
+    """Has a worker wait for a measurement that is likely to come. Its imports go on in the background."""
+    if idle_seconds():
+        (worker,) = take(threading.Event(), role)
+        worker.start()
+        keep(worker, holds_operands=False)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from ..core.trial import NOISY, spread_of
 from .pulse import beat
 
 Turn = Callable[[], None]
@@ -31,11 +32,12 @@ class Method:
     rounds: int
     turn_us: float  # a contender's turn lasts at least about this long
     warm_up_us: float
+    tries: int = 1  # at most, while the rounds are noisy
 
 
-SWEEP = Method("sweep", rounds=10, turn_us=300, warm_up_us=2_000)
-FINAL = Method("final", rounds=12, turn_us=1_500, warm_up_us=50_000)
-COMPARE = Method("compare", rounds=20, turn_us=3_000, warm_up_us=200_000)
+SWEEP = Method("sweep", rounds=10, turn_us=300, warm_up_us=2_000, tries=3)
+FINAL = Method("final", rounds=12, turn_us=1_500, warm_up_us=50_000, tries=2)
+COMPARE = Method("compare", rounds=20, turn_us=3_000, warm_up_us=200_000, tries=2)
 
 
 def captured(turn: Turn) -> Turn:
@@ -146,10 +148,21 @@ _time_on_cpu = _CpuClock()
 
 
 def take_turns(turns: Sequence[Turn], method: Method, on_gpu: bool, hopeless_us: float = math.inf) -> list[list[float]]:
-    """Each contender's microseconds in each round. The order rotates from round to round.
+    """Each contender's microseconds in each round. Where any is noisy, all go again, and the steadiest try counts.
 
     If the first contender's turn keeps taking over `hopeless_us`, a few rounds are all.
     """
+    tries: list[tuple[float, list[list[float]]]] = []
+    while not tries or (tries[-1][0] > NOISY and len(tries) < method.tries):
+        if not on_gpu:
+            await_idle_cores(torch.get_num_threads())
+        rounds = _rounds(turns, method, on_gpu, hopeless_us)
+        tries.append((max(map(spread_of, rounds)), rounds))
+    return min(tries)[1]
+
+
+def _rounds(turns: Sequence[Turn], method: Method, on_gpu: bool, hopeless_us: float) -> list[list[float]]:
+    """The order rotates from round to round."""
     clock = time_on_gpu if on_gpu else partial(_time_on_cpu, method.turn_us)
     first_round, places = clock(turns), len(turns)
     if first_round[0] > hopeless_us and min((few := clock([*turns] * HOPELESS_ROUNDS))[::places]) > hopeless_us:

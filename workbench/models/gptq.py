@@ -1,18 +1,21 @@
 """GPTQ over a model: a block at a time, with each layer fitted to the inputs that the quantized model gives it."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.func import functional_call
 
+from ..core.progress import progress_bar
 from ..formats import parse
 from ..functional import QTensor
 from .calibration import Batch, Enough, evaluating, input_sharers, inputs_of, rows_of, watching
 from .quantized_linear import is_conv1d, weight_of
 from .rounding import Moments, round_with_feedback
+
+Count = Callable[[], object]  # called for each layer that is done
 
 
 def _hidden(output: Any) -> Any:
@@ -85,13 +88,19 @@ def _rounded(name: str, layer: nn.Module, format: str, moments: Moments) -> QTen
         raise ValueError(f"{name} has weights so large that GPTQ's sums overflow; round it to nearest") from None
 
 
-def _in_one_pass(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> dict[str, QTensor]:
+def _in_one_pass(
+    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
+) -> dict[str, QTensor]:
     layers = {name: model.get_submodule(name) for name in formats}
     moments = {layer: Moments(weight_of(layer)) for layer in layers.values()}
     with watching(moments, lambda layer, call: moments[layer].add(rows_of(call))):
         for batch in batches if layers else ():
             batch.run(model)
-    return {name: _rounded(name, layer, formats[name], moments.pop(layer)) for name, layer in layers.items()}
+    found = {}
+    for name, layer in layers.items():
+        found[name] = _rounded(name, layer, formats[name], moments.pop(layer))
+        count()
+    return found
 
 
 def _counted_run(block: nn.Module, layers: Mapping[str, nn.Module], call: Batch) -> tuple[Any, Counter[nn.Module]]:
@@ -103,7 +112,7 @@ def _counted_run(block: nn.Module, layers: Mapping[str, nn.Module], call: Batch)
 
 
 def _in_block(
-    path: str, block: nn.Module, formats: Mapping[str, str], exact: list[Batch], rough: list[Batch]
+    path: str, block: nn.Module, formats: Mapping[str, str], count: Count, exact: list[Batch], rough: list[Batch]
 ) -> tuple[dict[str, QTensor], list[Any], list[Any]]:
     """Its weights, and its outputs in the original model and in the quantized one."""
     layers = {name: layer for name, layer in block.named_modules(prefix=path) if name in formats}
@@ -131,18 +140,21 @@ def _in_block(
             found[name] = weight = _rounded(name, layers[name], formats[name], moments)
             key = f"{name}.weight".removeprefix(f"{path}.")
             values[key] = weight.dequantize().T if is_conv1d(layers[name]) else weight.dequantize()
+            count()
     return found, list(outputs), [_hidden(call.run(run_rough)) for call in rough]
 
 
-def _blockwise(model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]) -> Iterator[dict[str, QTensor]]:
+def _blockwise(
+    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
+) -> Iterator[dict[str, QTensor]]:
     blocks = _chain(model, formats, batches[0])
     inside = {name for path, block in blocks.items() for name, _ in block.named_modules(prefix=path)}
     calls = [_block_calls(model, list(blocks.values()), batch) for batch in batches if blocks]
-    yield _in_one_pass(model, {name: each for name, each in formats.items() if name not in inside}, batches)
+    yield _in_one_pass(model, {name: each for name, each in formats.items() if name not in inside}, batches, count)
     exact = rough = [each[0].args[0] for each in calls]
     for place, (path, block) in enumerate(blocks.items()):
         given = [[*map(_with_input, (each[place] for each in calls), hidden)] for hidden in (exact, rough)]
-        found, exact, rough = _in_block(path, block, formats, *given)
+        found, exact, rough = _in_block(path, block, formats, count, *given)
         yield found
 
 
@@ -150,14 +162,11 @@ def quantize_by_gptq(
     model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]
 ) -> Generator[tuple[str, QTensor], None, None]:
     """A layer that has been yielded is not used again, so the caller may replace it at once."""
-    from tqdm.auto import tqdm
-
-    stages = _blockwise(model, formats, batches)
-    with tqdm(total=len(formats), desc="GPTQ", unit="layer", disable=None, delay=2) as bar:
+    with progress_bar("GPTQ", "layer", len(formats), smoothing=0, leave=False) as bar:
+        stages = _blockwise(model, formats, batches, bar.update)
         while True:
             with evaluating(model), torch.no_grad():
                 found = next(stages, None)
             if found is None:
                 return
-            bar.update(len(found))
             yield from found.items()

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..core.progress import progress_bar
 from .plans import Plan
 from .recipes import Formats, Spec, check_model, formats_of
 from .study import Study
@@ -62,12 +63,10 @@ def plan(
     `calibration` is token ids [windows, length]. Times are measured at `m` rows on the model's device, or predicted for
     a recorded `card`, such as "H100". The model is left as it was.
     """
-    from tqdm.auto import tqdm
-
     options = options_of(formats)
     _check_budget(bits, max_kl, options)
     study = Study(check_model(model), calibration, options, m, card)
-    with tqdm(desc="Planning", unit="step", disable=None, delay=2, leave=False) as bar:
-        for bar.total in study.measure():
-            bar.update()
+    with progress_bar("Planning", "step", leave=False) as bar:
+        for done, bar.total in study.measure():
+            bar.update(done - bar.n)
     return _proven_within(study, max_kl or 0.0) if bits is None else study.checked(study.within_bits(bits))

@@ -45,6 +45,7 @@ class Plan:
 
     _units: Sequence[Unit]
     _chosen: Sequence[Option]
+    model: str  # the name or folder that it was loaded by, or else its class
     m: int
     timing: str  # where the times come from
     measured_kl: float | None = field(default=None)  # on the calibration, if the plan was run on it
@@ -87,7 +88,7 @@ class Plan:
     def __repr__(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {self.measured_kl:.4f}"
         return (
-            f"Plan({self.bits:.2f} bits; KL predicted {self.predicted_kl:.4f}{measured}; linear layers "
+            f"Plan({self.model}: {self.bits:.2f} bits; KL predicted {self.predicted_kl:.4f}{measured}; linear layers "
             f"{self.time_us:,.1f} µs against {self.original_time_us:,.1f} at M = {self.m}, {self.timing})"
         )
 

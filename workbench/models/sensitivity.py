@@ -4,7 +4,7 @@ To second order, KL is half the mean square of gradient · error at the layer's 
 probability of a token drawn from the model itself. So one backward pass serves every layer and every format.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,15 +57,18 @@ class Sensitivity:
         self._sums = [[0.0] * len(options) for _ in units]
         self._tokens, self._generator = 0, torch.Generator().manual_seed(0)
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch) -> Iterator[None]:
+        """Pauses after the backward pass, and after each unit."""
         layers = [layer for unit in self._units for layer in unit]
         calls, tokens = _gradients(self._model, layers, batch, self._generator)
         self._tokens += tokens
+        yield
         for row, unit in zip(self._sums, self._units, strict=True):
             for place, formats in enumerate(self._options):
                 effects = nn.utils.rnn.pad_sequence([_effects(each, formats, calls[each]) for each in unit]).sum(1)
                 runs = nn.functional.pad(effects, (0, -len(effects) % RUN)).view(-1, RUN).sum(1)
                 row[place] += float(runs.double().square().sum()) / 2
+            yield
 
     def kl(self) -> list[list[float]]:
         """For each unit and option, in nats a token."""

@@ -35,6 +35,7 @@ class Study:
         self, model: nn.Module, calibration: object, options: Sequence[Formats], m: int, card: str | None = None
     ) -> None:
         self.model, self.m, self._options = model, check_size("m", m), options
+        self.name: str = getattr(model, "name_or_path", "") or type(model).__name__
         self.sites = sites = sites_of(model)
         if name := next((name for name, site in sites.items() if isinstance(site.layer, QuantizedLinear)), None):
             raise ValueError(f"{name} is already converted; call wb.restore before planning")
@@ -108,20 +109,30 @@ class Study:
             problems = [replace(problems[0], op="gated_linear", activation=gating.activation)]
         return sum(predicted_us(problem, card) for problem in problems)
 
-    def measure(self) -> Iterator[int]:
-        """Fills `units`. After each step, it gives how many there are in all, and the model is as it was."""
+    def _in_steps(self, steps: Iterator[None]) -> Iterator[None]:
+        """Between them, the model and torch's modes are as they were."""
+        while True:
+            with self._running():
+                if next(steps, True):
+                    return
+            yield
+
+    def measure(self) -> Iterator[tuple[int, int]]:
+        """Fills `units`. After each step, it gives the work done and the whole, and the model is as it was."""
         times: Times = {}
-        steps = len(self.batches) + (0 if self.card else len(self._options) + 1)
+        whole_pass, done = max(1, len(self._groups)), 0  # a pass takes about as long as a step for each group
+        total = whole_pass * (2 * len(self.batches) + (0 if self.card else len(self._options) + 1))
+        yield done, total
         if self.card:
             times = {(g, each): self._time_on(self.card, g, each) for g in self._choices for each in self._choices[g]}
         else:
-            yield from (steps for _ in self._time_here(times))
+            for _ in self._time_here(times):
+                yield (done := done + whole_pass), total
         layers = [[self.sites[name].layer for name in group] for group in self._groups]
         sensitivity = Sensitivity(self.model, layers, self._options)
         for batch in self.batches if layers else ():
-            with self._running():
-                sensitivity.add(batch)
-            yield steps
+            for step, _ in enumerate(self._in_steps(sensitivity.add(batch))):
+                yield (done := done + (1 if step else whole_pass)), total
         losses = dict(zip(self._groups, sensitivity.kl(), strict=True))
         for group, choices in self._choices.items():
             pairs = zip(choices, [0.0, *losses.get(group, ())], strict=True)
@@ -130,14 +141,17 @@ class Study:
             weights = sum(self.sites[name].layer.weight.numel() for name in group)
             self.units.append(Unit(group, weights, options, obstacle))
 
+    def _plan(self, chosen: Sequence[Option]) -> Plan:
+        return Plan(self.units, chosen, self.name, self.m, self.timing)
+
     def within_bits(self, bits: float) -> Plan:
-        return Plan(self.units, most_faithful_within(self.units, bits), self.m, self.timing)
+        return self._plan(most_faithful_within(self.units, bits))
 
     def within_kl(self, max_kl: float) -> Plan:
-        return Plan(self.units, fastest_within(self.units, max_kl), self.m, self.timing)
+        return self._plan(fastest_within(self.units, max_kl))
 
     def untouched(self) -> Plan:
-        return Plan(self.units, [unit.options[0] for unit in self.units], self.m, self.timing, 0.0)
+        return replace(self._plan([unit.options[0] for unit in self.units]), measured_kl=0.0)
 
     def checked(self, plan: Plan) -> Plan:
         """With its KL measured."""

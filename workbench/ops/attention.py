@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core import Machine, Problem, Signature
+from ..core.signature import Argument, PublicCall
 from ..formats import parse
 from .bounds import Bounds, SeveralBounds
 from .quantize import random_operand
@@ -27,8 +28,10 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"batch is {problem.batch}; it must be a multiple of group, {problem.option('group')}")
 
 
-def _call(problem: Problem) -> tuple[str, list[str]]:
-    return "wb.attention(q, k, v", ["causal=True"] * problem.option("causal")
+def _call(problem: Problem) -> PublicCall:
+    q = Argument((1, problem.batch, problem.m, problem.k), problem.x)
+    keys = Argument((1, problem.batch // problem.option("group"), problem.n, problem.k), problem.x)
+    return PublicCall("attention", [q, keys, keys], {"causal": True} if problem.option("causal") else {})
 
 
 SIGNATURES = {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..core import Machine, Problem, Signature
+from ..core.signature import Argument, PublicCall
 from ..formats import parse
 from .bounds import Bounds
 from .linear import summing_error
@@ -19,8 +20,9 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"m is {problem.m} and n is {problem.n}; a triangular x must be square")
 
 
-def _call(problem: Problem) -> tuple[str, list[str]]:
-    return "wb.gram(x", [f'triangular="{value}"' for _, value in problem.options]
+def _call(problem: Problem) -> PublicCall:
+    shape = (*(problem.batch,) * (problem.batch > 1), problem.m, problem.n)
+    return PublicCall("gram", [Argument(shape, problem.x)], dict(problem.options))
 
 
 SIGNATURES = {

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ..core import Machine, Problem, Signature, cdiv
+from ..core.signature import Argument, PublicCall
 from ..formats import packing, parse
 from ..formats.reference import Quantized, dequantize
 from .bounds import Bounds
@@ -28,13 +29,16 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"out is {problem.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
 
 
-def _call(problem: Problem) -> tuple[str, list[str]]:
-    keywords = ["tf32=True"] * (problem.x == "tf32") + ['accumulate="fast"'] * (problem.accumulate == "fast")
+def _call(problem: Problem) -> PublicCall:
+    (m, n, k), batch = problem.mnk, (problem.batch,) * (problem.batch > 1)
+    x = Argument((*batch, m, k), problem.x, problem.layout[0] == "t")
+    weight = Argument((*batch, n, k), problem.weight, problem.layout[1] == "n")
+    keywords: dict[str, object] = {"tf32": True} if problem.x == "tf32" else {}
+    keywords |= {"accumulate": "fast"} if problem.accumulate == "fast" else {}
+    keywords |= {"activation": problem.activation} if problem.activation or problem.gated else {}
     if problem.gated:
-        return f"wb.gated_linear(x, gate, up, activation={problem.activation!r}".replace("'", '"'), keywords
-    quantized = parse(problem.x).quantized or parse(problem.weight).quantized  # wb.matmul takes no QTensor
-    is_layer = quantized or (problem.layout, problem.batch) == ("nt", 1)
-    return "wb.linear(x, weight" if is_layer else "wb.matmul(a, b", keywords
+        return PublicCall("gated_linear", [x, weight, weight], keywords)
+    return PublicCall("linear", [x, weight, *[Argument((n,), problem.out)] * problem.bias], keywords)
 
 
 SIGNATURES = {

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal, Trial
+from ..core.errors import gist
 from ..measure.catalog import applicable, catalog, find, own_kernels
 from ..measure.runner import describe
 from ..measure.store import latest_heats, user_store
@@ -173,6 +174,6 @@ def choose(
         except CompileError as error:
             if kernel is not None:
                 raise
-            broken[name] = f"{name} did not compile: {error.gist}"
+            broken[name] = f"{name} did not compile: {gist(str(error))}"
             refusals.append(error.with_traceback(None))
     raise refusals[0]

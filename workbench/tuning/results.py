@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from ..core import Resources, Trial
+from ..core.errors import gist
 from ..ops import OPS
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def row(trial: Trial) -> dict[str, Any]:
     return {
         "problem": problem.label,
         "kernel": trial.kernel,
-        "status": trial.status,
+        "status": trial.verdict,
         **{measure: getattr(trial, measure) for measure in MEASURES},
         "gbs": moved / trial.time_us / 1e3 if moved and trial.time_us else None,
         "ceiling_gbs": moved / trial.memory_floor_us / 1e3 if moved and trial.memory_floor_us else None,
@@ -120,7 +121,7 @@ class Results:
         first = [name for name in ("problem", "machine") if table[name].nunique() > 1] + ["kernel", "status"]
         figures = [name for name in (RESOURCES if self._untimed else SPEEDS) if table[name].notna().any()]
         knobs = [] if several else list(dict.fromkeys(knob for trial in shown for knob in trial.config))
-        table["why"] = [textwrap.shorten(trial.reason, 90, placeholder="…") for trial in listed]
+        table["why"] = [textwrap.shorten(gist(trial.reason), 200, placeholder="…") for trial in listed]
         table = table.astype({name: "Int64" for name in RESOURCES if name in figures})
         return table[list(dict.fromkeys(first + figures + knobs + ["why"] * any(table.why)))].round(2)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal
 from ..core.machine import chip_machine
+from ..core.progress import progress_bar
 from ..measure.catalog import applicable, catalog, contenders, find, rivals
 from ..measure.worker import Cancelled
 from .choice import neighbours_winners, tiers
@@ -158,8 +159,6 @@ def tune(
     on down the list until each problem's share of that time is used. Progress shows in a terminal or a notebook.
     `address` is a Ray cluster's: each model of card there is tuned apart.
     """
-    from tqdm.auto import tqdm
-
     check_seconds("seconds", seconds)
     is_source = isinstance(problems, (str, os.PathLike))
     workload = read_shapes(problems, m=m) if is_source else check_problems(problems).varied(m)  # type: ignore[arg-type]
@@ -177,7 +176,7 @@ def tune(
     session, start = Session(show, address=address), time.monotonic()
     alarm = threading.Timer((seconds or 0) + GRACE_SECONDS, session.cancel)
     disable = None if progress is None else not progress
-    with tqdm(total=len(workload), desc="Tuning", unit="problem", miniters=0, disable=disable) as bar:
+    with progress_bar("Tuning", "problem", len(workload), disable=disable) as bar:
         try:
             if seconds:
                 alarm.start()

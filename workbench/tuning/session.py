@@ -56,6 +56,7 @@ class Session:
         on_progress: Callable[[], None] | None = None,
         *,
         fresh: bool = False,
+        retime_noisy: bool = False,
         timeout: float | None = None,
         address: str | None = None,
         local: Callable[..., LocalRunner] = LocalRunner,
@@ -69,7 +70,7 @@ class Session:
         self.total = 0  # configurations that it has set out to screen
         self.before: dict[tuple[Machine, str], Candidate] = {}  # what a call would have run when a final began
         self._on_progress, self._fresh, self._timeout = on_progress, fresh, timeout
-        self._address, self._local = address, local
+        self._address, self._local, self._retime_noisy = address, local, retime_noisy
         self._stop = threading.Event()
         self._runners: dict[str, Sequence[Runner]] = {}  # by device, or by chip
         self._cluster: Cluster | None = None
@@ -127,6 +128,7 @@ class Session:
         """The stored trials that still speak for these candidates: the same code, on the same software."""
         latest = {(trial.kernel, trial.config): trial for trial in stored if trial.machine == runner.machine}
         latest = {key: trial for key, trial in latest.items() if trial.status not in PASSING_TROUBLES}
+        latest = {key: trial for key, trial in latest.items() if not (self._retime_noisy and trial.noisy)}
         found = {each: latest.get((each.kernel.name, each.config)) for each in ([] if self._fresh else wanted)}
         return {
             each: replace(trial, problem=problem)
@@ -142,6 +144,12 @@ class Session:
         runner = self._runner(problem, machine)
         done = self._screened(runner, problem, candidates)
         runner.expect(problem, [each for each in candidates if each not in done])
+
+    def preview(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        """Where a `search` would take seconds to give its first trial, reports one at once, which that replaces."""
+        runner = self._runner(problem)
+        if isinstance(runner, LocalRunner) and not (problem.on_gpu or self._screened(runner, problem, candidates)):
+            self._report([runner.preview(problem, candidates[0])])
 
     def search(
         self,
