@@ -10,23 +10,22 @@ PATHS = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=l
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
 PRESS_RUN = """
-explorers = [shown for shown in Out.values() if hasattr(shown, "job")]
+from workbench.explore import explorer, tile_explorer
+explorers = [shown for shown in Out.values() if isinstance(shown, explorer.Explorer)]
 assert explorers
-from workbench.explore import tile_explorer
 whole = tile_explorer.candidates_of
 # Each of a CPU's configurations takes seconds to compile.
-tile_explorer.candidates_of = lambda *args: whole(*args)[:: 1 if args[1].arch else 5]
+tile_explorer.candidates_of = lambda *args: whole(*args)[:: 1 if args[1].arch else 12]
 for explorer in explorers:
     if hasattr(explorer, "save_button"):
         assert "Plan:" in explorer.table.value
-        explorer.save_button.click()
-    else:
-        explorer.job.run_button.click()
-    explorer.job.wait()
-    assert not explorer.job.error.value, explorer.job.error.value
-    assert explorer.job.status.value.startswith("Done")
-    if getattr(explorer, "shown_source", "").startswith("sm_"):
-        assert {(trial.status, trial.method) for trial in explorer.trials} == {("ok", "interpret")}
+        explorer.run_now(explorer.save_button)
+    elif not explorer.state.answer:
+        explorer.run_now()
+    assert explorer.bar.status.value.startswith("Done"), explorer.bar.error.value
+    assert len(explorer.chart.figure["data"][0]["x"]) > 0
+    if explorer.state.asked.get("source", "").startswith("sm_"):
+        assert {(trial.status, trial.method) for trial in explorer.results} == {("ok", "interpret")}
     elif hasattr(explorer, "trials"):
         assert explorer.results.best.speedup
         best = explorer.results.best.problem
@@ -35,7 +34,6 @@ for explorer in explorers:
         assert wb.layers(wb.load(explorer.folder.value)).weight.equals(wb.layers(model).weight)
     else:
         assert explorer.frame().kernel_error.between(0, 1).all()
-        assert len(explorer.figure.data[0].x) > 1
 if "steps" in globals():
     assert all(results.best.resources for results in steps.values())
     statuses = {trial.config.MISTAKE: trial.status for trial in faults}
@@ -58,7 +56,17 @@ def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
 
 
 @PATHS
-def test_it_is_saved_small_and_with_a_picture(path):
+def test_it_is_saved_small_and_with_pictures_that_say_what_they_are(path):
     assert path.stat().st_size < 1e6
     cells = json.loads(path.read_text(encoding="utf-8"))["cells"]
-    assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", []))
+    pictures = [
+        each["data"] for cell in cells for each in cell.get("outputs", []) if "image/png" in each.get("data", {})
+    ]
+    assert {"".join(each["text/plain"]).partition(":")[0] for each in pictures} == {"A stored picture"}
+
+
+def test_the_model_s_notebook_is_trusted_once_its_first_cell_has_run():
+    nbformat, sign = pytest.importorskip("nbformat"), pytest.importorskip("nbformat.sign")
+    notebook = nbformat.read(NOTEBOOKS / "06-model.ipynb", 4)
+    notebook.cells[1].metadata.trusted = True
+    assert sign.NotebookNotary(secret=b"none", db_file=":memory:").check_cells(notebook)

@@ -6,6 +6,7 @@ from workbench.tuning.benchmark import WIDTHS
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
 
+from tests.support.explorers import error, figure, title
 from workbench.explore.payoff_explorer import verdict
 
 
@@ -25,8 +26,8 @@ def test_a_verdict_names_the_last_m_that_gains(ratios, words):
 
 def test_without_a_gpu_it_shows_each_recorded_format_and_says_whose_they_are():
     explorer = wb.explore.throughput(wb.Problem(1024, 14336, 4096, device="cpu"), weights=WIDTHS)
-    assert "against cublas_unquantized; recorded on NVIDIA H100" in explorer.figure.layout.title.text
-    for weight, trace in zip(WIDTHS, explorer.figure.data, strict=True):
+    assert "against cublas_unquantized; recorded on NVIDIA H100" in title(explorer)
+    for weight, trace in zip(WIDTHS, figure(explorer.chart).data, strict=True):
         assert (trace.name, trace.x[0], trace.x[-1]) == (weight, 1, 1024)
         assert weight in explorer.verdicts.value
     assert explorer.frame().recorded.all()
@@ -35,9 +36,12 @@ def test_without_a_gpu_it_shows_each_recorded_format_and_says_whose_they_are():
 def test_it_measures_each_format_live_against_the_unquantized_weight(device):
     explorer = wb.explore.throughput(wb.Problem(2, 1024, 1024, device=device), weights=["INT4/g128", "int8/row"])
     explorer.run_now()
-    assert not explorer.job.error.value
-    assert [(trace.name, trace.x) for trace in explorer.figure.data] == [("int4/g128", (1, 2)), ("int8/row", (1, 2))]
-    assert {trial.peer for trial in explorer.trials} == {"torch_fp32" if device == "cpu" else "cublas_unquantized"}
+    assert not error(explorer)
+    assert [(trace.name, trace.x) for trace in figure(explorer.chart).data] == [
+        ("int4/g128", (1, 2)),
+        ("int8/row", (1, 2)),
+    ]
+    assert {trial.peer for trial in explorer.results} == {"torch_fp32" if device == "cpu" else "cublas_unquantized"}
 
 
 @pytest.mark.parametrize(

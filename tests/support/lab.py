@@ -13,6 +13,8 @@ from pathlib import Path
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+CELLS = "[...jupyterapp.shell.currentWidget.content.model.cells].filter(cell => cell.type == 'code')"
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def _server(folder):
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
         "LabApp.extension_manager": "readonly",
     }
-    private = {f"JUPYTER_{name}_DIR": str(folder / ".jupyter") for name in ("CONFIG", "RUNTIME")}
+    private = {f"JUPYTER_{name}_DIR": str(folder / ".jupyter") for name in ("CONFIG", "RUNTIME", "DATA")}
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", *(f"--{k}={v}" for k, v in options.items())]
     with (folder / ".log").open("w") as log:
         server = subprocess.Popen(command, cwd=folder, env=os.environ | private, stdout=log, stderr=log)
@@ -47,26 +49,52 @@ def _server(folder):
         server.wait()
 
 
+def _await_kernel(page):
+    """A widget that is made before the page listens for widgets is never shown."""
+    page.wait_for_function(f"{KERNEL}?.status == 'idle' && 'jupyter.widget' in {KERNEL}._targetRegistry")
+
+
+def command(page, name, **arguments):
+    """Returns at once."""
+    page.evaluate("([name, given]) => { jupyterapp.commands.execute(name, given) }", [name, arguments])
+
+
+def run_cell(page, index):
+    page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
+    command(page, "notebook:run-cell")
+
+
+def run_all(page):
+    command(page, "notebook:clear-all-cell-outputs")
+    command(page, "notebook:run-all-cells")
+    page.wait_for_function(f"{CELLS}.every(cell => cell.executionCount)", timeout=900_000)
+    page.locator(".jp-Cell").first.scroll_into_view_if_needed()
+
+
+def save_and_reload(page):
+    page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+    page.reload()
+    _await_kernel(page)
+
+
+def in_kernel(page, code):
+    """Its error, or None."""
+    ask = f"async code => (await {KERNEL}.requestExecute({{code}}).done).content"
+    return page.evaluate(ask, code).get("evalue")
+
+
 @contextmanager
-def opened(name, folder, height=1400):
-    """A page on a copy of the notebook, with all its cells run."""
+def opened(name, folder, height=1400, width=1280):
+    """A page on the notebook in the folder, or on a copy of the one that ships."""
     from playwright.sync_api import sync_playwright
 
-    shutil.copy(NOTEBOOKS / name, folder)
+    if not (folder / name).exists():
+        shutil.copy(NOTEBOOKS / name, folder)
     with _server(folder) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        page = browser.new_page(viewport={"width": 1180, "height": height})
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(120_000)
         page.goto(address.format(name))
-        # A widget that is made before the page listens for widgets is never shown.
-        page.wait_for_function("""() => {
-            const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel;
-            return kernel?.status == 'idle' && kernel._targetRegistry['jupyter.widget'];
-        }""")
-        page.evaluate("jupyterapp.shell.collapseLeft()")
-        page.evaluate("jupyterapp.commands.execute('notebook:clear-all-cell-outputs')")
-        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
-        page.locator(".jp-Cell").first.scroll_into_view_if_needed()
-        page.locator(".js-plotly-plot").first.wait_for()
+        _await_kernel(page)
         yield page
         browser.close()

@@ -12,40 +12,59 @@ from pathlib import Path
 
 import nbformat
 
-from .lab import NOTEBOOKS, opened
+from . import lab
+from .pictures import button
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+STORED = "A stored picture: its controls do nothing. Run this cell for the live one, on your machine."
+BANNER = f"""
+.jp-OutputArea-output:has(.js-plotly-plot)::before {{
+    content: "{STORED}"; display: block; padding: 6px 10px; margin-bottom: 6px; font-weight: bold; background: #fff3cd
+}}"""
+# One rich output that was not made here leaves a whole notebook untrusted, and its widgets as text after a reload.
+# This one's first cell is often run alone.
+AS_TEXT = "06-model.ipynb"
+
+
+def _stored(output, shown, name):
+    assert output.output_type != "error", output
+    if WIDGET in output.get("data", {}):
+        output.data = {"image/png": b64encode(shown.screenshot()).decode(), "text/plain": STORED}
+    elif name == AS_TEXT and "data" in output:
+        return nbformat.v4.new_output("stream", name="stdout", text=output.data["text/plain"])
+    return output
 
 
 def save(path, folder):
-    with opened(path.name, folder, height=12000) as page:
-        page.wait_for_function(
-            "[...jupyterapp.shell.currentWidget.content.model.cells].every(c => c.type != 'code' || c.executionCount)",
-            timeout=900_000,
-        )
-        page.add_style_tag(content=".Toastify { display: none }")
-        page.wait_for_timeout(2000)
-        for waiting in page.locator(".jp-Cell").all():
-            if waiting.locator(".gtitle", has_text="Press Run").count():
-                waiting.locator(".jupyter-button", has_text="Run").click()
-                waiting.get_by_text("Done: ").wait_for()
-                page.wait_for_timeout(2000)
+    with lab.opened(path.name, folder, height=12000, width=1180) as page:
+        page.evaluate("jupyterapp.shell.collapseLeft()")
+        lab.run_all(page)
+        page.add_style_tag(content=".Toastify, .modebar { display: none }")
+        page.wait_for_timeout(3000)
+        cells = page.locator(".jp-Cell")
+        for waiting in cells.filter(has=page.get_by_text("Press Run", exact=True)).all()[::-1]:
+            button(waiting, "Run").click()
+            page.wait_for_timeout(2000)
+            assert not lab.in_kernel(page, "wb.explore.job.Job._latest.wait()")
+            page.wait_for_timeout(2000)
+        if path.name.startswith("01"):
+            page.locator(".wb-explorer").screenshot(path=lab.NOTEBOOKS.parent / "docs" / "tile-explorer.png")
+        page.add_style_tag(content=BANNER)
         notebook = nbformat.reads(page.evaluate("jupyterapp.shell.currentWidget.content.model.toString()"), 4)
         for index, cell in enumerate(notebook.cells):
             cell.metadata = {}
-            for output in cell.get("outputs", []):
-                assert output.output_type != "error", output
-                if WIDGET in output.get("data", {}):
-                    picture = page.locator(".jp-Cell").nth(index).locator(".jp-OutputArea-output").screenshot()
-                    output.data = {"image/png": b64encode(picture).decode(), "text/plain": "Run this cell to use it."}
-                    if path.name.startswith("01") and "tiles" in cell.source:
-                        (NOTEBOOKS.parent / "docs" / "tile-explorer.png").write_bytes(picture)
+            if cell.cell_type == "code":
+                shown = cells.nth(index).locator(".jp-OutputArea-output").all()
+                kept = [
+                    (each, place) for each, place in zip(cell.outputs, shown, strict=True) if place.inner_text().strip()
+                ]
+                cell.outputs = [_stored(each, place, path.name) for each, place in kept]
     notebook.metadata = nbformat.read(path, 4).metadata
     nbformat.write(notebook, path)
 
 
 if __name__ == "__main__":
-    for path in [NOTEBOOKS / name for name in sys.argv[1:]] or sorted(NOTEBOOKS.glob("*.ipynb")):
+    for path in [lab.NOTEBOOKS / name for name in sys.argv[1:]] or sorted(lab.NOTEBOOKS.glob("*.ipynb")):
         with tempfile.TemporaryDirectory() as folder:
             os.environ["WORKBENCH_HOME"] = folder
             save(path, Path(folder))

@@ -1,97 +1,83 @@
 """The accumulation explorer: the error of fast and accurate FP8 sums as K grows, and what split-K changes."""
 
+from collections.abc import Sequence
+from html import escape
 from itertools import product
 from typing import TYPE_CHECKING
 
-import plotly.graph_objects as go
 import torch
 
 from ..analysis import sources
 from ..analysis.accumulation import SPLITS, Point, cases, points
 from ..core.problem import ACCUMULATIONS, check_one_of
-from .job import StepJob, Steps
-from .parts import Panel, keep_for_reload, menu, number, row
+from . import notebook
+from .charts import BLUE, RED, Figure, axis, empty, figure
+from .controls import menu, number, row
+from .explorer import Explorer, State, Work
+from .job import Job
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SERIES = list(product(ACCUMULATIONS, SPLITS))
-COLORS = {"accurate": "#0072b2", "fast": "#d55e00"}
+COLOURS = {"accurate": BLUE, "fast": RED}
 STYLES = dict(zip(SPLITS, [("solid", "circle"), ("dash", "square-open"), ("dot", "diamond-open")], strict=True))
 
-
-def _empty_figure() -> go.Figure:
-    grid = {"type": "log", "showgrid": True, "gridcolor": "#eee"}
-    return go.Figure(
-        [
-            go.Scatter(
-                name=mode + f", split-K {splits}" * (splits > 1),
-                mode="lines+markers",
-                line={"color": COLORS[mode], "dash": STYLES[splits][0]},
-                marker={"symbol": STYLES[splits][1], "size": 8},
-            )
-            for mode, splits in SERIES
-        ],
-        {
-            "template": "simple_white",
-            "height": 360,
-            "margin": {"l": 70, "r": 10, "t": 44, "b": 50},
-            "title": {"text": "Press Run", "font": {"size": 14}, "x": 0.01},
-            "xaxis": {
-                "title": "K, terms in a sum",
-                "tickvals": [4**i for i in range(4, 12)],
-                "tickformat": ",",
-                **grid,
-            },
-            "yaxis": {"title": "kernel error, %", "dtick": 1, **grid},
-        },
-    )
+Points = Sequence[Point]
 
 
-class AccumulationExplorer(Panel):
+def _figure(found: Points, source: str) -> Figure:
+    data = []
+    for mode, splits in product(ACCUMULATIONS, SPLITS):
+        shown, (dash, symbol) = (
+            [each for each in found if (each.accumulate, each.split_k) == (mode, splits)],
+            STYLES[splits],
+        )
+        curve = {"x": [each.k for each in shown], "y": [100 * each.kernel_error for each in shown]}
+        look = {
+            "mode": "lines+markers",
+            "line": {"color": COLOURS[mode], "dash": dash},
+            "marker": {"symbol": symbol, "size": 8},
+        }
+        data.append({"name": mode + f", split-K {splits}" * (splits > 1), **curve, **look})
+    machine = escape(found[0].machine)
+    where = f"<b>simulated</b> by {machine}, not measured" if found[0].simulated else f"measured here on {machine}"
+    across = axis("K, terms in a sum", tickvals=[4**i for i in range(4, 12)], tickformat=",", type="log", showgrid=True)
+    down = axis("kernel error, %", dtick=1, type="log", showgrid=True)
+    return figure(data, f"e4m3 sums of {source} data, {where}", 360, xaxis=across, yaxis=down, showlegend=True)
+
+
+class AccumulationExplorer(Explorer[Points]):
     export_name = "accumulation"
 
     def __init__(self, source: str, k: int, device: str) -> None:
-        super().__init__(_empty_figure(), StepJob(self.prepare, self.redraw))
-        self._points: list[Point] = []
-        self._device, self._shown_source = device, source
-        self.source, self.k = menu("Data", sources.GENERATORS, value=source), number("K up to", k)
-        self.k.layout.width = "150px"
-        self.children = [row(self.source, self.k), self.job, self.figure, row(self.export_button, self.export_link)]
+        super().__init__()
+        self._device = device
+        self.source = self.asks("source", menu("Data", sources.GENERATORS, value=source))
+        self.k = self.asks("k", number("K up to", k))
+        self.children = [row(self.source, self.k), self.bar, self.chart, row(self.export_button, self.note)]
+        self.show(self.state)
 
     def frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(self._points, columns=list(Point._fields))
+        return pd.DataFrame(self.state.answer or [], columns=list(Point._fields))
 
-    def prepare(self) -> Steps:
-        source, longest, total = self.source.value, self.k.value, len(cases(self.k.value))
+    def work(self, state: State[Points]) -> Work:
+        source, longest = state.asked["source"], state.asked["k"]
+        total = len(cases(longest))
 
-        def steps() -> Steps:
-            self._points, self._shown_source = [], source
+        def run(job: Job) -> None:
+            found: Points = ()
             for point in points(source, longest, self._device):
-                self._points.append(point)
-                yield total
+                found = *found, point
+                job.report("", len(found), total, answer=found)
 
-        return steps()
+        return run
 
-    def redraw(self) -> None:
-        title = "Press Run"
-        if self._points:
-            first = self._points[0]
-            where = (
-                f"<b>simulated</b> by {first.machine}, not measured"
-                if first.simulated
-                else f"measured here on {first.machine}"
-            )
-            title = f"e4m3 sums of {self._shown_source} data, {where}"
-        with self.figure.batch_update():
-            for trace, series in zip(self.figure.data, SERIES, strict=True):
-                shown = [point for point in self._points if (point.accumulate, point.split_k) == series]
-                trace.update(x=[point.k for point in shown], y=[100 * point.kernel_error for point in shown])
-            self.figure.layout.title.text = title
-        keep_for_reload(self.figure)
-        self.export_button.disabled = not self._points
+    def draw(self, state: State[Points]) -> None:
+        waiting = empty("The first sums are under way." if state.progress.running else "Press Run")
+        self.chart.figure = _figure(state.answer, state.asked["source"]) if state.answer else waiting
+        self.export_button.disabled = not state.answer
 
 
 def accumulation(
@@ -100,6 +86,6 @@ def accumulation(
     """The kernel error of FP8 sums of up to `k` terms. Measured on a GPU with FP8 tensor cores, or else simulated."""
     check_one_of("source", source, list(sources.GENERATORS))
     cases(k)
-    explorer = AccumulationExplorer(source, k, sources.device_for(None, None, device))
+    explorer = notebook.owned_by_cell(AccumulationExplorer(source, k, sources.device_for(None, None, device)))
     explorer.run_now()
     return explorer

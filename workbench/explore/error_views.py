@@ -1,12 +1,12 @@
 """Where the format error lies, for two formats side by side."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 
 from ..analysis import Precision
+from .charts import BLUE, FAINT, LEGEND_ABOVE, ORANGE, Figure, axes_of, axis, figure, panel_layout
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,39 +20,17 @@ PANELS = (
     ("error / RMS of the output", "share of outputs, %"),
     ("output row (token)", ERROR),
     ("output column", ERROR),
-    ("value / RMS: x solid, weight dotted", "share of values, %"),
+    ("value / RMS; weight dotted", "share of values, %"),
     ("K", ERROR),
     ("values in a group", ERROR),
 )
 OPERANDS_PANEL = 3
 FORMAT_STYLES: list[dict[str, Any]] = [
-    {"line": {"color": "#0072b2", "width": 1.5}},
-    {"line": {"color": "#e69f00", "width": 1.5}, "marker": {"symbol": "diamond"}},
+    {"line": {"color": BLUE, "width": 1.5}},
+    {"line": {"color": ORANGE, "width": 1.5}, "marker": {"symbol": "diamond"}},
 ]
-OPERAND_STYLES: list[dict[str, Any]] = [{"line": {"color": "#555", "dash": dash}} for dash in ("solid", "dot")]
+OPERAND_STYLES: list[dict[str, Any]] = [{"line": {"color": FAINT, "dash": dash}} for dash in ("solid", "dot")]
 NOTHING: Curve = {"x": [], "y": []}
-
-
-def empty_figure() -> go.Figure:
-    figure = make_subplots(2, 3, horizontal_spacing=0.08, vertical_spacing=0.18)
-    for panel, (across, down) in enumerate(PANELS):
-        place = {"row": panel // 3 + 1, "col": panel % 3 + 1}
-        mode = "lines+markers" if panel > OPERANDS_PANEL else "lines"
-        for index, style in enumerate(OPERAND_STYLES if panel == OPERANDS_PANEL else FORMAT_STYLES):
-            figure.add_scatter(mode=mode, legendgroup=str(index), showlegend=panel == 4, **style, **place)
-        if panel % 3 == 0:
-            figure.update_traces(line_shape="hvh", **place)
-            figure.update_xaxes(type="log", dtick=1, exponentformat="power", **place)
-        elif panel > OPERANDS_PANEL:
-            figure.update_xaxes(type="log", tickvals=[4**power for power in range(2, 10)], **place)
-        figure.update_xaxes(title={"text": across, "font": {"size": 12}, "standoff": 6}, **place)
-        figure.update_yaxes(title={"text": down, "font": {"size": 12}, "standoff": 4}, rangemode="tozero", **place)
-    return figure.update_layout(
-        template="simple_white",
-        height=440,
-        margin={"l": 55, "r": 15, "t": 35, "b": 45},
-        legend={"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
-    )
 
 
 def _bins(table: "pd.DataFrame") -> Curve:
@@ -87,12 +65,21 @@ def format_curves(study: Precision, label: str) -> dict[int, Curve]:
     }
 
 
-def fill(figure: go.Figure, operands: list[Curve], formats: list[tuple[str, dict[int, Curve]]]) -> None:
-    with figure.batch_update():
-        for place, trace in enumerate(figure.data):
-            panel, index = divmod(place, 2)
-            if panel == OPERANDS_PANEL:
-                trace.update(name=("x", "weight")[index], **(operands[index] if operands else NOTHING))
-            else:
-                label, curves = formats[index]
-                trace.update(name=label, **curves.get(panel, NOTHING))
+def error_views(operands: Sequence[Curve], formats: Sequence[tuple[str, dict[int, Curve]]]) -> Figure:
+    data: list[dict[str, Any]] = []
+    layout = {"grid": {"rows": 2, "columns": 3, "pattern": "independent", "xgap": 0.28, "ygap": 0.32}}
+    for panel, (across, down) in enumerate(PANELS):
+        is_histogram, styles = panel % 3 == 0, FORMAT_STYLES
+        curves = [(label, each[panel]) for label, each in formats] if panel != OPERANDS_PANEL else []
+        if panel == OPERANDS_PANEL:
+            curves, styles = list(zip(("x", "weight"), operands, strict=True)), OPERAND_STYLES
+        for index, ((name, curve), style) in enumerate(zip(curves, styles, strict=True)):
+            look = style | {"line": style["line"] | {"shape": "hvh" if is_histogram else "linear"}}
+            look |= {"mode": "lines+markers" if panel > OPERANDS_PANEL else "lines", "showlegend": panel == 4}
+            data.append({"name": name, "legendgroup": str(index), **curve, **look, **axes_of(panel)})
+        scale: dict[str, Any] = {"type": "log", "dtick": 1, "exponentformat": "power"} if is_histogram else {}
+        if panel > OPERANDS_PANEL:
+            scale = {"type": "log", "tickvals": [4**power for power in range(2, 10)]}
+        layout |= panel_layout(panel, axis(across, **scale), axis(down, rangemode="tozero"))
+    margin = {"l": 55, "r": 15, "t": 35, "b": 45}
+    return figure(data, "", 440, legend=LEGEND_ABOVE, margin=margin, font={"size": 11}, **layout)

@@ -1,163 +1,132 @@
-"""Run, Cancel, progress and errors. Work runs in a thread, since a busy cell would block every control."""
+"""Long work, in a thread, since a busy cell would block the controls. Only one job runs: two would spoil times."""
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from functools import wraps
-from html import escape
-from typing import Any, Generic, TypeVar
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
 
-import ipywidgets as widgets
-
-from ..core import Trial
 from ..measure.timer import release_thread_team
-from ..tuning.results import Results
-from ..tuning.session import Session
+from ..measure.worker import Cancelled
 
-REDRAW_SECONDS = 0.3
-
-Work = Callable[[Session], object]
-Steps = Iterator[int]  # after each step, how many there are in all
-AnyWork = TypeVar("AnyWork")
-
-_card = threading.Lock()  # two explorers at once would spoil each other's times
+STEADY_SECONDS = 2.0  # of work, before its pace tells the time left
 
 
-class Job(widgets.VBox, Generic[AnyWork]):
-    """`prepare` reads the controls and returns the work."""
-
-    def __init__(self, prepare: Callable[[], AnyWork]) -> None:
-        self._prepare = prepare
-        self._thread: threading.Thread | None = None
-        self._drawn_at = 0.0
-        narrow = {"width": "96px", "flex": "none"}
-        self.run_button = widgets.Button(description="Run", button_style="primary", icon="play", layout=narrow)
-        self.cancel_button = widgets.Button(description="Cancel", icon="stop", disabled=True, layout=narrow)
-        self.progress = widgets.IntProgress(layout={"width": "160px", "flex": "none"})
-        self.status, self.error = widgets.HTML(), widgets.HTML()
-        self.run_button.on_click(self.guarded(lambda _: self.start()))
-        self.cancel_button.on_click(self.guarded(lambda _: self.cancel()))
-        super().__init__([widgets.HBox([self.run_button, self.cancel_button, self.progress, self.status]), self.error])
-
-    def show_error(self, text: str) -> None:
-        self.error.value = f'<div role="alert" style="color: var(--jp-error-color1, #b00020)">{escape(text)}</div>'
-
-    def guarded(self, callback: Callable[..., object]) -> Callable[..., None]:
-        """Jupyter hides a callback's exception; this shows it."""
-
-        @wraps(callback)
-        def call(*args: Any) -> None:
-            try:
-                callback(*args)
-            except Exception as error:
-                self.show_error(f"{type(error).__name__}: {error}")
-
-        return call
+class Progress(NamedTuple):
+    phase: str = ""  # "Running" or "Stopping"; then "Done", "Cancelled" or "Failed"
+    stage: str = ""
+    done: int = 0
+    total: int = 0
+    seconds_left: float | None = None
+    error: Exception | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def running(self) -> bool:
-        return self.run_button.disabled is True
+        return self.phase in ("Running", "Stopping")
+
+
+class Job:
+    """`on_change` is called, from any thread, with the job and whatever its work has found."""
+
+    _latest: ClassVar["Job | None"] = None
+    _starting = threading.Lock()
+
+    def __init__(self, work: Callable[["Job"], object], on_change: Callable[..., None]) -> None:
+        self.progress = Progress("Running")
+        self._work, self._on_change = work, on_change
+        self._on_cancel: Callable[[], None] = lambda: None
+        self._why_cancelled: str | None = None
+        self._paced_from: tuple[float, int] | None = None
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._finished = threading.Event()
 
     def start(self) -> None:
-        if self.running:
-            return
-        self.error.value = ""
-        work = self._prepare()
-        if not _card.acquire(blocking=False):
-            raise RuntimeError("another explorer is running; wait for it, or press its Cancel")
-        self.run_button.disabled, self.cancel_button.disabled = True, False
-        self.status.value, self.progress.value = "Starting…", 0
-        self._reset()
+        """It takes over from the job that is running."""
         release_thread_team()
-        self._thread = threading.Thread(target=self.guarded(self._run), args=(work,), daemon=True)
+        with Job._starting:
+            self._previous, Job._latest = Job._latest, self
+        if self._previous:
+            self._previous.cancel("another job has started")
         self._thread.start()
 
+    @classmethod
+    def cancel_any(cls) -> None:
+        if cls._latest:
+            cls._latest.cancel("the kernel was interrupted")
+
+    def cancel(self, why: str = "") -> None:
+        """Returns at once, and takes no lock, so a signal handler may call it."""
+        if self._why_cancelled is None:
+            self._why_cancelled = why
+            self._on_cancel()
+
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        self._on_cancel = callback
+        self.check()
+
+    def check(self) -> None:
+        if self._why_cancelled is not None:
+            raise Cancelled
+
+    @property
+    def stopping(self) -> bool:
+        return self._why_cancelled is not None and self.progress.running
+
     def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
+        self._finished.wait()
 
-    def cancel(self) -> None:
-        raise NotImplementedError
+    def report(self, stage: str = "", done: int = 0, total: int = 0, **found: Any) -> None:
+        """For the work to call. Raises Cancelled, once it has passed on what was found."""
+        now, seconds_left = time.monotonic(), None
+        if stage != self.progress.stage or not self._paced_from or not self.progress.done:
+            self._paced_from = now, done  # stored results come all at once, and a first step has more to set up
+        since, before = self._paced_from
+        if done > before and now - since > STEADY_SECONDS:
+            seconds_left = (now - since) / (done - before) * (total - done)
+        self.progress = self.progress._replace(stage=stage, done=done, total=total, seconds_left=seconds_left)
+        self._on_change(self, **found)
+        self.check()
 
-    def _reset(self) -> None:
-        raise NotImplementedError
+    def finish(self, **found: Any) -> None:
+        """For the work to call, where it is too late to cancel."""
+        self._why_cancelled = None
+        self._on_change(self, **found)
 
-    def _perform(self, work: AnyWork) -> bool:
-        """Whether it was cancelled."""
-        raise NotImplementedError
+    @contextmanager
+    def _showing_warnings(self) -> Iterator[None]:
+        """Jupyter would drop this thread's, or print them under another cell."""
+        usual = warnings.showwarning
 
-    def _draw(self) -> tuple[int, int]:
-        """Shows what is finished, and counts it and the whole."""
-        raise NotImplementedError
+        def show(message: Warning | str, *more: Any, **named: Any) -> None:
+            if threading.current_thread() is not self._thread:
+                return usual(message, *more, **named)
+            self.progress = self.progress._replace(warnings=(*dict.fromkeys([*self.progress.warnings, str(message)]),))
 
-    def _show(self, state: str) -> None:
-        done, total = self._draw()
-        self.progress.max = max(total, done, 1)
-        self.progress.value = done
-        self.status.value = f"{state}: {done} of {self.progress.max}"
-        self._drawn_at = time.monotonic()
-
-    def _on_progress(self) -> None:
-        if time.monotonic() - self._drawn_at > REDRAW_SECONDS:
-            self._show("Running")
-
-    def _run(self, work: AnyWork) -> None:
-        state = "Failed"
+        warnings.filterwarnings("default", category=UserWarning, append=True)  # forgets those that were shown before
+        warnings.showwarning = show
         try:
-            state = "Cancelled" if self._perform(work) else "Done"
+            yield
         finally:
-            _card.release()
-            try:
-                self._show(state)
-            finally:
-                self.run_button.disabled, self.cancel_button.disabled = False, True
+            warnings.showwarning = usual
 
-
-class TrialJob(Job[Work]):
-    """Measures in a Session. `take` is given the trials so far."""
-
-    def __init__(self, prepare: Callable[[], Work], take: Callable[[list[Trial]], None]) -> None:
-        super().__init__(prepare)
-        self._take = take
-        self._reset()
-
-    def cancel(self) -> None:
-        self._session.cancel()
-
-    def _reset(self) -> None:
-        self._session = Session(self._on_progress)
-
-    def _perform(self, work: Work) -> bool:
-        return self._session.run(work).interrupted
-
-    def _draw(self) -> tuple[int, int]:
-        trials = list(self._session.trials)
-        self._take(trials)
-        return len(Results(trials)), self._session.total
-
-
-class StepJob(Job[Steps]):
-    """Runs a generator, and can be cancelled between its steps."""
-
-    def __init__(self, prepare: Callable[[], Steps], redraw: Callable[[], None]) -> None:
-        super().__init__(prepare)
-        self._redraw = redraw
-        self._reset()
-
-    def cancel(self) -> None:
-        self._cancelled = True
-
-    def _reset(self) -> None:
-        self._cancelled, self._done, self._total = False, 0, 0
-
-    def _perform(self, work: Steps) -> bool:
-        for total in work:
-            self._done, self._total = self._done + 1, total
-            if self._cancelled:
-                return True
-            self._on_progress()
-        return False
-
-    def _draw(self) -> tuple[int, int]:
-        self._redraw()
-        return self._done, self._total
+    def _run(self) -> None:
+        ending: dict[str, Any] = {"phase": "Done", "stage": ""}
+        try:
+            if self._previous:
+                self._previous.wait()
+            self._previous = None
+            self.check()
+            with self._showing_warnings():
+                self._work(self)
+        except Cancelled:
+            ending = {"phase": "Cancelled", "stage": self._why_cancelled or ""}
+        except Exception as error:
+            ending = {"phase": "Failed", "stage": "", "error": error.with_traceback(None)}
+        try:
+            self.progress = self.progress._replace(seconds_left=None, **ending)
+            self._on_change(self)
+        finally:
+            del self._work, self._on_change  # the latest job is kept, and they may hold a model
+            self._finished.set()

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +12,9 @@ import ipywidgets as widgets
 import torch
 from torch import nn
 
+from ..analysis.schemes import USUAL, schemes_of
 from ..core import Problem
+from ..core.problem import check_size
 from ..models import load, save
 from ..models.calibration import evaluating, inputs_of
 from ..models.generation import generate, speed
@@ -21,17 +24,19 @@ from ..models.quantized_linear import weight_of
 from ..models.recipes import Spec, check_model
 from ..models.study import Study
 from ..models.texts import USUAL_MODEL, tokenizer_of, windows_of
-from . import plan_views
-from .job import StepJob, Steps
-from .parts import STYLE, Panel, keep_for_reload, menu, number, row
-from .precision_explorer import PrecisionExplorer, entries_of, precision
+from . import notebook
+from .charts import Point, empty
+from .controls import STYLE, WIDE, menu, number, row, show_if, text
+from .explorer import Explorer, State, Work
+from .job import Job
+from .plan_views import frontier_curve, place_of, sensitivity_map
+from .precision_explorer import PrecisionExplorer, entries_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
 USUAL_PROMPT = "The fastest way to multiply two large matrices is"
 POINTS, NEW_TOKENS = 20, 32
-WIDE = {"width": "460px"}
 
 
 class Outcome(NamedTuple):
@@ -41,13 +46,27 @@ class Outcome(NamedTuple):
     sample: str
 
 
-def frontier(study: Study) -> list[Plan]:
+class Planned(NamedTuple):
+    study: Study | None  # a closed explorer lets go of its model
+    tokenizer: Any
+    plans: Sequence[Plan]  # from the original to the fastest
+    formats: Sequence[str]  # the narrowest first
+    outcomes: Mapping[Plan, Outcome] = {}
+    opened: PrecisionExplorer | None = None
+
+    @property
+    def layers(self) -> list[str]:
+        return [name for unit in self.plans[0]._units if not unit.obstacle for name in unit.layers]
+
+
+def frontier(study: Study, on_step: Callable[[int], None]) -> list[Plan]:
     """From the original to the fastest. Budgets are closer together at first, where most of the gain is."""
     most = study.within_kl(sum(max(option.kl for option in unit.options) for unit in study.units))
     plans = [study.untouched()]
     for point in range(1, POINTS + 1):
         plan = most if point == POINTS else study.within_kl(most.predicted_kl * (point / POINTS) ** 3)
         plans += [plan] * (plan.time_us < plans[-1].time_us)
+        on_step(point)
     return plans
 
 
@@ -69,176 +88,211 @@ def _table(original: Plan, plan: Plan, measured: Sequence[Outcome | None]) -> st
     samples = [
         f"<b>{name}:</b> {escape(o.sample)}" for name, o in zip(("Original", "Plan"), measured, strict=True) if o
     ]
-    words = f'<div style="width: 930px; line-height: 1.5; margin-top: 6px">{"<br>".join(samples)}</div>'
-    return f'{bits}; {gain}.<div style="{grid}">{"".join(cells)}</div>{words}'
+    words = f'<div style="line-height: 1.5; margin-top: 6px">{"<br>".join(samples)}</div>'
+    return f'<b>{escape(plan.model)}.</b> {bits}; {gain}.<div style="{grid}">{"".join(cells)}</div>{words}'
 
 
-class ModelExplorer(Panel):
+def _answer(state: State[Planned]) -> Planned:
+    if state.answer is None:
+        raise ValueError(f"there is no plan for {state.asked['model']} with these settings; press Run, and let it end")
+    return state.answer
+
+
+def _plan(state: State[Planned]) -> Plan:
+    plans = _answer(state).plans
+    return plans[round(state.view["place"] * (len(plans) - 1) / POINTS)]
+
+
+def _layer(state: State[Planned]) -> str:
+    return str(state.view["layer"] or _answer(state).layers[0])
+
+
+class ModelExplorer(Explorer[Planned]):
     export_name = "plan"
+    passing = ("layer", "shown_format")
 
     def __init__(
-        self, given: Any, tokenizer: Any, text: Any, labels: list[str], m: int, sizes: tuple[int, int]
+        self, given: Any, tokenizer: Any, corpus: Any, labels: list[str], m: int, sizes: tuple[int, int]
     ) -> None:
-        super().__init__(plan_views.empty_figure(), StepJob(lambda: self._task(), self.redraw))
-        self._given, self._given_tokenizer, self._text, self._sizes = given, tokenizer, text, sizes
-        self._task: Callable[[], Steps] = self._study
-        self._studied: Study | None = None
-        self._tokenizer: Any = None
-        self._plans: list[Plan] = []
-        self._outcomes: dict[Plan, Outcome] = {}
-        self.layer_explorer: PrecisionExplorer | None = None
-
+        super().__init__()
+        self._given, self._given_tokenizer, self._corpus, self._sizes = given, tokenizer, corpus, sizes
         is_loaded = isinstance(given, nn.Module)
         name = getattr(given, "name_or_path", "") or type(given).__name__ if is_loaded else os.fspath(given)
-        self.name = widgets.Text(name, description="Model", style=STYLE, layout=WIDE, disabled=is_loaded)
-        self.formats = widgets.Text(", ".join(labels), description="Formats", style=STYLE, layout=WIDE)
-        self.m, self.card = number("M", m), menu("Times", [("this machine", ""), ("recorded H100 trials", "H100")])
-        self.shown_format, self.layer = menu("Map of", []), menu("Layer", [])
-        self.slider = widgets.IntSlider(max=0, description="Faithful", readout=False, style=STYLE, layout=WIDE)
-        self.prompt = widgets.Text(USUAL_PROMPT, description="Prompt", style=STYLE, layout=WIDE)
-        self.folder = widgets.Text("quantized-model", description="Folder", style=STYLE, layout=WIDE)
-        self.measure_button = self._button("Measure", "tachometer", self._measure)
-        self.save_button = self._button("Save", "save", self._save)
-        self.open_button = self._button("Open in the precision explorer", "search", self._open)
-        self.table, self.saved, self._opened = widgets.HTML(), widgets.HTML(), widgets.VBox()
-
-        self.on_change(self.redraw, self.slider, self.shown_format)
-        self.figure.data[plan_views.MAP].on_click(self.job.guarded(self._on_map))
-        self.figure.data[plan_views.CURVE].on_click(self.job.guarded(self._on_curve))
+        self.name = self.asks("model", text("Model", name, disabled=is_loaded))
+        self.formats = self.asks("formats", text("Formats", ", ".join(labels)))
+        self.m = self.asks("m", number("M", m))
+        self.card = self.asks("card", menu("Times", [("this machine", ""), ("recorded H100 trials", "H100")]))
+        self.shown_format, self.layer = (
+            self.views("shown_format", menu("Map of", [])),
+            self.views("layer", menu("Layer", [])),
+        )
+        slider = widgets.IntSlider(
+            POINTS // 2, max=POINTS, description="Faithful", readout=False, style=STYLE, layout=WIDE
+        )
+        self.slider = self.views("place", slider)
+        self.prompt = self.views("prompt", text("Prompt", USUAL_PROMPT))
+        self.folder = self.views("folder", text("Folder", "quantized-model"))
+        self.measure_button = self.button("Measure", "tachometer", lambda: self.start(self._measure(self.state)))
+        self.save_button = self.button("Save", "save", lambda: self.start(self._save(self.state)))
+        self.open_button = self.button(
+            "Open in the precision explorer", "search", lambda: self.start(self._open(self.state))
+        )
+        self.curve, self.table, self._opened = self.new_chart(self._on_curve), widgets.HTML(), widgets.VBox()
+        self._latest_opened: PrecisionExplorer | None = None
+        self._of_a_plan = widgets.VBox(
+            [
+                self.curve,
+                row(self.slider, widgets.Label("Fast")),
+                row(self.prompt, self.measure_button),
+                self.table,
+                row(self.folder, self.save_button, self.export_button, self.note),
+                row(self.layer, self.open_button),
+                self._opened,
+            ]
+        )
         self.children = [
             row(self.name, self.m, self.card),
             row(self.formats, self.shown_format),
-            self.job,
-            self.figure,
-            row(self.slider, widgets.Label("Fast")),
-            row(self.prompt, self.measure_button),
-            self.table,
-            row(self.folder, self.save_button, self.export_button, self.saved, self.export_link),
-            row(self.layer, self.open_button),
-            self._opened,
+            self.bar,
+            self.chart,
+            self._of_a_plan,
         ]
-
-    def _button(self, description: str, icon: str, task: Callable[[], Steps]) -> widgets.Button:
-        def start(_: object) -> None:
-            self._task = task
-            try:
-                self.job.start()
-            finally:
-                self._task = self._study
-
-        button = widgets.Button(description=description, icon=icon, disabled=True, layout={"width": "max-content"})
-        button.on_click(self.job.guarded(start))
-        return button
-
-    def _current(self) -> Study:
-        if self._studied is None:
-            raise ValueError("there is no plan yet; press Run")
-        return self._studied
+        self.show(self.state)
 
     @property
     def plan(self) -> Plan:
-        """The one that the slider is at, for `wb.convert`."""
-        self._current()
-        return self._plans[min(self.slider.value, len(self._plans) - 1)]
+        """The one that the slider is at, for `wb.convert`. Its `model` names the model that it is for."""
+        return _plan(self.state)
 
     def frame(self) -> "pd.DataFrame":
-        return self.plan.frame()
+        return self.plan.frame().assign(model=self.plan.model)
 
-    def _study(self) -> Steps:
-        options, name = options_of(entries_of(self.formats.value)), self.name.value.strip()
-        m, card, device = self.m.value, self.card.value or None, Problem(1, 1, 1).device
+    def work(self, state: State[Planned]) -> Work:
+        options, name = options_of(entries_of(state.asked["formats"])), state.asked["model"].strip()
+        m, device = check_size("m", state.asked["m"]), Problem(1, 1, 1).device
+        if not name:
+            raise ValueError("model is empty; give a folder, or a name on Hugging Face")
 
-        def steps() -> Steps:
+        def run(job: Job) -> None:
+            job.report(f"Loading {name}")
             model = self._given
             if not isinstance(model, nn.Module):
                 model = load(name, device=device, dtype=torch.float32 if device == "cpu" else None)
+            job.report("Reading the text")
             tokenizer = self._given_tokenizer or tokenizer_of(model)
-            study = Study(model, windows_of(model, self._text, tokenizer, *self._sizes), options, m, card)
-            yield from study.measure()
-            if not (names := [name for unit in study.units if not unit.obstacle for name in unit.layers]):
+            windows = windows_of(model, self._corpus, tokenizer, *self._sizes)
+            study = Study(model, windows, options, m, state.asked["card"] or None)
+            for done, total in study.measure():
+                job.report("Measuring each layer", done, total)
+            if all(unit.obstacle for unit in study.units):
                 raise ValueError("none of the model's linear layers can be converted; wb.layers says why")
-            plans, self._studied = frontier(study), None
-            self._plans, self._tokenizer, self._outcomes = plans, tokenizer, {}
-            self.slider.max, self.slider.value = len(plans) - 1, len(plans) // 2
-            self.shown_format.options, self.layer.options = [each.label for each in options], names
-            self.shown_format.value, self.layer.value = min(options, key=lambda each: each.bits).label, names[0]
-            self._studied = study
+            plans = frontier(study, lambda done: job.report("Solving", done, POINTS))
+            labels = [each.label for each in sorted(options, key=lambda each: each.bits)]
+            job.report("", POINTS, POINTS, answer=Planned(study, tokenizer, plans, labels))
 
-        return steps()
+        return run
 
-    def _measure(self) -> Steps:
-        study, plans, words = self._current(), dict.fromkeys((self._plans[0], self.plan)), self.prompt.value
-        if not (ids := self._tokenizer(words, return_tensors="pt")["input_ids"]).numel():
-            raise ValueError("the prompt is empty; give a few words to go on from")
-        prompt = ids.to(study.batches[0].args[0].device)
+    def _measure(self, state: State[Planned]) -> Work:
+        answer, words = _answer(state), state.view["prompt"]
+        study, tokenizer, plans = answer.study, answer.tokenizer, dict.fromkeys((answer.plans[0], _plan(state)))
+        if not (ids := tokenizer(words, return_tensors="pt")["input_ids"]).numel():
+            raise ValueError("prompt is empty; give a few words to go on from")
 
-        def steps() -> Steps:
-            for plan in plans:
+        def run(job: Job) -> None:
+            assert study
+            prompt, outcomes, total = ids.to(study.batches[0].args[0].device), dict(answer.outcomes), 3 * len(plans)
+            for done, plan in zip(range(0, total, 3), plans, strict=True):
+                job.report("Measuring", done, total)
                 with study.applied(plan):
-                    sample = words + self._tokenizer.decode(generate(study.model, prompt, NEW_TOKENS)[0])
+                    sample = words + tokenizer.decode(generate(study.model, prompt, NEW_TOKENS)[0])
+                    job.check()
                     tokens_s = speed(study.model, prompt, NEW_TOKENS, compiled=False, runs=1).decode
-                yield 2 * len(plans)
+                job.report("Measuring", done + 1, total)
                 kl = study.checked(plan).measured_kl or 0.0
-                self._outcomes[plan] = Outcome(kl, study.measured_us(plan), tokens_s, sample)
-                yield 2 * len(plans)
+                job.report("Measuring", done + 2, total)
+                outcomes[plan] = Outcome(kl, study.measured_us(plan), tokens_s, sample)
+                job.report("Measuring", done + 3, total, answer=answer._replace(outcomes=dict(outcomes)))
 
-        return steps()
+        return run
 
-    def _save(self) -> Steps:
-        study, plan, self.saved.value = self._current(), self.plan, ""
-        if not self.folder.value.strip():
-            raise ValueError("the folder has no name")
-        folder = Path(self.folder.value.strip()).expanduser()
+    def _save(self, state: State[Planned]) -> Work:
+        answer, plan = _answer(state), _plan(state)
+        if not state.view["folder"].strip():
+            raise ValueError("folder is empty; give a name")
+        folder = Path(state.view["folder"].strip()).expanduser()
 
-        def steps() -> Steps:
-            with study.applied(plan):
-                save(study.model, folder)
-            self._tokenizer.save_pretrained(folder)
-            self.saved.value = f"Saved in {escape(str(folder))}"
-            yield 1
+        def run(job: Job) -> None:
+            assert answer.study
+            job.report("Saving")
+            with answer.study.applied(plan):
+                save(answer.study.model, folder, answer.tokenizer)
+            job.finish(note=escape(f"Saved in {folder}: {plan.model}"))
 
-        return steps()
+        return run
 
-    def _open(self) -> Steps:
-        study = self._current()
-        layer = study.sites[self.layer.value].layer
+    def _open(self, state: State[Planned]) -> Work:
+        answer, name = _answer(state), _layer(state)
 
-        def steps() -> Steps:
+        def run(job: Job) -> None:
+            study = answer.study
+            assert study
+            job.report(f"Taking the inputs of {name}")
+            layer, labels = study.sites[name].layer, [each.label for each in schemes_of(USUAL, torch.bfloat16)]
             with evaluating(study.model), torch.no_grad():
-                x = inputs_of(layer, study.model, study.batches[0], 1)
-            opened = precision(x.to(layer.weight.dtype), weight_of(layer))
-            self.layer_explorer, self._opened.children = opened, [opened]
-            for total in opened.prepare():
-                opened.redraw()
-                yield total
+                x, weight = inputs_of(layer, study.model, study.batches[0], 1), weight_of(layer)
+            sizes, subject = (len(x), *weight.shape), f"{name} of {study.name}"
+            opened = PrecisionExplorer(x.to(weight.dtype), weight, labels, sizes, str(weight.device), subject)
+            job.finish(answer=answer._replace(opened=opened))
+            opened.run()
 
-        return steps()
+        return run
 
-    def _on_map(self, trace: Any, points: Any, state: Any) -> None:
-        clicked = list(zip(points.xs, points.ys, strict=True))
-        for unit in self._current().units:
-            if not unit.obstacle and plan_views.place_of(unit) in clicked:
-                self.layer.value = unit.layers[0]
+    def on_click(self, point: Point) -> None:
+        units = (unit for unit in self.plan._units if not unit.obstacle and place_of(unit) == (point["x"], point["y"]))
+        if unit := next(units, None):
+            self.change("view", layer=unit.layers[0])
 
-    def _on_curve(self, trace: Any, points: Any, state: Any) -> None:
-        if points.point_inds:
-            self.slider.value = points.point_inds[0]
+    def _on_curve(self, point: Point) -> None:
+        if point.get("customdata") is not None:
+            self.change("view", place=round(point["customdata"] * POINTS / max(1, len(_answer(self.state).plans) - 1)))
 
-    def redraw(self) -> None:
-        study = self._studied
+    def _draw_opened(self, state: State[Planned]) -> None:
+        opened = state.found[1].opened if state.found else None
+        if opened is not self._latest_opened:
+            self._opened.children = [opened] if opened else []
+            if self._latest_opened:
+                self._latest_opened.close()
+            self._latest_opened = opened
+
+    def draw(self, state: State[Planned]) -> None:
+        answer, running = state.answer, state.progress.running
+        self._draw_opened(state)
+        show_if(answer, self.shown_format, self._of_a_plan)
         for button in (self.measure_button, self.save_button, self.open_button, self.export_button):
-            button.disabled = study is None
-        if study is None:
+            button.disabled = running or not answer
+        if not answer:
+            name = state.asked["model"]
+            self.chart.figure = empty(
+                f"The map comes once {name} is measured." if running else f"Press Run to plan {name}."
+            )
+            self.curve.figure, self.table.value = empty(""), ""
             return
-        plan, outcomes = self.plan, dict(self._outcomes)
+        plan, outcomes, label = _plan(state), answer.outcomes, state.view["shown_format"] or answer.formats[0]
+        self.offer("place", state.view["place"])
+        self.offer("layer", _layer(state), answer.layers)
+        self.offer("shown_format", label, answer.formats)
         # Times measured here have no place on a recorded card's axis.
-        measured = [(each.time_us, each.kl) for each in outcomes.values() if not study.card]
-        with self.figure.batch_update():
-            plan_views.draw_map(self.figure, [u for u in study.units if not u.obstacle], self.shown_format.value)
-            plan_views.draw_curve(self.figure, self._plans, measured)
-            plan_views.draw_choice(self.figure, plan)
-        keep_for_reload(self.figure)
-        self.table.value = _table(self._plans[0], plan, [outcomes.get(self._plans[0]), outcomes.get(plan)])
+        measured = [(each.time_us, each.kl) for each in outcomes.values() if not state.asked["card"]]
+        self.chart.figure, self.curve.figure = (
+            sensitivity_map(plan, label),
+            frontier_curve(answer.plans, plan, measured),
+        )
+        self.table.value = _table(answer.plans[0], plan, [outcomes.get(answer.plans[0]), outcomes.get(plan)])
+
+    def close(self) -> None:
+        super().close()
+        if found := self.state.found:
+            self.state = replace(self.state, found=(found[0], found[1]._replace(study=None, opened=None)))
 
 
 def model(
@@ -259,7 +313,7 @@ def model(
     given = model if isinstance(model, (str, os.PathLike)) else check_model(model)
     labels = [each.label for each in options_of(formats)]
     explorer = ModelExplorer(given, tokenizer, text, labels, Problem(m, 1, 1).m, (windows, length))
-    if run:
-        explorer.run_now()
+    notebook.owned_by_cell(explorer)
+    if run and explorer.run_now():
         explorer.run_now(explorer.measure_button)
     return explorer

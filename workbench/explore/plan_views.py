@@ -1,16 +1,14 @@
-"""The model explorer's figure: a map of sensitivity, and the curve of quality against time."""
+"""The model explorer's figures: a map of sensitivity, and the curve of quality against time."""
 
 import math
 import re
 from collections.abc import Sequence
 from html import escape
-
-import plotly.graph_objects as go
-from plotly.subplots import make_subplots
+from typing import Any
 
 from ..models.plans import Plan, Unit
+from .charts import BLUE, INK, RED, Figure, axis, figure
 
-MAP, MARKS, CURVE, CHOSEN, MEASURED = range(5)
 SHADES = ((0, "#ffffe5"), (0.6, "#fec46c"), (1, "#ee5037"))  # light enough for black text
 BLOCK = re.compile(r"(?:^|\.)(\d+)\.")
 
@@ -22,55 +20,53 @@ def place_of(unit: Unit) -> tuple[int, str]:
     return int(found[1]) if found else 0, escape(name.replace("_proj", ""))
 
 
-def empty_figure() -> go.Figure:
-    figure = make_subplots(2, 1, row_heights=[0.4, 0.6], vertical_spacing=0.2, subplot_titles=["Press Run", " "])
+def sensitivity_map(plan: Plan, label: str) -> Figure:
+    chosen = [(unit, option) for unit, option in zip(plan._units, plan._chosen, strict=True) if not unit.obstacle]
+    losses = [next(option.kl for option in unit.options if option.label == label) for unit, _ in chosen]
+    blocks, names = zip(*(place_of(unit) for unit, _ in chosen), strict=True)
     ticks = {"tickvals": list(range(-9, 3)), "ticktext": [f"{10.0**power:g}" for power in range(-9, 3)]}
-    bar = {"title": "KL", "len": 0.38, "y": 1, "yanchor": "top", "thickness": 14, **ticks}
-    figure.add_heatmap(colorscale=SHADES, colorbar=bar, xgap=1, ygap=1, hoverinfo="text", row=1, col=1)
-    figure.add_scatter(mode="text", hoverinfo="skip", showlegend=False, textfont={"color": "black"}, row=1, col=1)
-    looks = {
-        "predicted": {"mode": "lines+markers", "marker": {"color": "#0072b2", "size": 6}},
-        "chosen": {"mode": "markers", "marker": {"color": "#000", "size": 15, "symbol": "circle-open"}},
-        "measured": {"mode": "markers", "marker": {"color": "#d55e00", "size": 10, "symbol": "diamond"}},
+    cells = {
+        "type": "heatmap",
+        "z": [math.log10(max(kl, 1e-9)) for kl in losses],
+        "text": [f"{escape(unit.name)}: {kl:.2g}" for (unit, _), kl in zip(chosen, losses, strict=True)],
+        "colorscale": SHADES,
+        "colorbar": {"title": {"text": "KL"}, "thickness": 14, "outlinewidth": 0, **ticks},
+        "xgap": 1,
+        "ygap": 1,
+        "hoverinfo": "text",
     }
-    for name, look in looks.items():
-        figure.add_scatter(name=name, **look, row=2, col=1)
-    figure.update_annotations(font_size=13, x=0, xanchor="left")
-    return figure.update_layout(
-        template="simple_white",
-        height=560,
-        margin={"l": 60, "r": 10, "t": 30, "b": 45},
-        legend={"y": 0.45, "yanchor": "top"},
-        xaxis={"title": "block"},
-        yaxis={"autorange": "reversed", "type": "category"},
-        xaxis2={"title": "time in linear layers, ms a pass", "rangemode": "tozero", "showgrid": True},
-        yaxis2={"title": "KL from the original, nats", "rangemode": "tozero", "showgrid": True},
-    )
+    bits = {"text": [str(option.formats.bits) if option.formats else "" for _, option in chosen], "mode": "text"}
+    places: dict[str, Any] = {"x": blocks, "y": names}
+    data = [places | cells, places | bits | {"hoverinfo": "skip", "textfont": {"color": "black"}}]
+    title = f"{escape(plan.model)}: what {label} costs in each layer alone. "
+    title += "Numbers are the plan's bits; a blank is left alone"
+    across = axis("block", range=[min(blocks) - 0.5, max(blocks) + 0.5], fixedrange=True, tickformat="d", tick0=0)
+    across |= {"dtick": 1} if len(set(blocks)) < 12 else {}
+    down = {"range": [len(set(names)) - 0.5, -0.5], "type": "category", "fixedrange": True}
+    return figure(data, title, 120 + 28 * len(set(names)), xaxis=across, yaxis=down, showlegend=False)
 
 
-def draw_map(figure: go.FigureWidget, units: Sequence[Unit], label: str) -> None:
-    losses = [next(option.kl for option in unit.options if option.label == label) for unit in units]
-    blocks, names = zip(*map(place_of, units), strict=True)
-    figure.data[MAP].update(
-        x=blocks,
-        y=names,
-        z=[math.log10(max(kl, 1e-9)) for kl in losses],
-        text=[f"{escape(unit.name)}: {kl:.2g}" for unit, kl in zip(units, losses, strict=True)],
-    )
-    figure.layout.annotations[
-        0
-    ].text = f"What {label} costs in each layer alone. Numbers are the plan's bits; a blank is left alone"
-
-
-def draw_curve(figure: go.FigureWidget, plans: Sequence[Plan], measured: Sequence[tuple[float, float]]) -> None:
+def frontier_curve(plans: Sequence[Plan], chosen: Plan, measured: Sequence[tuple[float, float]]) -> Figure:
     """`measured` are pairs of microseconds and KL."""
-    figure.data[CURVE].update(x=[each.time_us / 1e3 for each in plans], y=[each.predicted_kl for each in plans])
-    figure.data[MEASURED].update(x=[us / 1e3 for us, _ in measured], y=[kl for _, kl in measured])
-    figure.layout.annotations[1].text = f"The fastest plan for each loss, at M = {plans[0].m}, {plans[0].timing}"
 
+    def trace(name: str, points: Sequence[tuple[float, float]], **look: Any) -> dict[str, Any]:
+        return {
+            "name": name,
+            "x": [us / 1e3 for us, _ in points],
+            "y": [kl for _, kl in points],
+            "mode": "markers",
+        } | look
 
-def draw_choice(figure: go.FigureWidget, plan: Plan) -> None:
-    pairs = [(unit, option) for unit, option in zip(plan._units, plan._chosen, strict=True) if not unit.obstacle]
-    blocks, names = zip(*(place_of(unit) for unit, _ in pairs), strict=True)
-    figure.data[MARKS].update(x=blocks, y=names, text=[str(o.formats.bits) if o.formats else "" for _, o in pairs])
-    figure.data[CHOSEN].update(x=[plan.time_us / 1e3], y=[plan.predicted_kl])
+    predicted = [(each.time_us, each.predicted_kl) for each in plans]
+    ring = {"color": INK, "size": 15, "symbol": "circle-open"}
+    data = [
+        trace("predicted", predicted, mode="lines+markers", marker={"color": BLUE}, customdata=list(range(len(plans)))),
+        trace("chosen", [(chosen.time_us, chosen.predicted_kl)], marker=ring, hoverinfo="skip"),
+        trace("measured", measured, marker={"color": RED, "size": 10, "symbol": "diamond"}),
+    ]
+    across, down = (
+        axis(title, rangemode="tozero", showgrid=True)
+        for title in ("time in linear layers, ms a pass", "KL from the original, nats")
+    )
+    title = f"The fastest plan for each loss, at M = {chosen.m}, {escape(chosen.timing)}"
+    return figure(data, title, 320, xaxis=across, yaxis=down)

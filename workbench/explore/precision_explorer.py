@@ -1,11 +1,10 @@
 """The precision explorer: what each format costs in error and buys in time, on generated data or the user's own."""
 
-import math
 import os
 import re
-import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ipywidgets as widgets
 import torch
@@ -15,9 +14,13 @@ from ..analysis.schemes import USUAL, Entry, schemes_of
 from ..analysis.sources import Source
 from ..core import Problem
 from ..core.problem import ACCUMULATIONS
-from . import error_views, trade_off
-from .job import StepJob, Steps
-from .parts import STYLE, Panel, figure_widget, keep_for_reload, menu, number, row
+from . import notebook
+from .charts import Point, empty
+from .controls import menu, number, row, show_if, text
+from .error_views import Curve, error_views, format_curves, operand_curves
+from .explorer import Explorer, State, Work
+from .job import Job
+from .trade_off import trade_off
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,30 +30,20 @@ GPU_SIZES, CPU_SIZES = (256, 4096, 4096), (64, 512, 1024)
 FIRST_SHOWN = ("e4m3/row", "int8/row")
 OUTPUTS = {"as x": None, "fp32": torch.float32}
 TABLE_STYLE = (
-    "<style>.wb-precision table {border-collapse: collapse; width: 930px; line-height: 1.5; text-align: right} "
+    "<style>.wb-precision {overflow-x: auto; contain: inline-size} "
+    ".wb-precision table {border-collapse: collapse; width: 100%; line-height: 1.5; text-align: right} "
     ".wb-precision tbody tr:nth-child(odd) {background: var(--jp-layout-color2, #eee)} "
-    ".wb-precision td, .wb-precision th {padding: 0 5px; white-space: nowrap; font-size: 12px}</style>"
+    ".wb-precision td {white-space: nowrap} .wb-precision td, .wb-precision th {padding: 0 4px; font-size: 12px}"
+    "</style>"
 )
 
 
-class Operand:
-    """The controls that say where one operand comes from."""
-
-    def __init__(self, name: str, given: Source) -> None:
-        self._given, generated = given, sources.is_generated(given)
-        is_path = isinstance(given, (str, os.PathLike)) and not generated
-        first = given if generated else FILE if is_path else GIVEN
-        self.kind = menu(name, [*sources.GENERATORS, FILE, *[GIVEN] * (first == GIVEN)], value=first)
-        self.path = widgets.Text(str(given) if is_path else "", placeholder="FILE.npy or FILE.safetensors:NAME")
-        self.kind.observe(lambda _: self._show_path(), "value")
-        self._show_path()
-
-    def _show_path(self) -> None:
-        self.path.layout.display = None if self.kind.value == FILE else "none"
-
-    @property
-    def value(self) -> Source:
-        return {FILE: self.path.value.strip(), GIVEN: self._given}.get(self.kind.value, self.kind.value)
+class Studied(NamedTuple):
+    study: Precision
+    table: "pd.DataFrame"  # as it stood, since the job goes on adding to the study
+    html: str
+    operands: Sequence[Curve]
+    curves: Mapping[str, dict[int, Curve]]  # by format
 
 
 def entries_of(text: str) -> list[Any]:
@@ -59,104 +52,110 @@ def entries_of(text: str) -> list[Any]:
     return [pair if len(pair) > 1 else pair[0].strip() for pair in pairs]
 
 
-class PrecisionExplorer(Panel):
+class PrecisionExplorer(Explorer[Studied]):
     export_name = "precision"
 
-    def __init__(self, x: Source, weight: Source, labels: list[str], sizes: tuple[int, ...], device: str) -> None:
-        super().__init__(trade_off.empty_figure(), StepJob(self.prepare, self.redraw))
-        self.results: Precision | None = None
-        self._device = device
-        self._operand_curves: list[error_views.Curve] = []
-        self._curves: dict[str, dict[int, error_views.Curve]] = {}
-        self._drawing = threading.RLock()  # the job's thread and the controls both redraw
-
-        self.x, self.weight = Operand("x", x), Operand("Weight", weight)
-        self.m, self.n, self.k = (number(name, size) for name, size in zip("MNK", sizes, strict=True))
-        self.accumulate = menu("FP8 sums", ACCUMULATIONS)
-        self.out_dtype = menu("Output", OUTPUTS)
-        self.formats = widgets.Text(", ".join(labels), description="Formats", style=STYLE, layout={"width": "930px"})
-        self.first, self.second = menu("Look at", []), menu("beside", [])
-        self.table, self.views = widgets.HTML(), figure_widget(error_views.empty_figure())
-
-        self.on_change(self._draw_views, self.first, self.second)
-        self.on_change(self._enable_sizes, self.x.kind, self.weight.kind)
-        for trace in self.figure.data[:2]:
-            trace.on_click(self.job.guarded(self._on_click))
+    def __init__(
+        self, x: Source, weight: Source, labels: list[str], sizes: tuple[int, ...], device: str, subject: str = ""
+    ) -> None:
+        super().__init__()
+        self._given, self._device, self._subject = {"x": x, "weight": weight}, device, subject
+        self.kinds, self.paths = {}, {}
+        for name, given in self._given.items():
+            is_path = isinstance(given, (str, os.PathLike)) and not sources.is_generated(given)
+            first = given if sources.is_generated(given) else FILE if is_path else GIVEN
+            kinds = [*sources.GENERATORS, FILE, *[GIVEN] * (first == GIVEN)]
+            self.kinds[name] = self.asks(name, menu(name if name == "x" else "Weight", kinds, value=first))
+            path = text("", str(given) if is_path else "", placeholder="FILE.npy or FILE.safetensors:NAME")
+            self.paths[name] = self.asks(f"{name}_path", path)
+        self.sizes = {name: self.asks(name, number(name.upper(), n)) for name, n in zip("mnk", sizes, strict=True)}
+        self.accumulate = self.asks("accumulate", menu("FP8 sums", ACCUMULATIONS))
+        self.out_dtype = self.asks("out_dtype", menu("Output", list(OUTPUTS)))
+        self.formats = self.asks("formats", text("Formats", ", ".join(labels), layout={"width": "99%"}))
+        self.first, self.second = self.views("first", menu("Look at", [])), self.views("second", menu("beside", []))
+        self.table, self.errors = widgets.HTML(), self.new_chart()
         self.children = [
-            row(self.x.kind, self.x.path, self.weight.kind, self.weight.path),
-            row(self.m, self.n, self.k, self.accumulate, self.out_dtype),
+            row(*(each[name] for name in self._given for each in (self.kinds, self.paths))),
+            row(*self.sizes.values(), self.accumulate, self.out_dtype),
             self.formats,
-            self.job,
-            self.figure,
+            self.bar,
+            self.chart,
             self.table,
-            row(self.first, self.second, self.export_button, self.export_link),
-            self.views,
+            row(self.first, self.second, self.export_button, self.note),
+            self.errors,
         ]
-        self._enable_sizes()
+        self.show(self.state)
 
-    def _enable_sizes(self) -> None:
-        self.m.disabled, self.n.disabled = (each.kind.value in (FILE, GIVEN) for each in (self.x, self.weight))
-        self.k.disabled = self.m.disabled or self.n.disabled
-        for control in (self.m, self.n, self.k):  # a tensor has sizes of its own
-            control.layout.display = "none" if control.disabled else None
+    @property
+    def results(self) -> Precision | None:
+        return answer.study if (answer := self.state.answer) else None
 
     def frame(self) -> "pd.DataFrame":
-        if self.results is None:
-            raise ValueError("there are no results yet; press Run")
-        return self.results.frame()
+        if not (answer := self.state.answer):
+            raise ValueError("there are no results for these settings; press Run")
+        return answer.table.copy()
 
-    def prepare(self) -> Steps:
-        given, sizes = (self.x.value, self.weight.value), (self.m.value, self.n.value, self.k.value)
-        entries, options = entries_of(self.formats.value), (self.accumulate.value, OUTPUTS[self.out_dtype.value])
+    def _source(self, state: State[Studied], name: str) -> Source:
+        kind: str = state.asked[name]
+        return {FILE: state.asked[f"{name}_path"].strip(), GIVEN: self._given[name]}.get(kind, kind)
 
-        def steps() -> Steps:
-            x, weight = sources.operands(*given, sizes, 0, self._device)
-            schemes = schemes_of(entries, x.dtype)
-            study, total = Precision(x, weight, *options), 2 * len(schemes) + 1
-            operand_curves = error_views.operand_curves(study)
-            with self._drawing:
-                self.results, self._operand_curves, self._curves = study, operand_curves, {}
-            self._offer([scheme.label for scheme in schemes])
-            for scheme in schemes:
+    def work(self, state: State[Studied]) -> Work:
+        asked, entries = state.asked, entries_of(state.asked["formats"])
+        given, sizes = [self._source(state, name) for name in self._given], (asked["m"], asked["n"], asked["k"])
+        schemes_of(entries, torch.bfloat16)
+
+        def run(job: Job) -> None:
+            x, weight = sources.operands(given[0], given[1], sizes, 0, self._device)
+            schemes, study = (
+                schemes_of(entries, x.dtype),
+                Precision(x, weight, asked["accumulate"], OUTPUTS[asked["out_dtype"]]),
+            )
+            operands, curves = operand_curves(study), dict[str, dict[int, Curve]]()
+
+            def report(stage: str, done: int) -> None:
+                answer = Studied(study, study.frame(), study.html_table(), operands, dict(curves))
+                job.report(stage, done, len(schemes), answer=answer)
+
+            for done, scheme in enumerate(schemes, 1):
                 study.add(scheme)
-                yield total
+                curves[scheme.label] = format_curves(study, scheme.label)
+                report("Measuring errors" if done < len(schemes) else "Timing", done)
             study.time()
-            yield total
-            for scheme in schemes:
-                self._curves[scheme.label] = error_views.format_curves(study, scheme.label)
-                yield total
+            report("Timing", len(schemes))
 
-        return steps()
+        return run
 
-    def _offer(self, labels: list[str]) -> None:
-        for control, usual, fallback in zip(
-            (self.first, self.second), FIRST_SHOWN, (labels[0], labels[-1]), strict=True
+    def on_click(self, point: Point) -> None:
+        self.change("view", first=point["customdata"])
+
+    def draw(self, state: State[Studied]) -> None:
+        has_sizes = {name: state.asked[name] in (FILE, GIVEN) for name in self._given}  # a tensor has its own
+        for name, needed in zip(
+            "mnk", (not has_sizes["x"], not has_sizes["weight"], not any(has_sizes.values())), strict=True
         ):
-            chosen = next(each for each in (control.value, usual, fallback) if each in labels)
-            control.options = labels
-            control.value = chosen
-
-    def _on_click(self, trace: Any, points: Any, state: Any) -> None:
-        if points.point_inds:
-            self.first.value = trace.customdata[points.point_inds[0]]
-
-    def _draw_views(self) -> None:
-        with self._drawing:
-            shown = [(each.value or "", self._curves.get(each.value, {})) for each in (self.first, self.second)]
-            error_views.fill(self.views, self._operand_curves, shown)
-            keep_for_reload(self.views)
-
-    def redraw(self) -> None:
-        if self.results is None:
+            show_if(needed, self.sizes[name])
+        for name, path in self.paths.items():
+            show_if(state.asked[name] == FILE, path)
+        answer, running = state.answer, state.progress.running
+        show_if(answer, self.first, self.second, self.errors)
+        self.export_button.disabled = not answer
+        self.table.value = f'{TABLE_STYLE}<div class="wb-precision">{answer.html}</div>' if answer else ""
+        if not (answer and answer.table.timing.all()):
+            self.chart.figure = empty("The formats are timed once their errors are known." if running else "Press Run")
+        else:
+            is_of_subject = self._subject and GIVEN in (state.asked["x"], state.asked["weight"])
+            title = escape(f"{self._subject}: " * bool(is_of_subject) + answer.study.heading, quote=False)
+            rows: Any = answer.table.to_dict("records")
+            self.chart.figure = trade_off(rows, title, bool(answer.study.machine.arch))
+        if not answer:
+            self.errors.figure = empty("")
             return
-        rows: list[Any] = self.frame().to_dict("records")
-        timed = any(math.isfinite(each["time_us"]) for each in rows)
-        title = self.results.heading if timed else "Not timed yet"
-        trade_off.fill(self.figure, rows, title, bool(self.results.machine.arch))
-        keep_for_reload(self.figure)
-        self.table.value = f'{TABLE_STYLE}<div class="wb-precision">{self.results.html_table()}</div>'
-        self.export_button.disabled = not rows
-        self._draw_views()
+        labels, shown = list(answer.curves), []
+        for name, usual, last_resort in zip(("first", "second"), FIRST_SHOWN, (labels[0], labels[-1]), strict=True):
+            label = next(each for each in (state.view[name], usual, last_resort) if each in labels)
+            self.offer(name, label, labels)
+            shown.append((label, answer.curves[label]))
+        self.errors.figure = error_views(answer.operands, shown)
 
 
 def precision(
@@ -177,7 +176,7 @@ def precision(
     usual = CPU_SIZES if device == "cpu" else GPU_SIZES
     m, n, k = (default if size is None else size for size, default in zip((m, n, k), usual, strict=True))
     labels = [scheme.label for scheme in schemes_of(formats, torch.bfloat16)]
-    explorer = PrecisionExplorer(x, weight, labels, Problem(m, n, k).mnk, device)
+    explorer = notebook.owned_by_cell(PrecisionExplorer(x, weight, labels, Problem(m, n, k).mnk, device))
     if sources.is_generated(x) and sources.is_generated(weight) and (m, n, k) == usual:
         explorer.run_now()
     return explorer

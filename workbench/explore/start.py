@@ -2,7 +2,7 @@
 
 from html import escape
 
-import ipywidgets as widgets
+from IPython.display import HTML
 
 from ..backends.cpp_compiler import lack
 from ..core import Problem
@@ -13,7 +13,7 @@ from ..measure.catalog import catalog
 from ..measure.recordings import shipped
 
 
-def machine() -> widgets.HTML:
+def machine() -> HTML:
     """This machine's processor, and the kernels that can run on it."""
     here = machine_of(Problem(1, 1, 1).device)
     ours = {name: kernel for name, kernel in catalog().items() if not kernel.peer}
@@ -35,6 +35,9 @@ def machine() -> widgets.HTML:
     if recorded := shipped("final"):
         shapes = len({trial.problem.key for trial in recorded})
         facts["To browse"] = f"{shapes} shapes, recorded on {recorded[0].machine.name}"
-    rows = "".join(f"<b>{name}</b><span>{escape(fact)}</span>" for name, fact in facts.items())
-    grid = "display: grid; grid-template-columns: max-content auto; gap: 0 14px; line-height: 1.5"
-    return widgets.HTML(f'<div style="{grid}">{rows}</div>')
+    cell = 'style="text-align: left; padding: 2px 8px"'
+    rows = "".join(
+        f"<tr><th {cell}>{name.replace(' ', '&nbsp;')}</th><td {cell}>{escape(fact)}</td></tr>"
+        for name, fact in facts.items()
+    )
+    return HTML(f"<table>{rows}</table>")

@@ -3,34 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import ipywidgets as widgets
-
 from ..core import Problem, Trial
+from ..core.machine import machine_of
 from ..core.problem import PRODUCTS, check_one_of
 from ..measure.recordings import shipped
-from . import curves
-from .job import Work
-from .parts import (
+from . import notebook
+from .charts import empty
+from .controls import asked_problem, menu, problem_controls, row, show_if
+from .curves import curves
+from .explorer import State, Work
+from .payoff_explorer import PayoffExplorer
+from .trial_explorer import (
     LIVE,
     RECORDED,
-    Explorer,
+    RECORDED_LABEL,
+    TrialExplorer,
+    Trials,
     check_explorable,
     doubling_up_to,
     family_of,
-    format_menu,
-    formats_of,
-    in_formats,
     is_square,
-    keep_for_reload,
-    menu,
-    option_controls,
+    left_out,
+    measuring,
+    obstacle,
     provenance,
-    row,
-    size_controls,
-    values_of,
     with_rows,
 )
-from .payoff_explorer import PayoffExplorer
 
 
 def _layer(problem: Problem) -> Problem:
@@ -39,80 +37,73 @@ def _layer(problem: Problem) -> Problem:
 
 
 def _name(problem: Problem) -> str:
-    if problem.op in PRODUCTS:
-        return f"N={problem.n}, K={problem.k}, {formats_of(problem)}"
-    return with_rows(problem, 1).label.replace(*(("1×1", "M×M") if is_square(problem) else ("1×", "M×")), 1)
+    if problem.op not in PRODUCTS:
+        return with_rows(problem, 1).label.replace(*(("1×1", "M×M") if is_square(problem) else ("1×", "M×")), 1)
+    formats = " × ".join(dict.fromkeys((problem.x, problem.weight)))
+    return (
+        f"N={problem.n}, K={problem.k}, {formats}" + " gated" * problem.gated + " fast" * (problem.accumulate == "fast")
+    )
 
 
 def _recorded_curves(op: str) -> dict[Problem, list[Trial]]:
     layers: dict[Problem, list[Trial]] = {}
-    for trial in shipped("compare"):
+    for trial in sorted(shipped("compare"), key=lambda each: (each.problem.n, each.problem.k, _name(each.problem))):
         if trial.problem.op in family_of(op):
             layers.setdefault(_layer(trial.problem), []).append(trial)
     return {layer: trials for layer, trials in layers.items() if len(trials) > 2}
 
 
-class ThroughputExplorer(Explorer):
+class ThroughputExplorer(TrialExplorer):
     def __init__(self, largest: Problem) -> None:
-        super().__init__(curves.empty_figure())
         self._curves, self._given = _recorded_curves(largest.op), largest
-        self.source = menu(
-            "Source", [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._curves)]
-        )
-        self._sizes, self.options = size_controls(largest), option_controls(largest)
-        self.m, self.n, self.k, self.batch = self._sizes.values()
-        self.m.description += " up to"
-        self.m.layout.width = "180px"
-        if is_square(largest):
-            self.n.layout.display = "none"
-            widgets.dlink((self.m, "value"), (self.n, "value"))
-        self.format = format_menu(largest)
-        self.recording = menu("Layer", [(_name(layer), layer) for layer in self._curves])
-        self._shape_controls = row(*self._sizes.values(), self.format, *self.options.values())
-        self.children = [
-            row(self.source, self.recording, self._shape_controls),
-            self.job,
-            self.figure,
-            row(self.export_button, self.export_link),
-        ]
-        if (given := _layer(largest)) in self._curves:
-            self.recording.value = given
-            self.source.value = LIVE if largest.on_gpu else RECORDED
-        self.on_change(self._switch, self.source, self.recording)
-        self._switch()
+        super().__init__(bool(self._curves))
+        sizes = {
+            name: title for name, title in largest.signature.sizes.items() if name != "n" or not is_square(largest)
+        }
+        self.shape = problem_controls(self, largest, sizes | {"m": f"{sizes['m']} up to"})
+        self.recording = self.asks("recording", menu("Layer", [(_name(layer), layer) for layer in self._curves]))
+        self._shape_row = row(*self.shape.values())
+        exports = row(self.export_button, self.note)
+        self.children = [row(self.source, self.recording, self._shape_row), self.bar, self.chart, self.caption, exports]
+        is_recorded = _layer(largest) in self._curves
+        source = RECORDED if is_recorded and not largest.on_gpu else LIVE
+        self.change("asked", source=source, recording=_layer(largest) if is_recorded else self.recording.value)
 
-    def _switch(self) -> None:
-        recorded = self.source.value == RECORDED
-        self.recording.layout.display = None if recorded else "none"
-        self._shape_controls.layout.display = "none" if recorded else None
-        if recorded and not self.job.running:
-            self.shown_source = RECORDED
-            self._take(self._curves[self.recording.value])
+    def recorded(self, state: State[Trials]) -> Trials:
+        return self._curves[state.asked["recording"]]
 
-    def prepare(self) -> Work:
-        if self.source.value == RECORDED:
-            self.shown_source = RECORDED
-            return lambda session: session.replay(self._curves[self.recording.value])
-        largest = in_formats(self._given, self.format.value, **values_of(self._sizes), options=values_of(self.options))
-        self.shown_source = LIVE
-        return lambda session: session.compare(doubling_up_to(largest), None)
+    def measure(self, state: State[Trials]) -> Work:
+        square = {"n": state.asked["m"]} if is_square(self._given) else {}
+        largest = asked_problem(self._given, state.asked, **square)
+        if why := obstacle(largest, machine_of(largest.device)):
+            instead = ["another Format" if largest.on_gpu else "a Format with integer weights"] * (
+                largest.op in PRODUCTS
+            )
+            instead += [f"{RECORDED_LABEL} as Source"] * bool(self._curves)
+            elsewhere = "wb.explore.tiles shows the recorded sweeps, and compiles for any chip."
+            raise ValueError(f"{why}. " + (f"Choose {', or '.join(instead)}." if instead else elsewhere))
+        return measuring(lambda session: session.compare(doubling_up_to(largest), None))
 
-    def redraw(self) -> None:
-        title = "Press Run"
-        if self.trials:
-            title = f"{_name(self.trials[0].problem)}, {provenance(self.trials, self.shown_source)}"
-        curves.fill(self.figure, self.trials, title)
-        keep_for_reload(self.figure)
-        self.show_first_failure()
+    def draw(self, state: State[Trials]) -> None:
+        source, trials = state.asked["source"], self.trials(state)
+        self.offer("source", source)
+        self.offer("recording", state.asked["recording"])
+        show_if(source == RECORDED, self.recording)
+        show_if(source != RECORDED, self._shape_row)
+        if timed := [each for each in trials if each.ok]:
+            self.chart.figure = curves(timed, f"{_name(timed[0].problem)}, {provenance(timed, source)}")
+        else:
+            self.chart.figure = empty("No trial has run rightly.") if trials else self.nothing_yet(state)
+        self.draw_caption(state, left_out(trials))
 
 
-def throughput(largest: Problem | None = None, weights: Sequence[str] | None = None) -> Explorer:
+def throughput(largest: Problem | None = None, weights: Sequence[str] | None = None) -> TrialExplorer:
     """Times ours and the peer at each power of two up to the given problem's M.
 
     With `weights`, a list of formats, it times each against the unquantized weight, and shows where it stops paying.
     """
     problem = Problem(4096, 4096, 4096) if largest is None else check_explorable(largest)
     if weights is None:
-        return ThroughputExplorer(problem)
+        return notebook.owned_by_cell(ThroughputExplorer(problem))
     check_one_of("problem.op", problem.op, PRODUCTS)
-    return PayoffExplorer(problem, weights)
+    return notebook.owned_by_cell(PayoffExplorer(problem, weights))

@@ -1,39 +1,48 @@
 """The tile explorer: sweep one shape, and see which configurations are fast and why."""
 
-import threading
+import re
 import weakref
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 
-from ..core import Kernel, Problem, Trial
-from ..core.machine import ARCHITECTURES, chip_machine, machine_of
-from ..core.problem import LAYOUTS
-from ..measure.catalog import find, known_kernels, own_kernels
+from ..core import Kernel, Problem
+from ..core.machine import ARCHITECTURES, chip_machine, gpus_for, machine_of
+from ..core.problem import LAYOUTS, PRODUCTS
+from ..measure import spares
+from ..measure.catalog import known_kernels, own_kernels
 from ..measure.recordings import recorded_sweep, shipped
+from ..measure.runner import measuring_role
 from ..tuning.definition import on_define
+from ..tuning.results import Results
 from ..tuning.search import candidates_of
-from . import details, heatmap
-from .job import Work
-from .parts import (
+from ..tuning.session import USUAL_CHIP, Session
+from . import details, heatmap, notebook
+from .charts import Figure, Point, empty
+from .controls import asked_problem, flag, menu, problem_controls, row, show_if, text
+from .explorer import State, Work
+from .standings import Standing, standings
+from .trial_explorer import (
     LIVE,
     RECORDED,
-    Explorer,
+    TrialExplorer,
+    Trials,
     check_explorable,
     family_of,
-    format_menu,
-    in_formats,
-    keep_for_reload,
-    menu,
-    option_controls,
+    measuring,
+    obstacle,
     provenance,
-    row,
-    size_controls,
-    values_of,
 )
 
-ALL = "all"
+if TYPE_CHECKING:
+    import pandas as pd
 
+ALL = "all"
+SCALED = "Bold cells met in the final. The rest were timed earlier, and are scaled by how the finalists' times moved."
+NOISY = "A ? marks a time that stayed noisy when it was taken again. Run takes it once more."
 
 _open: "weakref.WeakSet[TileExplorer]" = weakref.WeakSet()
 
@@ -50,166 +59,205 @@ def _kernels(op: str) -> list[str]:
     return [name for name, each in known_kernels().items() if not each.peer and set(each.ops) & set(family_of(op))]
 
 
-def _has_cpu_kernel(problem: Problem, kernel: str = ALL) -> bool:
-    cpu, named = machine_of("cpu"), (find(name) for name in _kernels(problem.op) if kernel in (ALL, name))
-    return any(not each.refusal(problem, cpu) and not each.needs_gpu(problem, cpu) for each in named)
-
-
-def _first_problem(kernel: str) -> Problem:
+def _first_problem(kernel: str | None) -> Problem:
     """One that this machine can sweep live, if there is any."""
     dense, weight_only = Problem(256, 4096, 4096), Problem(16, 4096, 4096, "fp32", "int4/g128/asym", device="cpu")
-    for_cpu = not dense.on_gpu or kernel != ALL
-    return weight_only if for_cpu and _has_cpu_kernel(weight_only, kernel) else dense
+    for_cpu = not dense.on_gpu or kernel is not None
+    return weight_only if for_cpu and not obstacle(weight_only, machine_of("cpu"), kernel) else dense
 
 
-def _knob_for(axis: str, control: widgets.Dropdown, knobs: list[str]) -> str:
-    new_tile = {f"tile_{axis}"} - set(control.options)  # a CPU kernel has blocks too, but its tile matters more
+def _usual_knob(axis: str, knobs: Sequence[str]) -> str:
+    """A CPU kernel has blocks too, but its tile matters more."""
     by_ending = sorted(knobs, key=lambda knob: (not knob.lower().endswith(axis), knob.lower().endswith("m")))
-    return next(knob for knob in (*new_tile, control.value, f"block_{axis}", *by_ending) if knob in knobs)
+    return next(knob for knob in (f"tile_{axis}", f"block_{axis}", *by_ending) if knob in knobs)
 
 
-class TileExplorer(Explorer):
-    def __init__(self, problem: Problem, kernel: str) -> None:
-        super().__init__(heatmap.empty_figure())
-        self._given, self._cells = problem, heatmap.Cells()
-        self._picked: tuple[str, str] | None = None
-        self._outdated: set[str] = set()  # kernels that have been defined again since Run
-        self._drawing = threading.RLock()  # the job's thread and the controls both redraw
-        recorded = dict.fromkeys(trial.problem for trial in shipped("sweep"))
-        self._recordings = [each for each in recorded if each.op in family_of(problem.op)]
+def _knobs(ranked: Sequence[Standing]) -> list[str]:
+    return list(dict.fromkeys(knob for each in ranked for knob in each.shown.config))
 
-        sources = [("this machine", LIVE), *[("recorded H100 trials", RECORDED)] * bool(self._recordings)]
-        self.source = menu("Source", sources + [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
-        self._sizes, self.options = size_controls(problem), option_controls(problem)
-        self.m, self.n, self.k, self.batch = self._sizes.values()
-        self.format = format_menu(problem)
-        self.storage = menu("Layout", LAYOUTS, value=problem.layout)
-        self.storage.layout.display = None if "layout" in problem.signature.fields else "none"
-        self.kernel = menu("Kernel", [ALL, *_kernels(problem.op)], value=kernel)
-        self.recording = menu("Shape", [(each.label, each) for each in self._recordings])
-        tile = "tile" if not problem.on_gpu and _has_cpu_kernel(problem, kernel) else "block"
-        self.across, self.down = menu("Across", [f"{tile}_n"]), menu("Down", [f"{tile}_m"])
-        self.metric = menu("Colour", heatmap.METRICS)
-        self.details = widgets.HTML()
-        self._shape_controls = row(*self._sizes.values(), self.format, self.storage, *self.options.values())
 
-        self.on_change(self._switch_source, self.source)
-        self.on_change(self._switch_view, self.across, self.down, self.kernel)
-        self.on_change(self.redraw, self.metric)
-        self.on_change(self._replay, self.recording)
-        for trace in self.figure.data:
-            trace.on_click(self.job.guarded(self._on_click))
+def _axes(state: State[Trials], ranked: Sequence[Standing]) -> heatmap.Place:
+    """The user's, or else from the best's knobs, so that the best is on the map."""
+    knobs, best = _knobs(ranked), next(list(each.shown.config) for each in ranked if each.shown.config)
+    across, down = (state.view[name] if state.view[name] in knobs else None for name in ("across", "down"))
+    across = across or _usual_knob("n", [knob for knob in best if knob != down] or best)
+    return across, down or _usual_knob("m", [knob for knob in best if knob != across] or best)
+
+
+def _matches(words: str, problem: Problem) -> bool:
+    return all(word in problem.label for word in re.sub(r"(?<=\d)[x*]", "×", words.lower()).split()) or all(
+        word in problem.label for word in words.lower().split()
+    )
+
+
+class TileExplorer(TrialExplorer):
+    passing = ("picked", "planned")
+
+    def __init__(self, problem: Problem, kernel: str | None) -> None:
+        recorded = Counter(trial.problem for trial in shipped("sweep") if trial.problem.op in family_of(problem.op))
+        self._given, self._recordings = problem, sorted(recorded, key=lambda each: (each.mnk, each.batch, each.label))
+        super().__init__(bool(recorded), [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
+        layout = {"layout": menu("Layout", LAYOUTS, value=problem.layout)} if problem.op in PRODUCTS else {}
+        self.shape = problem_controls(self, problem, problem.signature.sizes, **layout)
+        same = next((each for each in self._recordings if each.key == problem.key), None)
+        self.recording = self.asks("recording", menu("Shape", [(each.label, each) for each in self._recordings]))
+        hint = {"placeholder": "16x4096 int4", "layout": {"width": "170px"}, "continuous_update": True}
+        self.find = self.views("find", text("Find", "", **hint))
+        self.kernel = self.views("kernel", menu("Kernel", [ALL, *_kernels(problem.op)], value=kernel or ALL))
+        self.afresh = self.views("afresh", flag("Measure afresh", tooltip="Ignore the stored trials"))
+        self.across, self.down, self.metric = (
+            self.views(name, menu(title, []))
+            for name, title in (("across", "Across"), ("down", "Down"), ("metric", "Colour"))
+        )
+        self.details, self._shape_row = widgets.HTML(), row(*self.shape.values())
         self.children = [
-            row(self.source, self.kernel, self.recording),
-            self._shape_controls,
-            self.job,
-            row(self.across, self.down, self.metric, self.export_button, self.export_link),
-            self.figure,
+            row(self.source, self.kernel, self.afresh, self.recording, self.find),
+            self._shape_row,
+            self.bar,
+            row(self.across, self.down, self.metric, self.export_button, self.note),
+            self.chart,
+            self.caption,
             self.details,
         ]
-        self.recording.layout.display = "none"
-        same = [each for each in self._recordings if each.key == problem.key]
-        if same:
-            self.recording.value = same[0]
-        if not problem.on_gpu and not _has_cpu_kernel(problem, kernel):
-            self.source.value = RECORDED if same and kernel not in own_kernels else "sm_90"
+        source = LIVE
+        if not problem.on_gpu and obstacle(problem, machine_of("cpu"), kernel):
+            source = RECORDED if same and kernel not in own_kernels else USUAL_CHIP
+        self.state = self.state.with_values("view", {"outdated": frozenset()})
+        self.change("asked", source=source, recording=same or max(recorded, key=recorded.__getitem__, default=None))
         _open.add(self)
 
     def outdate(self, name: str) -> None:
         """Takes a kernel's trials off the map, also those of a sweep that is still running."""
-        self._outdated.add(name)
-        if name not in self.kernel.options and name in _kernels(self._given.op):
-            chosen, self.kernel.options = self.kernel.value, [*self.kernel.options, name]
-            self.kernel.value = chosen
-        if any(trial.kernel == name for trial in self.trials):
-            self.job.status.value = f"{name} has been defined again: press Run"
-            self._take(self.trials)
+        with self._lock:
+            state = self.state
+            is_used = state.progress.running or (state.found and any(each.kernel == name for each in state.found[1]))
+            if is_used and not state.progress.running:
+                self.state = replace(state, job=None)  # its count was of those trials too
+            self.change("view", outdated=state.view["outdated"] | ({name} if is_used else set()))
 
-    def _take(self, trials: list[Trial]) -> None:
-        super()._take([trial for trial in trials if trial.kernel not in self._outdated])
+    def _found(self, state: State[Trials]) -> list[Problem]:
+        return [each for each in self._recordings if _matches(state.view["find"], each)]
 
-    def _problem(self, device: str) -> Problem:
-        shape = values_of(self._sizes) | {"layout": self.storage.value, "options": values_of(self.options)}
-        return in_formats(self._given, self.format.value, **shape, device=device)
+    def settled(self, state: State[Trials]) -> State[Trials]:
+        if (found := self._found(state)) and state.asked["recording"] not in found:
+            return state.with_values("asked", {"recording": found[0]})
+        return state
 
-    def _switch_source(self) -> None:
-        recorded = self.source.value == RECORDED
-        self.recording.layout.display = None if recorded else "none"
-        self._shape_controls.layout.display = "none" if recorded else None
-        self._replay()
+    def recorded(self, state: State[Trials]) -> Trials:
+        return recorded_sweep(state.asked["recording"])
 
-    def _replay(self) -> None:
-        """A recording costs nothing to show, so it does not wait for Run."""
-        if self.source.value == RECORDED and not self.job.running:
-            self._begin(RECORDED)
-            self._take(recorded_sweep(self.recording.value))
+    def _standings(self, state: State[Trials]) -> list[Standing]:
+        current = [each for each in super().trials(state) if each.kernel not in state.view["outdated"]]
+        return [each for each in standings(current) if state.view["kernel"] in (ALL, each.shown.kernel)]
 
-    def _begin(self, source: str) -> None:
-        self.trials, self.shown_source, self._picked = [], source, None
-        self._outdated.clear()
-        if (source in (LIVE, RECORDED)) != (self.metric.value in heatmap.TIMED):
-            self.metric.value = "speed over peer" if source in (LIVE, RECORDED) else "registers"
+    def trials(self, state: State[Trials]) -> Trials:
+        return [each.measured for each in self._standings(state)]
 
-    def prepare(self) -> Work:
-        source, kernel = self.source.value, None if self.kernel.value == ALL else self.kernel.value
-        if source == RECORDED:
-            self._begin(source)
-            return lambda session: session.replay(recorded_sweep(self.recording.value))
-        problem = self._problem(self._given.device if source == LIVE else "cuda")
+    def frame(self) -> "pd.DataFrame":
+        """In the map's order. Beside the figures as they were measured, it has the map's."""
+        import pandas as pd
+
+        state = self.state
+        ranked = self._standings(state)
+        results = Results([each.measured for each in ranked], recorded=state.asked["source"] == RECORDED)
+        if not ranked:
+            return results.frame()
+        places = {id(trial): place for place, trial in enumerate(results)}
+        table = results.frame().iloc[[places[id(each.measured)] for each in ranked]].reset_index(drop=True)
+        shown = [(each.shown.time_us, each.shown.speedup) for each in ranked]
+        return table.join(pd.DataFrame(shown, columns=["map_time_us", "map_speedup"], dtype=float))
+
+    def measure(self, state: State[Trials]) -> Work:
+        source, kernel = state.asked["source"], None if state.view["kernel"] == ALL else state.view["kernel"]
+        problem = asked_problem(self._given, state.asked, device=self._given.device if source == LIVE else "cuda")
         machine = machine_of(problem.device) if source == LIVE else chip_machine(source)
-        candidates = candidates_of(problem, machine, kernel, None)
-        if source != LIVE and all(each.kernel.peer for each in candidates):
-            raise ValueError(f"no kernel of ours takes {problem.label} on {source}; choose another format")
-        self._begin(source)
-        if source == LIVE:
-            return lambda session: session.search(problem, candidates)
-        compiled = [each for each in candidates if not each.kernel.peer]
-        return lambda session: session.inspect(problem, compiled, machine, interpret=kernel in own_kernels)
+        if why := obstacle(problem, machine, kernel):
+            instead = (
+                "another Format" if machine.arch or problem.op not in PRODUCTS else "a Format with integer weights"
+            )
+            raise ValueError(f"{why}. Choose {'another Kernel or Format' if kernel else instead}, or another Source.")
 
-    def _switch_view(self) -> None:
-        self._picked = None
-        self.redraw()
+        def work(session: Session) -> None:
+            candidates = candidates_of(problem, machine, kernel, None)
+            ours = [each for each in candidates if not each.kernel.peer]
+            self.change("view", planned=[each.config for each in ours])
+            if source != LIVE:
+                return session.inspect(problem, ours, machine, interpret=kernel in own_kernels)
+            session.preview(problem, candidates)
+            session.search(problem, candidates)
 
-    def _on_click(self, trace: Any, points: Any, state: Any) -> None:
-        if points.xs:
-            self.pick(points.xs[0], points.ys[0])
+        return measuring(work, fresh=state.view["afresh"], retime_noisy=True)
+
+    def run(self) -> None:
+        if not self.state.progress.running and self.state.view["outdated"]:
+            self.state = replace(self.state, found=None).with_values("view", {"outdated": frozenset()})
+        super().run()
+
+    def on_click(self, point: Point) -> None:
+        self.pick(point["x"], point["y"])
 
     def pick(self, across: int | str, down: int | str) -> None:
         """Shows the details of the cell with these knob values."""
-        if (place := (str(across), str(down))) in self._cells:
-            self._picked = place
-            self.details.value = details.describe(
-                f"{self.across.value}={across}, {self.down.value}={down}", self._cells[place]
+        self.change("view", picked=((self.across.value, self.down.value), (str(across), str(down))))
+
+    def _nothing_to_map(self, state: State[Trials]) -> Figure:
+        kernel, others = state.view["kernel"], sorted({each.kernel for each in super().trials(state) if each.ours})
+        if state.asked["source"] == RECORDED:
+            return empty(f"{kernel} has no recorded trials of this Shape. As Kernel, choose {' or '.join(others)}.")
+        if (outdated := state.view["outdated"] & set(others)) and kernel in (ALL, *outdated):
+            return empty(f"{', '.join(outdated)} has been defined again. Press Run")
+        if kernel not in (ALL, *others) and others and self.nothing_yet(state) == empty("Press Run"):
+            return empty(f"{kernel} had no part in this run. Press Run, or as Kernel choose {' or '.join(others)}.")
+        return self.nothing_yet(state)
+
+    def _map(self, state: State[Trials], ranked: list[Standing]) -> tuple[Figure, str]:
+        """The figure, and the details beneath it."""
+        leader = details.describe("Best" if ranked[0].shown.time_us else "First", ranked[:1]) if ranked else ""
+        if not (knobs := _knobs(ranked)):
+            no_knobs = empty(f"{ranked[0].shown.kernel} has no knobs to map.") if ranked else None
+            return no_knobs or self._nothing_to_map(state), leader
+        across, down = axes = _axes(state, ranked)
+        metrics = heatmap.metrics_of([each for each in ranked if each.shown.config]) or list(heatmap.METRICS)[:1]
+        metric = state.view["metric"] if state.view["metric"] in metrics else metrics[0]
+        for name, value, options in (("across", across, knobs), ("down", down, knobs), ("metric", metric, metrics)):
+            self.offer(name, value, options)
+        if not (cells := heatmap.cells_of(ranked, *axes)):
+            beside = [
+                knob for knob in _knobs([each for each in ranked if across in each.shown.config]) if knob != across
+            ]
+            return empty(
+                f"No kernel has both {across} and {down}. As Down, choose {' or '.join(beside) or across}."
+            ), leader
+        outlines = {place: "solid" for place, each in cells.items() if each[0] is ranked[0] and each[0].shown.time_us}
+        picked_on, picked = state.view["picked"] or (None, None)
+        if picked_on == axes and picked in cells:
+            outlines.setdefault(picked, "dot")
+            leader = details.describe(f"{across}={picked[0]}, {down}={picked[1]}", cells[picked])
+        title = f"{ranked[0].shown.problem.label}, {provenance([each.shown for each in ranked], state.asked['source'])}"
+        planned = state.view["planned"] or () if state.progress.running else ()
+        to_come = [(str(each[across]), str(each[down])) for each in planned if across in each and down in each]
+        return heatmap.heatmap(cells, axes, metric, title, outlines, to_come), leader
+
+    def draw(self, state: State[Trials]) -> None:
+        source, ranked, found = state.asked["source"], self._standings(state), self._found(state)
+        self.offer("source", source)
+        self.offer("kernel", state.view["kernel"], [ALL, *_kernels(self._given.op)])
+        if self._recordings:
+            self.offer(
+                "recording", state.asked["recording"], [(each.label, each) for each in found or self._recordings]
             )
-
-    def _offer_knobs(self, ranked: list[Trial]) -> None:
-        """All kernels' knobs, and chosen from the best's, so that the best is on the map."""
-        knobs = list(dict.fromkeys(knob for trial in ranked for knob in trial.config))
-        if not knobs or set(knobs) == set(self.across.options) == set(self.down.options):
-            return
-        # Both are chosen first, since each change of a control redraws.
-        best = next(list(trial.config) for trial in ranked if trial.config)
-        across = _knob_for("n", self.across, best)
-        down = _knob_for("m", self.down, [knob for knob in best if knob != across] or best)
-        for control, knob in ((self.across, across), (self.down, down)):
-            control.options = knobs
-            control.value = knob
-
-    def redraw(self) -> None:
-        with self._drawing:
-            ranked = [trial for trial in self.results if self.kernel.value in (ALL, trial.kernel)]
-            self._offer_knobs(ranked)
-            across, down = self.across.value, self.down.value
-            self._cells = heatmap.cells_of(ranked, across, down)
-            title = f"{ranked[0].problem.label}, {provenance(ranked, self.shown_source)}" if ranked else "Press Run"
-            heatmap.fill(self.figure, self._cells, across, down, self.metric.value, title)
-            keep_for_reload(self.figure)
-            if self._picked in self._cells:
-                self.pick(*self._picked)
-            elif ranked:
-                self.details.value = details.describe("Best" if ranked[0].time_us else "First", ranked[:1])
-            else:
-                self.details.value = ""
+        show_if(source == RECORDED, self.recording, self.find)
+        show_if(source != RECORDED, self._shape_row)
+        show_if(source == LIVE, self.afresh)
+        self.chart.figure, self.details.value = self._map(state, ranked)
+        show_if(_knobs(ranked), self.across, self.down, self.metric)
+        self.draw_caption(
+            state,
+            f"No recorded shape has {state.view['find']!r}, so Shape lists them all."
+            * (source == RECORDED and not found),
+            SCALED * any(each.is_scaled for each in ranked),
+            NOISY * (source == LIVE and any(each.shown.noisy for each in ranked)),
+        )
 
 
 def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:
@@ -218,4 +266,8 @@ def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) ->
     offered = _kernels("linear" if problem is None else check_explorable(problem).op)
     if kernel is not None and kernel not in offered:
         raise ValueError(f"kernel is {kernel!r}; it must be one of {', '.join(offered)}")
-    return TileExplorer(problem or _first_problem(kernel or ALL), kernel or ALL)
+    problem = problem or _first_problem(kernel)
+    explorer = notebook.owned_by_cell(TileExplorer(problem, kernel))
+    if explorer.source.value == LIVE and notebook.current_run():  # Run is likely to come next
+        spares.start_ahead(measuring_role(machine_of(problem.device), gpus_for(problem.device)[0]))
+    return explorer

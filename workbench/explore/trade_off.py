@@ -4,46 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import plotly.graph_objects as go
+from .charts import BLUE, FAINT, GREEN, LEGEND_ABOVE, RED, Figure, axis, empty, figure
 
 Row = dict[str, Any]
 Box = tuple[float, float, float, float]  # left, right, bottom and top, in pixels
 
-WIDTH, HEIGHT = 860, 280  # of the area within the axes
+WIDTH, HEIGHT = 760, 280  # of the area within the axes, in a window of 1280 pixels
 LETTER, LINE, DOT = 6.5, 14, 6
 SMALLEST_ERROR = 1e-9  # a logarithmic axis has no place for 0
-LOG_AXIS = {"type": "log", "showgrid": True, "gridcolor": "#eee"}
-
-
-def empty_figure() -> go.Figure:
-    hover = {"mode": "markers", "hoverinfo": "text"}
-    front = {"symbol": "circle-open", "size": 19, "color": "#009e73", "line": {"width": 2}}
-    return go.Figure(
-        [
-            go.Scatter(name="native", marker={"color": "#0072b2", "size": 10}, **hover),
-            go.Scatter(
-                name="emulated in fp32: the time is the emulation's",
-                marker={"color": "#d55e00", "size": 9, "symbol": "diamond-open", "line": {"width": 2}},
-                **hover,
-            ),
-            go.Scatter(
-                name="best trade-offs",
-                mode="lines+markers",
-                marker=front,
-                line={"shape": "hv", "dash": "dot", "width": 1.5, "color": "#009e73"},
-                hoverinfo="skip",
-            ),
-        ],
-        {
-            "template": "simple_white",
-            "height": HEIGHT + 115,
-            "margin": {"l": 70, "r": 10, "t": 65, "b": 50},
-            "title": {"text": "Press Run", "font": {"size": 14}, "x": 0.01, "y": 0.97},
-            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-            "xaxis": {"dtick": "D2", "minorloglabels": "complete", "tickformat": ",~r", **LOG_AXIS},
-            "yaxis": {"title": "relative error, format and kernel, %", "dtick": 1, **LOG_AXIS},
-        },
-    )
+FRONT = {
+    "mode": "lines+markers",
+    "marker": {"symbol": "circle-open", "size": 19, "color": GREEN, "line": {"width": 2}},
+    "line": {"shape": "hv", "dash": "dot", "width": 1.5, "color": GREEN},
+    "hoverinfo": "skip",
+}
 
 
 def _span(logs: Sequence[float], margin: float) -> tuple[float, float]:
@@ -83,31 +57,41 @@ def _hover(row: Row) -> str:
     )
 
 
-def fill(figure: go.Figure, rows: list[Row], title: str, on_gpu: bool) -> None:
+def _trace(name: str, rows: Sequence[Row], **look: Any) -> dict[str, Any]:
+    return {
+        "name": name,
+        "x": [_point(row)[0] for row in rows],
+        "y": [_point(row)[1] for row in rows],
+        "customdata": [row["format"] for row in rows],
+        "hovertext": [_hover(row) for row in rows],
+        "mode": "markers",
+        "hoverinfo": "text",
+    } | look
+
+
+def trade_off(rows: Sequence[Row], title: str, on_gpu: bool) -> Figure:
     """A format whose output overflowed has no place here; the table shows it."""
-    rows = sorted((row for row in rows if row["timing"] and math.isfinite(row["total_error"])), key=_point)
+    if not (rows := sorted((row for row in rows if math.isfinite(row["total_error"])), key=_point)):
+        return empty("In every format, the output overflowed. Choose fp32 as Output, or wider Formats.")
     logs = [(math.log10(x), math.log10(y)) for x, y in map(_point, rows)]
     (left, right), (low, high) = _span([x for x, _ in logs], 0.15), _span([y for _, y in logs], 0.12)
     dots = [(WIDTH * (x - left) / (right - left), HEIGHT * (y - low) / (high - low)) for x, y in logs]
-    texts = [row["format"] + " (emulated)" * row["emulated"] for row in rows]
-    groups = [
-        [r for r in rows if r[key] == on] for key, on in (("emulated", False), ("emulated", True), ("pareto", True))
-    ]
-    with figure.batch_update():
-        for trace, shown in zip(figure.data, groups, strict=True):
-            trace.update(
-                x=[_point(row)[0] for row in shown],
-                y=[_point(row)[1] for row in shown],
-                customdata=[row["format"] for row in shown],
-                hovertext=[_hover(row) for row in shown],
-            )
-        figure.data[0].name = "native" if on_gpu else "on this CPU: no guide to a GPU's time"
-        figure.layout.title.text = title
-        where = "time" if on_gpu else "CPU time"
-        figure.layout.xaxis.update(range=[left, right], title_text=f"{where} of one call, with x's quantization, µs")
-        figure.layout.yaxis.range = [low, high]
-    figure.layout.annotations = [
+    texts = [row["format"] + " (emulated)" * row["emulated"] + " (simulated)" * row["simulated"] for row in rows]
+    labels = [
         {"x": x, "y": y, "ax": dx, "ay": -dy, "text": text, "font": {"size": 12}, "borderpad": 0}
-        | {"arrowhead": 0, "arrowwidth": 1, "arrowcolor": "#999", "standoff": DOT}
+        | {"arrowhead": 0, "arrowwidth": 1, "arrowcolor": FAINT, "standoff": DOT}
         for (x, y), (dx, dy), text in zip(logs, label_offsets(dots, texts), texts, strict=True)
     ]
+    native = "native" if on_gpu else "on this CPU: no guide to a GPU's"
+    hollow = {"color": RED, "size": 9, "symbol": "diamond-open", "line": {"width": 2}}
+    data = [
+        _trace(native, [row for row in rows if not row["emulated"]], marker={"color": BLUE, "size": 10}),
+        _trace("emulated in fp32, and timed so", [row for row in rows if row["emulated"]], marker=hollow),
+        _trace("best trade-offs", [row for row in rows if row["pareto"]], **FRONT),
+    ]
+    time = f"{'time' if on_gpu else 'CPU time'} of one call, with x's quantization, µs"
+    log = {"type": "log", "showgrid": True}
+    across = axis(time, range=[left, right], dtick="D2", minorloglabels="complete", tickformat=",~r", **log)
+    down = axis("relative error, format and kernel, %", range=[low, high], dtick=1, **log)
+    layout = {"legend": LEGEND_ABOVE, "margin": {"l": 70, "r": 10, "t": 65, "b": 50}, "annotations": labels}
+    return figure(data, title, HEIGHT + 115, xaxis=across, yaxis=down, **layout)
