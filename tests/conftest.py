@@ -8,8 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from workbench.backends import binary
-from workbench.measure.catalog import own_kernels
-from workbench.tuning import choice
+from workbench.selection import buckets, choice
+from workbench.selection.catalog import user_kernels
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -39,8 +39,9 @@ def home(tmp_path, monkeypatch):
     (folder / f"compiled-v{binary.CACHE_VERSION}").symlink_to(COMPILED)
     monkeypatch.setenv("WORKBENCH_HOME", str(folder))
     monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
-    own_kernels.clear()
+    user_kernels.clear()
     choice.forget()
+    buckets.forget_sizes()
     with patch.dict(os.environ):  # torch.compile sets TRITON_PTXAS_PATH, which is in the key of compiled kernels
         yield folder
 

@@ -7,8 +7,8 @@ import torch
 import workbench as wb
 from tests.support.trials import made_up
 from workbench import cli
-from workbench.cli.bench import attention_sheet, speed_sheet
-from workbench.cli.output import Column, Sheet
+from workbench.benchmarks.sheets import Column, Sheet
+from workbench.benchmarks.tables import attention_sheet, speed_sheet
 from workbench.cli.page import BLOCK, read_page
 from workbench.tuning import search
 
@@ -133,11 +133,13 @@ def test_the_manual_has_a_place_for_every_table():
 
 
 def test_attentions_passes_add_up_and_a_failed_peer_has_no_ratio():
-    def heat(op, ours, flash, cudnn):
+    def comparison(op, ours, flash, cudnn):
         problem, times = wb.Problem(8, 8, 16, op=op), {"mine": ours, "torch_flash": flash, "cudnn": cudnn}
         return [made_up(problem=problem, kernel=name, times_us=us, peer_us=1.0) for name, us in times.items()]
 
-    sheet = attention_sheet("", [heat("attention", (1,), (3,), (2,)), heat("attention_backward", (3,), (5,), ())])
+    sheet = attention_sheet(
+        "", [comparison("attention", (1,), (3,), (2,)), comparison("attention_backward", (3,), (5,), ())]
+    )
     forward, both = sheet.markdown().splitlines()[-2:]
     assert forward.endswith("| forward | 1 | 0 | 3 | 3.00× | 2 | 2.00× |")
     assert both.endswith("| both | 4 | 0 | 8 | 2.00× |  |  |")

@@ -7,21 +7,12 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
-    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize, record_shapes
+    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize
     from .models import convert, layers, load, plan, read_weights, report, restore, save
-    from .tuning import (
-        compare,
-        export_tuned,
-        import_tuned,
-        kernel,
-        read_shapes,
-        recorded,
-        resources,
-        source,
-        sweep,
-        sweep_function,
-        tune,
-    )
+    from .selection.definition import kernel
+    from .tuning import compare, export_tuned, import_tuned, recorded, resources, source, sweep, sweep_function, tune
+    from .workloads import read_shapes
+    from .workloads.recorder import record_shapes
 
 __all__ = [
     "Launch",
@@ -64,7 +55,8 @@ __all__ = [
 
 _HOMES = {
     "analysis": ("precision",),
-    "core": ("Launch", "Problem", "Space", "Trial"),
+    "ops": ("Problem",),  # which registers the ops that a Problem may name
+    "core": ("Launch", "Space", "Trial"),
     "functional": (
         "QTensor",
         "attention",
@@ -74,15 +66,15 @@ _HOMES = {
         "linear",
         "matmul",
         "quantize",
-        "record_shapes",
     ),
+    "selection.definition": ("kernel",),
+    "workloads": ("read_shapes",),
+    "workloads.recorder": ("record_shapes",),
     "models": ("convert", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
     "tuning": (
         "compare",
         "export_tuned",
         "import_tuned",
-        "kernel",
-        "read_shapes",
         "recorded",
         "resources",
         "source",

@@ -7,12 +7,11 @@ originals, these take CPU tensors and any strides, and check the shape of a give
 
 import torch
 
-from .formats import Format, parse
-from .formats.reference import Rule
+from .formats import Format, ScaleOptions, parse
 from .functional.checks import check_tensor
 from .functional.qtensor import block_values
-from .functional.quantizer import tied
 from .functional.scaling import dequantize_bytes, quantize_to_stored
+from .functional.watched import tied
 
 __all__ = [
     "symmetric_dequantize_activation",
@@ -41,7 +40,7 @@ def _format_for(argument: str, tensor: torch.Tensor) -> Format:
 def _dynamic(argument: str, tensor: torch.Tensor) -> _Pair:
     check_tensor(argument, tensor)
     codes, scales, *_ = quantize_to_stored(
-        tensor.detach(), _format_for(argument, tensor), None, Rule(tensor.dtype, _FLOOR)
+        tensor.detach(), _format_for(argument, tensor), None, ScaleOptions(tensor.dtype, _FLOOR)
     )
     return codes, tied(scales, tensor)
 
@@ -51,7 +50,9 @@ def _static(argument: str, tensor: torch.Tensor, scales: torch.Tensor) -> _Pair:
     check_tensor("scales", scales, (torch.float32,), axes=0)
     form = _format_for(argument, tensor)
     shaped = block_values("scales", scales.detach(), form, tensor)
-    return quantize_to_stored(tensor.detach(), form, shaped, Rule(saturate_infinity=True))[0], tied(scales, tensor)
+    return quantize_to_stored(tensor.detach(), form, shaped, ScaleOptions(saturate_infinity=True))[0], tied(
+        scales, tensor
+    )
 
 
 def _dequantize(argument: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.core import Config, Problem, Refusal, Tiling, cdiv
+from workbench.core import Config, Machine, Problem, Refusal, Tiling, cdiv
 from workbench.formats import STORAGE_NAMES, Format, parse
 from workbench.ops.linear import LinearArgs
 
@@ -66,6 +66,14 @@ def check_whole_sums(problem: Problem) -> str:
     """Why int32 cannot hold this problem's sums; empty if it can."""
     if parse(problem.x).is_integer and not problem.scaled_along_k and problem.k * 128 * 128 >= 2**31:
         return f"K is {problem.k:,}, and a sum of more than 131,071 int8 products can overflow"
+    return ""
+
+
+def check_chip(problem: Problem, machine: Machine) -> str:
+    """Why this chip cannot convert one of the problem's formats; empty if it can."""
+    for name in (problem.x, problem.weight, problem.out):
+        if machine.arch < (least := parse(name).element.least_arch):
+            return f"{name} needs a GPU of sm_{least} or later, and this is sm_{machine.arch}"
     return ""
 
 

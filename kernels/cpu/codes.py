@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from workbench.backends.cpp_caller import call
-from workbench.backends.cpp_compiler import lack
+from workbench.backends.cpp.caller import call
+from workbench.backends.cpp.compiler import lack
 from workbench.core import CppFunction, Launch
 from workbench.core.machine import machine_of
 from workbench.formats import packing

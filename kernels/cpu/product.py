@@ -13,7 +13,7 @@ threads          the most that work; 0 for all of torch's
 vector_bits      the instruction set: 512 is AVX-512, 256 is AVX2, and 128 runs anywhere
 """
 
-from workbench.backends.cpp_compiler import lack
+from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, cdiv, kernel
 from workbench.core.kernel import CPU
 from workbench.core.problem import ACTIVATIONS, PRODUCTS

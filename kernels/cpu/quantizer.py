@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from workbench.backends.cpp_compiler import lack
+from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, Refusal, kernel
 from workbench.core.kernel import CPU
 from workbench.formats import packing
@@ -33,5 +33,5 @@ def cpu_quantizer(problem: Problem, args: ScalingArgs, config: Config) -> list[L
     if args.out.shape[-1] > 1 and args.out.stride(-1) != 1:
         raise Refusal("cpu_quantizer writes contiguous rows")
     tensors = [member for each in (args.x, args.out, args.scales, args.zeros, args.given) for member in described(each)]
-    values = *tensors, args.rule.floor, CEILINGS[args.x.dtype], *args.x.shape, form.block_cols or problem.k
+    values = *tensors, args.options.floor, CEILINGS[args.x.dtype], *args.x.shape, form.block_cols or problem.k
     return [Launch(_function(form.bits, form.asym, widest(args.machine).flags), (), values)]

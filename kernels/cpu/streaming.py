@@ -6,7 +6,7 @@ prefetch   the bytes ahead that the weight is fetched; 0 for none
 threads    the most that work; 0 for all of torch's
 """
 
-from workbench.backends.cpp_compiler import lack
+from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, Refusal, Space, kernel
 from workbench.core.kernel import CPU
 from workbench.core.problem import ACTIVATIONS, PRODUCTS

@@ -17,6 +17,7 @@ from pathlib import Path
 from workbench.core import Config, CudaFunction, Launch, OutOfResources, Problem, Refusal, TensorMap, cdiv, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
+from workbench.formats.names import BYTES
 from workbench.ops.linear import LinearArgs
 
 from ..common.hopper_block import plan_block
@@ -34,7 +35,7 @@ from .hopper_space import space
 @kernel(
     PRODUCTS,
     space,
-    formats=("fp16", "bf16", "e4m3", "e5m2", "int8"),
+    formats=("fp16", "bf16", *BYTES),
     archs=(90,),
     needs="an sm_90 GPU",
     priority=30,
@@ -81,7 +82,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     addend_members, addend_macros = addends(args, bool(config.swap))
     side = *members(*(args.x_scales, args.weight_scales)[::order], args.up_scales), *addend_members, args.out_scale
     macros = {
-        "ELEMENT": a_form.element,
+        "ELEMENT": a_form.element.name,
         "SUM": "int" if a_form.is_integer else "float",
         "PROMOTED": problem.promoted,
         "GATED": problem.gated,
@@ -102,7 +103,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         **addend_macros,
         **output_macros,
     }
-    generated = (instruction_header(a_form.element, b_form.element, tile.cols),)
+    generated = (instruction_header(a_form.element.name, b_form.element.name, tile.cols),)
     shape = rows, cols, (k - 1) // 128, a_bytes + b_bytes * (1 + problem.gated), *batch_steps(a, b)
     schedule = units, unit_rows, unit_cols, inner, outer, config.split_k, cdiv(k, config.block_k), group
     splits, sharers = config.split_k * config.cluster_k, (config.cluster_m, config.cluster_n)

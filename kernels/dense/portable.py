@@ -11,9 +11,10 @@ import triton.language as tl
 from workbench.core import Config, Launch, Machine, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import DTYPES, parse
+from workbench.formats.names import BYTES
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import check_whole_sums, four_axes, grid, matrices, require, tiling, weight_blocks
+from ..common.operands import check_chip, check_whole_sums, four_axes, grid, matrices, require, tiling, weight_blocks
 from ..common.split_k import split_k
 from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
 from .triton_space import SIDES, check, constants, deepest_step, space
@@ -98,17 +99,15 @@ def portable_gemm(
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
-    if machine.arch < 89 and any(name.startswith(("e4m3", "e5m2")) for name in (problem.x, problem.out)):
-        return f"FP8 needs a GPU of sm_89 or later, and this is sm_{machine.arch}"
     if deepest_step(problem) < 32:
         return f"the scales of {problem.x} by {problem.weight} change within 32 terms, the tensor cores' least step"
-    return check_whole_sums(problem)
+    return check_chip(problem, machine) or check_whole_sums(problem)
 
 
 @kernel(
     PRODUCTS,
     space,
-    formats=(*DTYPES, "e4m3", "e5m2", "int8"),
+    formats=(*DTYPES, *BYTES),
     archs=range(80, 1000),
     needs="a GPU of sm_80 or later",
     priority=10,

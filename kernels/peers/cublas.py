@@ -2,6 +2,7 @@
 
 import torch
 
+from workbench.backends.torch_private import addmm_activation
 from workbench.core import Config, Launch, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.ops.linear import LinearArgs, activate, compute
@@ -23,7 +24,7 @@ def _by_cublas(problem: Problem, args: LinearArgs) -> None:
         if addends and addends[0][0].dtype == x.dtype == out.dtype:
             addend, factor = addends.pop(0)
             if addend.dim() == 1 and x.dim() == 2 and not addends and activation in ("relu", "gelu_tanh"):
-                torch._addmm_activation(addend, x, weight, alpha=args.alpha, use_gelu=activation != "relu", out=out)
+                addmm_activation.out(addend, x, weight, alpha=args.alpha, use_gelu=activation != "relu", out=out)
                 return
             fused(addend, x, weight, beta=factor, alpha=args.alpha, out=out)
         else:

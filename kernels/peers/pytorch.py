@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Launch, Problem, kernel
-from workbench.formats.names import ELEMENTS
+from workbench.formats import ELEMENTS
 from workbench.ops import OPS
-
-FORMATS = tuple(name for name in ELEMENTS if name != "e2m1")
 
 
 @contextmanager
@@ -29,6 +27,6 @@ def by_definition(problem: Problem, args: Any) -> None:
         OPS[problem.op].by_definition(problem, args)
 
 
-@kernel(tuple(OPS), formats=FORMATS, any_integers=True, priority=-20, peer=True)
+@kernel(tuple(OPS), formats=tuple(ELEMENTS), any_integers=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

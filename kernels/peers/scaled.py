@@ -11,9 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from workbench.backends.torch_private import int_mm, scaled_mm
 from workbench.core import Config, Launch, Machine, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
+from workbench.formats.elements.fp8 import E5M2
+from workbench.formats.names import BYTES
 from workbench.ops.linear import LinearArgs, activate
 from workbench.ops.quantize import ScalingArgs, format_of
 
@@ -34,13 +37,15 @@ def _declines(problem: Problem, machine: Machine) -> str:
     if x.is_integer:
         lacking = problem.scaled_along_k or problem.gated
         return "torch._int_mm has no scales along K, and no gate" if lacking else check_whole_sums(problem)
-    if machine.arch < 89 or _blocks(problem) not in SCALED_MM_BLOCKS or x.element == weight.element == "e5m2":
+    if machine.arch < 89 or _blocks(problem) not in SCALED_MM_BLOCKS or x.element is weight.element is E5M2:
         return f"torch._scaled_mm does not multiply {x.name} by {weight.name} here"
     if problem.scaled_along_k and (
         machine.arch != 90 or problem.k % 512 or problem.n % 128 or problem.accumulate == "fast"
     ):
         return "torch._scaled_mm takes block scales on sm_90, for whole blocks"
-    return "torch._scaled_mm takes row scales with an e4m3 weight" * (not x.per_tensor and weight.element != "e4m3")
+    return (
+        "torch._scaled_mm takes row scales with an e4m3 weight" if not x.per_tensor and weight.element is E5M2 else ""
+    )
 
 
 @cache
@@ -66,7 +71,7 @@ def _product(problem: Problem, args: LinearArgs) -> Callable[[], torch.Tensor]:
     if parse(problem.x).is_integer:
         x = _pad_rows(x, max(m, 32))
         sums = x.new_empty((len(x), problem.n), dtype=torch.int32)
-        return lambda: torch._int_mm(x, weight.T, out=sums)
+        return lambda: int_mm.out(x, weight.T, out=sums)
 
     factors: tuple[Any, Any] = 1.0, 1.0
     if args.up is not None and args.up_scales is not None:
@@ -84,7 +89,7 @@ def _product(problem: Problem, args: LinearArgs) -> Callable[[], torch.Tensor]:
     options = {"out_dtype": out.dtype, "use_fast_accum": problem.accumulate == "fast", "out": out}
 
     def call() -> torch.Tensor:
-        torch._scaled_mm(x, weight.T, x_scales, scales.T, **options)  # type: ignore[arg-type]
+        scaled_mm.out(x, weight.T, x_scales, scales.T, **options)
         return _compiled(_gate)(out, *factors, args.activation) if problem.gated else out
 
     return call
@@ -99,7 +104,7 @@ def _whole_product(problem: Problem, args: LinearArgs) -> None:
 
 @kernel(
     PRODUCTS,
-    formats=("e4m3", "e5m2", "int8"),
+    formats=BYTES,
     archs=range(80, 1000),
     needs="a GPU of sm_80 or later",
     priority=-10,
@@ -146,7 +151,7 @@ def _quantizer_declines(problem: Problem, machine: Machine) -> str:
 
 @kernel(
     "quantize",
-    formats=("e4m3", "e5m2", "int8"),
+    formats=BYTES,
     archs=range(89, 1000),
     needs="a GPU of sm_89 or later",
     priority=-10,

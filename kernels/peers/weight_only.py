@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from workbench.backends.torch_private import int4pack_mm, to_int4pack
 from workbench.core import Config, Launch, Machine, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import DTYPES, parse
@@ -48,10 +49,10 @@ def _not_plain_int4(problem: Problem, machine: Machine) -> str:
 
 def _int4(problem: Problem, args: LinearArgs) -> Call:
     codes, scales, zeros = unsigned(problem, args)
-    packed = torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
+    packed = to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 8)
     x, group = x_values(problem, args, torch.bfloat16).contiguous(), parse(problem.weight).block_cols
     affine = int4_affine(scales, zeros)
-    return lambda: torch.ops.aten._weight_int4pack_mm(x, packed, group, affine)
+    return lambda: int4pack_mm(x, packed, group, affine)
 
 
 def _whole_int4(problem: Problem, args: LinearArgs) -> None:

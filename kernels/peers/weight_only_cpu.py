@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from workbench.backends.torch_private import int4pack_mm_for_cpu, to_int4pack_for_cpu
 from workbench.core import Config, Launch, Machine, Problem, cdiv, kernel
 from workbench.core.kernel import CPU
 from workbench.core.problem import PRODUCTS
@@ -48,10 +49,10 @@ def torch_fp32(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
 
 def _int4(problem: Problem, args: LinearArgs) -> Call:
     codes, scales, zeros = unsigned(problem, args)
-    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    packed = to_int4pack_for_cpu(codes.int().contiguous(), 1)
     x, group = x_values(problem, args, torch.bfloat16).contiguous(), parse(problem.weight).block_cols
     affine = int4_affine(scales, zeros)
-    return lambda: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, group, affine)
+    return lambda: int4pack_mm_for_cpu(x, packed, group, affine)
 
 
 def _whole_int4(problem: Problem, args: LinearArgs) -> None:

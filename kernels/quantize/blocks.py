@@ -14,9 +14,9 @@ import triton.language as tl
 from workbench.core import Config, Launch, Machine, Problem, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
-from ..common.operands import grid, matrices, require
+from ..common.operands import check_chip, grid, matrices, require
 from ..common.triton_parts import follow_previous_grid, pointers
-from .shared import declines, quantizer, with_batch_axes
+from .shared import quantizer, with_batch_axes
 
 INFINITY = tl.constexpr(float("inf"))
 ONE_PASS, MEASURE, CONVERT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -174,7 +174,7 @@ def _cut(problem: Problem, args: ScalingArgs, tile: int) -> tuple[dict[str, Any]
     return constants, ((m, k, inner, height, width), counts), units, tiles
 
 
-@quantizer(("quantize", "dequantize"), _space, priority=10, declines=declines)
+@quantizer(("quantize", "dequantize"), _space, priority=10, declines=check_chip)
 def triton_blocks(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, tile=[2**power for power in range(7, 15)], per_thread=(4, 8, 16, 32), programs_per_sm=range(1, 33))
     args, overlap = with_batch_axes(args), args.machine.arch >= 90
@@ -192,9 +192,9 @@ def triton_blocks(problem: Problem, args: ScalingArgs, config: Config) -> list[L
     # A given scale needs no measuring, unless it must show the NaN that an integer cannot.
     measured = tiles > 1 and (args.given is None or form.is_integer)
     partials = args.x.new_empty(units * parts * held, dtype=torch.int32) if measured else None
-    values = x, out, scales, given, partials, *geometry, parts, tiles, args.rule.floor
+    values = x, out, scales, given, partials, *geometry, parts, tiles, args.options.floor
     constants |= {"PARTS": triton.next_power_of_2(parts), "LARGEST": form.largest}
-    constants |= {"SATURATE": args.rule.saturate_infinity}
+    constants |= {"SATURATE": args.options.saturate_infinity}
     passes = [ONE_PASS] if tiles == 1 else [MEASURE] * measured + [CONVERT]
     return [
         Launch(quantize_blocks, grid(units * parts), values, constants | {"PASS": each.value}, overlap=overlap)

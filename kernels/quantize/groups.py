@@ -12,8 +12,8 @@ import triton
 from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
-from ..common.operands import HEADERS, grid, matrices, require
-from .shared import EACH, code_macros, declines, quantizer, with_batch_axes
+from ..common.operands import HEADERS, check_chip, grid, matrices, require
+from .shared import EACH, code_macros, quantizer, with_batch_axes
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_groups", (HEADERS,))
 LOADS = (1, 2, 4, 8)
@@ -30,7 +30,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
         return "cuda_groups takes one matrix, with a scale for each row or each group along a row"
     if width % EACH or problem.k % EACH or width > 4 * EACH * MOST_THREADS or problem.m * problem.k >= 2**34:
         return f"K is {problem.k} and the group {width}; cuda_groups takes multiples of 8, in groups up to 32,768"
-    return declines(problem, machine)
+    return check_chip(problem, machine)
 
 
 def _space(problem: Problem, machine: Machine) -> Space:
@@ -58,6 +58,6 @@ def cuda_groups(problem: Problem, args: ScalingArgs, config: Config) -> list[Lau
         "LOADS": cdiv(width, team * EACH),
         "THREADS": threads,
     }
-    values = (*map(matrices, (args.x, args.out, args.scales, args.given)), rows, k, width, per_row, args.rule.floor)
+    values = (*map(matrices, (args.x, args.out, args.scales, args.given)), rows, k, width, per_row, args.options.floor)
     blocks = grid(cdiv(rows * per_row * team, threads))
     return [Launch(FUNCTION, blocks, values, macros, threads=threads, overlap=args.machine.arch >= 90)]

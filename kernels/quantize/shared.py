@@ -5,20 +5,15 @@ from typing import Any
 
 import torch
 
-from workbench.core import Machine, Problem, kernel
+from workbench.core import Problem, kernel
+from workbench.formats.names import BYTES
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import type_name
 
 EACH = 8  # values in one load of the CUDA kernels
 
-quantizer = partial(kernel, formats=("e4m3", "e5m2", "int8"), archs=range(80, 1000), needs="a GPU of sm_80 or later")
-
-
-def declines(problem: Problem, machine: Machine) -> str:
-    if machine.arch < 89 and not format_of(problem).is_integer:
-        return f"FP8 needs a GPU of sm_89 or later, and this is sm_{machine.arch}"
-    return ""
+quantizer = partial(kernel, formats=BYTES, archs=range(80, 1000), needs="a GPU of sm_80 or later")
 
 
 def with_batch_axes(args: ScalingArgs) -> ScalingArgs:
@@ -32,10 +27,10 @@ def code_macros(problem: Problem, args: ScalingArgs) -> dict[str, Any]:
     form = format_of(problem)
     return {
         "WIDE": type_name(args.x if problem.op == "quantize" else args.out),
-        "CODE": form.element,
+        "CODE": form.element.name,
         "SCALE": type_name(args.scales),
         "INTEGER": form.is_integer,
         "LARGEST": f"{form.largest:.1f}f",
         "GIVEN": args.given is not None,
-        "SATURATE": args.rule.saturate_infinity,
+        "SATURATE": args.options.saturate_infinity,
     }

@@ -11,8 +11,8 @@ import torch
 from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
-from ..common.operands import HEADERS, require
-from .shared import EACH, code_macros, declines, quantizer
+from ..common.operands import HEADERS, check_chip, require
+from .shared import EACH, code_macros, quantizer
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_whole", (HEADERS,))
 THREADS = 256
@@ -21,7 +21,7 @@ THREADS = 256
 def _declines(problem: Problem, machine: Machine) -> str:
     if not format_of(problem).per_tensor or problem.batch * problem.m * problem.k % EACH:
         return "cuda_whole takes one scale in all, for a multiple of eight values"
-    return declines(problem, machine)
+    return check_chip(problem, machine)
 
 
 def _space(problem: Problem, machine: Machine) -> Space:
@@ -39,7 +39,7 @@ def cuda_whole(problem: Problem, args: ScalingArgs, config: Config) -> list[Laun
     # A given scale needs no measuring, unless it must show the NaN that an integer cannot.
     parts = blocks * (args.given is None or format_of(problem).is_integer)
     partials = args.x.new_empty(2 * parts, dtype=torch.int32) if parts else None
-    values = args.x, args.out, args.scales, args.given, partials, eights, parts, args.rule.floor
+    values = args.x, args.out, args.scales, args.given, partials, eights, parts, args.options.floor
     macros = code_macros(problem, args) | {"LOADS": config.loads, "THREADS": THREADS}
     return [
         Launch(

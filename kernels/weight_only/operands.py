@@ -11,16 +11,16 @@ import triton.language as tl
 from workbench.core import Launch, Machine, Problem, Refusal, TensorMap, cdiv, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
-from workbench.formats.names import INTEGERS
+from workbench.formats.names import BYTES, INTEGERS
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import grid, matrices, members, type_name, without_broadcast
+from ..common.operands import check_chip, grid, matrices, members, type_name, without_broadcast
 from ..common.repack import Repacker
 from ..common.tma import addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
 
-WEIGHTS = (*INTEGERS, "e4m3", "e5m2")
+WEIGHTS = tuple(dict.fromkeys((*INTEGERS, *BYTES)))
 GATHERED = 1024  # terms, by one program
 
 weight_only_kernel = partial(
@@ -36,9 +36,7 @@ weight_only_kernel = partial(
 def declines(problem: Problem, machine: Machine) -> str:
     if not problem.weight_only:
         return f"it multiplies unquantized x by a quantized weight, not {problem.x} by {problem.weight}"
-    if machine.arch < 89 and any(name.startswith(("e4m3", "e5m2")) for name in (problem.weight, problem.out)):
-        return f"FP8 needs a GPU of sm_89 or later, and this is sm_{machine.arch}"
-    return ""
+    return check_chip(problem, machine)
 
 
 def declines_narrow_groups(problem: Problem, machine: Machine) -> str:
@@ -65,7 +63,7 @@ def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
     form = parse(problem.weight)
     return {
         "ELEMENT": problem.x,
-        "CODE": "int8" if form.is_integer else form.element,
+        "CODE": "int8" if form.is_integer else form.element.name,
         "BITS": form.bits,
         "ZEROS": form.asym,
         "SCALE": type_name(args.weight_scales),

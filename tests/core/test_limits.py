@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from tests.support.trials import H100
-from workbench.tuning.shapes.workload import row_counts
+from workbench.workloads.workload import row_counts
 
 
 @pytest.mark.parametrize(

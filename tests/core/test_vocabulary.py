@@ -1,3 +1,4 @@
+import json
 import pickle
 from dataclasses import replace
 
@@ -7,13 +8,22 @@ import torch
 
 import workbench as wb
 from tests.support.trials import made_up
-from workbench.core import Config, Resources
+from workbench.core import Config, Key, Resources
 
 
 def test_a_problem_is_the_same_however_it_is_spelled():
     problem = wb.Problem(np.int64(16), 32, 64, " BF16", torch.bfloat16, out="bf16", device="cpu")
     assert problem == wb.Problem(m=16, n=32, k=64, device="cpu")
-    assert problem.key == wb.Problem(16, 32, 64, device="cuda:1").key == "m=16, n=32, k=64, x='bf16'"
+    assert problem.key == wb.Problem(16, 32, 64, device="cuda:1").key
+
+
+def test_an_op_names_its_own_sizes_and_a_key_gives_its_problem_back():
+    sizes = {"queries": 3, "keys": 50, "head_size": 64, "all_heads": 4}
+    problem = wb.Problem(op="attention", sizes=sizes, options={"causal": True})
+    assert problem == wb.Problem(3, 50, 64, op="attention", batch=4, options={"causal": True})
+    assert dict(problem.key.sizes) == sizes
+    record = json.loads(json.dumps(problem.key.to_record()))
+    assert (Key.from_record(record), wb.Problem(**record)) == (problem.key, problem)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +33,8 @@ def test_a_problem_is_the_same_however_it_is_spelled():
         ({"k": 2.5}, "k is 2.5; it must be a whole number"),
         ({"x": "fp7"}, "x is 'fp7'; it must be one of the formats fp32, tf32, fp16, bf16"),
         ({"weight": "fp16"}, "weight is 'fp16' and x is 'bf16'"),
+        ({"sizes": {"keys": 2}}, "sizes has 'keys'; those of linear are: m, n, k, batch"),
+        ({"sizes": {"m": 2}}, "sizes has 'm', which is also given as m"),
         ({"layout": "row"}, "layout is 'row'"),
         ({"device": "gpu"}, "device is 'gpu'"),
         ({"bias": torch.ones(2)}, "bias is a Tensor; it must be True or False"),

@@ -2,7 +2,7 @@ import pytest
 
 import workbench as wb
 from tests.support.trials import made_up
-from workbench.tuning.benchmark import WIDTHS
+from workbench.benchmarks.kernels import WIDTHS
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
 

@@ -13,8 +13,8 @@ import workbench as wb
 from tests.support.cells import TRITON, Notebook
 from tests.support.trials import H100, made_up
 from workbench.core.machine import machine_of
-from workbench.measure.recordings import recorded_sweep, shipped
-from workbench.tuning.session import current_choice
+from workbench.selection.choice import current_choice
+from workbench.store.recordings import recorded_sweep, shipped
 
 pytest.importorskip("anywidget", reason="needs the lab extra")
 

@@ -5,8 +5,8 @@ import torch
 
 import workbench as wb
 from tests.support.targets import takers
+from workbench.benchmarks import kernels
 from workbench.ops import attention
-from workbench.tuning import benchmark
 
 from .test_on_the_card import normal, seeded_and_tidy  # noqa: F401
 
@@ -75,8 +75,8 @@ def test_a_first_call_of_the_default_kernel_can_be_captured():
 def test_both_peers_pass_the_check_and_are_timed():
     options = {"causal": True, "group": 2}
     problems = [wb.Problem(256, 256, 64, op=op, batch=64, options=options) for op in attention.SIGNATURES]
-    for heat in benchmark.measure([benchmark.Table("", problems)])[0]:
-        assert [(trial.ours, trial.status) for trial in heat] == [(True, "ok"), (False, "ok"), (False, "ok")]
+    for comparison in kernels.measure([kernels.Table("", problems)])[0]:
+        assert [(trial.ours, trial.status) for trial in comparison] == [(True, "ok"), (False, "ok"), (False, "ok")]
 
 
 def test_a_single_key_is_timed_against_flash():

@@ -10,8 +10,8 @@ import workbench as wb
 from tests.support.cases import assert_right
 from tests.support.targets import takers
 from workbench.core.machine import machine_of
-from workbench.measure.catalog import catalog, rivals
 from workbench.ops import linear
+from workbench.selection.catalog import catalog, timed_peers
 
 pytestmark = pytest.mark.gpu
 
@@ -144,7 +144,7 @@ def test_the_peer_computes_the_same_op(terms, batch):
 @pytest.mark.parametrize("formats", [("bf16",), ("e4m3",), ("e4m3/row",), ("e4m3/g128", "e4m3/128x128")], ids=str)
 def test_the_gated_peers_compute_the_same_op(formats):
     problem, machine = wb.Problem(6, 128, 512, *formats, op="gated_linear", activation="silu"), machine_of("cuda")
-    args, (peer,) = linear.inputs(problem, machine, "cuda"), rivals(problem, machine)
+    args, (peer,) = linear.inputs(problem, machine, "cuda"), timed_peers(problem, machine)
     (launch,) = peer.launches(problem, args, {})
     with torch.compiler.set_stance("force_eager"):
         launch.function(*launch.args)

@@ -10,8 +10,8 @@ import workbench as wb
 from tests.support.weight_only import drawn
 from workbench.core.machine import machine_of
 from workbench.formats import parse, reference
-from workbench.measure.catalog import applicable
 from workbench.ops import linear
+from workbench.selection.catalog import applicable
 
 from .test_on_the_card import normal, peak_extra_bytes, seeded_and_tidy  # noqa: F401
 from .test_quantized_products import assert_close, exact

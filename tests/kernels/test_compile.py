@@ -8,9 +8,9 @@ import workbench as wb
 from workbench.backends import binary, compiler
 from workbench.core import Candidate, Config
 from workbench.core.machine import ARCHITECTURES, chip_machine
-from workbench.measure.bench import launches_of
-from workbench.measure.catalog import catalog
-from workbench.tuning.session import current_choice
+from workbench.selection.candidates import launches_of
+from workbench.selection.catalog import catalog
+from workbench.selection.choice import current_choice
 
 from .test_hopper import CONFIGS
 from .test_weight_only_contract import MIXED_CONFIGS

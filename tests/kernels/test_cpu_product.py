@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support.weight_only import VECTOR_BITS, WeightOnlyCase, drawn, ragged
-from workbench.backends import cpp_compiler
+from workbench.backends.cpp import compiler
 from workbench.core import Machine
 from workbench.core.machine import cache_sizes
 from workbench.kernels.cpu import cache_model, isa, knobs
@@ -101,9 +101,9 @@ def test_no_result_depends_on_the_number_of_threads():
 
 
 def test_under_address_sanitizer():
-    compiler = cpp_compiler._command()
+    command = compiler._command()
     runtime = [
-        subprocess.check_output([*compiler, f"-print-file-name={name}.so"], text=True).strip()
+        subprocess.check_output([*command, f"-print-file-name={name}.so"], text=True).strip()
         for name in ("libasan", "libstdc++")
     ]
     if not all(map(os.path.isabs, runtime)):
@@ -133,8 +133,8 @@ def test_avx_512_compiles_with_and_without_vnni_on_any_x86(described, instructio
     machine = made_up_cpu(extensions=" ".join(described.needs))
     chosen, values = knobs.checked(next(iter(cpu_generated.space(problem, machine))), machine)
     source = generate(chosen, knobs.design(problem, chosen, values))
-    options = *cpp_compiler.OPTIONS, *chosen.flags, "-S", "-x", "c++", "-", "-o", "-"
-    assert instruction in cpp_compiler._run(cpp_compiler._command(), *options, text=source)
+    options = *compiler.OPTIONS, *chosen.flags, "-S", "-x", "c++", "-", "-o", "-"
+    assert instruction in compiler._run(compiler._command(), *options, text=source)
 
 
 @pytest.mark.parametrize(("extensions", "bits"), [("avx2 fma avx512f", 256), ("avx", 128), ("", 128)])

@@ -8,9 +8,9 @@ import workbench as wb
 from workbench.backends import binary
 from workbench.core import Candidate
 from workbench.core.machine import chip_machine
-from workbench.measure.bench import launches_of
-from workbench.measure.catalog import applicable, catalog, rivals
 from workbench.ops import gram
+from workbench.selection.candidates import launches_of
+from workbench.selection.catalog import applicable, catalog, timed_peers
 
 from .test_compile import HOPPER, compile_all
 
@@ -35,7 +35,7 @@ def test_gram_kernels_accept_their_defaults(m, n, element, triangular):
 
 @pytest.mark.parametrize(("keys", "peers"), [(1, {"torch_flash"}), (2, {"torch_flash", "cudnn"})])
 def test_cudnn_is_not_asked_to_attend_to_a_single_key(keys, peers):
-    assert {each.name for each in rivals(wb.Problem(1, keys, 128, op="attention"), HOPPER)} == peers
+    assert {each.name for each in timed_peers(wb.Problem(1, keys, 128, op="attention"), HOPPER)} == peers
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])

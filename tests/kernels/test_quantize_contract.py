@@ -12,9 +12,9 @@ from tests.support.cases import LAYOUTS
 from tests.support.scaled import fenced
 from tests.support.targets import targets_by_case
 from workbench.formats import DTYPES, parse, reference
-from workbench.measure.catalog import applicable
 from workbench.ops import quantize
-from workbench.tuning import choice
+from workbench.selection import choice
+from workbench.selection.catalog import applicable
 
 BLOCKS = ("tensor", "row", "column", "g128", "g24", "128x128", "7x200")
 ELEMENTS = ("e4m3", "e5m2", "int8")

@@ -9,8 +9,8 @@ from workbench.core.machine import chip_machine
 from workbench.core.problem import LAYOUTS
 from workbench.kernels.dense import hopper_model
 from workbench.kernels.weight_only import decode_model, mixed_model
-from workbench.measure.bench import launches_of
-from workbench.measure.catalog import applicable, catalog
+from workbench.selection.candidates import launches_of
+from workbench.selection.catalog import applicable, catalog
 from workbench.tuning import search
 
 HOPPER = chip_machine("sm_90")

@@ -7,7 +7,7 @@ import torch
 
 import workbench as wb
 from workbench.measure import timer
-from workbench.measure.bench import Bench
+from workbench.measure.op_harness import OpHarness
 from workbench.measure.timer import Method, take_turns
 from workbench.ops import linear
 
@@ -65,10 +65,10 @@ def test_noisy_rounds_are_taken_again_and_the_steadiest_try_counts(monkeypatch):
 
 def test_all_contenders_get_the_same_seeded_data_in_copies_that_fill_the_cache_three_times():
     problem = wb.Problem(1, 2048, 4096, "fp32", device="cpu")
-    first, second = Bench(problem), Bench(problem)
+    first, second = OpHarness(problem), OpHarness(problem)
     assert torch.equal(first.args.weight, second.args.weight)
     assert first.args.weight.unique().numel() > first.args.weight.numel() / 2
     held = {tensor.data_ptr(): tensor.nbytes for tensors, _ in first.copies for tensor in tensors}
     assert first.cold
     assert sum(held.values()) >= 3 * first.machine.cache_bytes
-    assert not Bench(wb.Problem(1, 1, 1, device="cpu")).cold
+    assert not OpHarness(wb.Problem(1, 1, 1, device="cpu")).cold

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.analysis import cpu_benchmark
+from workbench.benchmarks import cpu
 from workbench.core import Candidate, Config
 from workbench.core.machine import machine_of
-from workbench.measure import bench, timer
-from workbench.measure.catalog import rivals
+from workbench.measure import op_harness, timer
 from workbench.ops import linear
+from workbench.selection.catalog import timed_peers
 
 needs_onnx = pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntime")), reason="needs ONNX Runtime")
 
@@ -32,7 +32,7 @@ needs_onnx = pytest.mark.skipif(not (find_spec("onnx") and find_spec("onnxruntim
 )
 def test_every_peer_computes_the_same_product(x, weight, peers):
     problem = wb.Problem(3, 48, 384, x, weight, bias=True, activation="relu", device="cpu")
-    found, checker = rivals(problem, machine_of("cpu")), bench.Bench(problem)
+    found, checker = timed_peers(problem, machine_of("cpu")), op_harness.OpHarness(problem)
     assert {peer.name for peer in found} == peers
     assert [checker._enter(Candidate(peer, Config()), 1)[0].reason for peer in found] == [""] * len(found)
 
@@ -42,7 +42,7 @@ def test_a_gated_batch_meets_a_weight_that_was_dequantized_beforehand():
         wb.Problem(3, 8, 64, "fp32", "int4/g32", op="gated_linear", batch=2, device="cpu"),
         machine_of("cpu"),
     )
-    (peer,), args = rivals(problem, machine), linear.inputs(problem, machine, "cpu")
+    (peer,), args = timed_peers(problem, machine), linear.inputs(problem, machine, "cpu")
     gate, up = peer.bare(problem, args)().chunk(2, -1)
     torch.testing.assert_close(gate * up, linear.compute(problem, args, torch.float32))
 
@@ -76,10 +76,10 @@ def test_contenders_never_meet_a_copy_twice_running_and_pools_get_a_rest(monkeyp
 
 @needs_onnx
 def test_the_tables_check_what_they_time(monkeypatch):
-    monkeypatch.setattr(cpu_benchmark, "copies_wanted", lambda *_: 2)
-    monkeypatch.setattr(cpu_benchmark, "COMPARE", timer.Method("test", 1, 1, 0))
-    lines = list(cpu_benchmark.against_onnxruntime("int8/g128", n=64, k=1024))
+    monkeypatch.setattr(cpu, "copies_wanted", lambda *_: 2)
+    monkeypatch.setattr(cpu, "COMPARE", timer.Method("test", 1, 1, 0))
+    lines = list(cpu.against_onnxruntime("int8/g128", n=64, k=1024))
     assert [line.problem.m for line in lines if line.time_us > 0 and line.peer_us > 0] == [1, 16, 128]
-    monkeypatch.setattr(cpu_benchmark, "linear", lambda *operands: wb.linear(*operands) * 1.0001)
+    monkeypatch.setattr(cpu, "linear", lambda *operands: wb.linear(*operands) * 1.0001)
     with pytest.raises(RuntimeError, match="relative error"):
-        next(cpu_benchmark.against_int4(n=64, k=1024))
+        next(cpu.against_int4(n=64, k=1024))

@@ -9,17 +9,17 @@ import pytest
 
 from tests.support.trials import H100, made_up
 from workbench.core import Resources
-from workbench.measure.store import Store
+from workbench.store.trials import Store
 
 TRIAL = made_up(config={"block_m": 64}, resources=Resources(1, 2, 3, 4, 5, 0.5, 6, 1.5, 0.1, 7, 1))
 WRITER = """
 import itertools, pathlib, sys, warnings
 from tests.support.trials import made_up
-from workbench.measure.store import Store
+from workbench.store.trials import Store
 warnings.simplefilter("error")
 store = Store(pathlib.Path(sys.argv[1]))
 for count in range(int(sys.argv[3])):
-    store.add([made_up(kernel=sys.argv[2], heat=count)])
+    store.add([made_up(kernel=sys.argv[2], measured_at=count)])
     print(count, flush=True)
 """
 

@@ -17,7 +17,7 @@ import workbench as wb
 from tests.support.cells import Notebook
 from tests.support.trials import H100
 from workbench.core import Candidate, Config, machine
-from workbench.measure import spares
+from workbench.measure import idle_workers
 from workbench.measure.compilers import Compilers
 from workbench.measure.runner import LocalRunner
 from workbench.measure.timer import release_thread_team
@@ -46,7 +46,7 @@ def children(monkeypatch):
     monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "60")
     before = set(psutil.Process().children())
     yield lambda: {each.pid for each in set(psutil.Process().children()) - before}
-    spares.dismiss()
+    idle_workers.dismiss()
 
 
 def test_the_next_sweep_takes_over_the_worker_and_an_interrupt_ends_it(children, tmp_path):
@@ -64,9 +64,9 @@ def test_the_next_sweep_takes_over_the_worker_and_an_interrupt_ends_it(children,
 
 
 def kept_worker():
-    (worker,) = spares.take(threading.Event(), Role())
+    (worker,) = idle_workers.take(threading.Event(), Role())
     worker.start()
-    spares.keep(worker, holds_operands=False)
+    idle_workers.keep(worker, holds_operands=False)
     return worker
 
 

@@ -11,10 +11,10 @@ from safetensors import safe_open
 import workbench as wb
 from tests.support.checkpoints import DOWN, REAL, edit_tensors, logits, same_bits, small_model
 from tests.support.trials import made_up
-from workbench.measure.store import user_store
 from workbench.models.checkpoints import saver, staging, tensor_files
 from workbench.models.fusion import problems
 from workbench.models.quantized_linear import QuantizedLinear, weight_of
+from workbench.store.trials import user_store
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")

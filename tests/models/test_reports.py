@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import workbench as wb
 from tests.support.checkpoints import logits, small_model
 from tests.support.models import Letters, formats, real_model
-from workbench.models import benchmark
+from workbench.benchmarks import models
 from workbench.models.reports import quality
 from workbench.models.texts import tokenizer_of, windows_of
 
@@ -82,10 +82,10 @@ def test_an_unconverted_model_has_no_report():
 def test_the_benchmark_notices_wrong_tokens(monkeypatch):
     model = small_model()
     with torch.no_grad():
-        benchmark._check_tokens(model, IDS[:1], 4)
-        monkeypatch.setattr(benchmark, "generate", lambda *_: IDS[1:2, :4])
+        models._check_tokens(model, IDS[:1], 4)
+        monkeypatch.setattr(models, "generate", lambda *_: IDS[1:2, :4])
         with pytest.raises(RuntimeError, match="below the likeliest"):
-            benchmark._check_tokens(model, IDS[:1], 4)
+            models._check_tokens(model, IDS[:1], 4)
 
 
 @pytest.mark.skipif(not WIKITEXT.exists(), reason="needs WikiText-2, which is not part of the project")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from workbench.backends import interpreter
+from workbench.backends.triton import interpreter
 from workbench.core import Machine
 from workbench.core.kernel import ANYWHERE
 

@@ -5,12 +5,12 @@ import sys
 import torch
 
 import workbench as wb
-from workbench.backends import cpp_compiler
+from workbench.backends.cpp import compiler
 
 from .weight_only import VECTOR_BITS, ragged
 
 if __name__ == "__main__":
-    cpp_compiler.OPTIONS += ("-fsanitize=address", "-O1")
+    compiler.OPTIONS += ("-fsanitize=address", "-O1")
     if "overrun" in sys.argv:
         weight = wb.quantize(torch.randn(40, 256), "int4/g32")
         weight._stored.untyped_storage().resize_(weight._stored.nbytes - 64)

@@ -4,9 +4,9 @@ import pytest
 import triton
 
 from workbench.core.machine import chip_machine, machine_of
-from workbench.measure.bench import launches_of
-from workbench.measure.catalog import catalog
-from workbench.tuning.session import current_choice
+from workbench.selection.candidates import launches_of
+from workbench.selection.catalog import catalog
+from workbench.selection.choice import current_choice
 
 from .interpreter import SMALL_HOPPER, interpreted
 

@@ -7,15 +7,16 @@ import torch
 
 import workbench as wb
 from tests.support.trials import H100, made_up
-from workbench.analysis.tuning_benchmark import share_found
+from workbench.benchmarks import kernels
+from workbench.benchmarks.tuning import share_found
 from workbench.core import CompileError
 from workbench.core.machine import chip_machine
-from workbench.measure.bench import launches_of
-from workbench.measure.recordings import FOLDER, read
-from workbench.measure.runner import describe
-from workbench.measure.store import user_store
-from workbench.tuning import benchmark, choice, search
-from workbench.tuning.session import current_choice
+from workbench.selection import choice
+from workbench.selection.candidates import describe, launches_of
+from workbench.selection.choice import current_choice
+from workbench.store.recordings import FOLDER, read
+from workbench.store.trials import user_store
+from workbench.tuning import search
 
 TILE = {"block_m": 32, "block_n": 48, "block_k": 8}
 
@@ -53,8 +54,8 @@ def test_attentions_winner_carries_over_to_other_lengths_but_not_to_other_heads(
 def test_the_latest_final_wins_and_the_users_beats_the_recorded():
     problem = wb.Problem(16, 4096, 4096)
     assert chosen(problem).source == f"recorded on {H100.name}"
-    remember(problem, heat=1.0, times_us=(1.0,))
-    remember(problem, heat=2.0, times_us=(9.0,), config=TILE | {"block_k": 16})
+    remember(problem, measured_at=1.0, times_us=(1.0,))
+    remember(problem, measured_at=2.0, times_us=(9.0,), config=TILE | {"block_k": 16})
     assert chosen(problem).config.block_k == 16
 
 
@@ -151,15 +152,15 @@ def test_the_recordings_are_small_labelled_and_leave_the_untuned_shapes_out():
     assert "recorded on NVIDIA H100" in repr(wb.recorded())
     assert wb.recorded().frame().recorded.all()
     recorded = {trial.problem for trial in wb.recorded()}
-    for table in benchmark.TABLES.values():
+    for table in kernels.TABLES.values():
         assert all((problem in recorded) == table.tuned for problem in table.problems)
 
 
 def test_recording_one_table_keeps_the_others_and_each_problem_s_first_comparison(tmp_path):
     old, new = wb.Problem(1, 8, 8), wb.Problem(2, 8, 8)
-    benchmark.merge(tmp_path, H100, [old, new], [made_up(problem=each, method="compare") for each in (old, new)])
+    kernels.merge(tmp_path, H100, [old, new], [made_up(problem=each, method="compare") for each in (old, new)])
     again = [made_up(problem=new, method="compare", peer=peer) for peer in ("usual", "other")]
-    benchmark.merge(tmp_path, H100, [new], again)
+    kernels.merge(tmp_path, H100, [new], again)
     assert read(*tmp_path.glob("*-compare.jsonl.gz")) == [made_up(problem=old, method="compare"), again[0]]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import workbench as wb
 from tests.support.cells import Notebook
-from workbench.measure.store import user_store
+from workbench.store.trials import user_store
 from workbench.tuning import search
 
 PROBLEM = wb.Problem(4, 2048, 4096, "fp32", "int4/g128", device="cpu")

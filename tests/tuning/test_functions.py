@@ -10,12 +10,13 @@ from triton.backends.nvidia.compiler import get_ptxas_version
 
 import workbench as wb
 from tests.support.cells import Notebook
-from workbench.backends import triton_launchers
 from workbench.backends.python_code import packed
+from workbench.backends.triton import compiler as triton_compiler
+from workbench.backends.triton import private
 from workbench.core.machine import chip_machine
-from workbench.measure.function_bench import Case
-from workbench.measure.store import user_store
+from workbench.measure.function_harness import Case
 from workbench.ops.function import Truth
+from workbench.store.trials import user_store
 
 SOFTMAX = """
 def clear(args):
@@ -134,7 +135,7 @@ def test_knobs_are_forced_on_a_launcher_that_has_none_and_works_in_place_on_copi
 def test_knobs_reach_the_kernel_through_what_takes_any_keyword(wrapper):
     function = Notebook().run(SCALE + WRAPPERS)["wrappers"][wrapper]
     call = Case(function, tuple, print, None).bound({"BLOCK": 32, "num_warps": 1})
-    (request,) = triton_launchers.requests_of(lambda: call(torch.ones(100)), chip_machine("sm_90"))
+    (request,) = private.requests_of(lambda: call(torch.ones(100)), chip_machine("sm_90"))
     assert (list(request.constants.values()), request.options["num_warps"]) == ([32], 1)
 
 
@@ -142,11 +143,11 @@ def test_what_is_compiled_ahead_is_what_the_jit_of_another_process_asks_for(tmp_
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     get_ptxas_version.cache_clear()  # part of Triton's key; an earlier torch.compile may have chosen another ptxas
     notebook, hopper = Notebook().run(SCALE), chip_machine("sm_90")
-    requests = triton_launchers.requests_of(lambda: notebook["scale"](torch.ones(100)), hopper)
-    triton_launchers.precompile(pickle.loads(packed(requests, "requests")), hopper)
+    requests = private.requests_of(lambda: notebook["scale"](torch.ones(100)), hopper)
+    triton_compiler.precompile(pickle.loads(packed(requests, "requests")), hopper)
     script = """
 import pickle, sys, torch, triton
-from workbench.backends.triton_launchers import absent_card
+from workbench.backends.triton.launchers import absent_card
 triton.runtime.driver.set_active(absent_card(90))
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
 pickle.load(sys.stdin.buffer).warmup(torch.ones(100), 100, 64, grid=(1,))

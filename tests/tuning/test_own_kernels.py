@@ -12,11 +12,12 @@ from tests.support.trials import made_up
 from workbench.backends import compiler
 from workbench.core import Candidate, CompileError, Config
 from workbench.core.machine import chip_machine, machine_of
-from workbench.measure.runner import LocalRunner, describe
-from workbench.measure.store import user_store
-from workbench.tuning import choice
+from workbench.measure.runner import LocalRunner
+from workbench.selection import choice
+from workbench.selection.candidates import describe
+from workbench.selection.choice import current_choice
+from workbench.store.trials import user_store
 from workbench.tuning.search import by_estimate, candidates_of
-from workbench.tuning.session import current_choice
 
 HOPPER = chip_machine("sm_90")
 SMALL = wb.Problem(40, 48, 80, "bf16", device="cpu")
@@ -153,7 +154,9 @@ def test_unasked_it_runs_only_the_code_and_the_layout_that_were_checked():
     assert ran(wb.matmul, x[:1, :4096].clone(), weight.T, alpha=2.0) == "pytorch"
     notebook.run(PYTHON.replace("0.05", "0.04"))
     assert ran(wb.linear, x[:1, :4096].clone(), weight) == "pytorch"
-    user_store().add([made_up(problem=WIDE, machine=cpu, kernel="other", method="final", heat=won.heat + 1)])
+    user_store().add(
+        [made_up(problem=WIDE, machine=cpu, kernel="other", method="final", measured_at=won.measured_at + 1)]
+    )
     choice.forget()
     assert ran(wb.linear, x[:1, :4096].clone(), weight, kernel="plain") == "plain"
     assert wb.last_choice().config == {"slow": 0}  # its own best, though another's final came later

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.tuning.shapes import cells
+from workbench.workloads import cells
 
 REAL = Path(__file__).parents[3] / "shared" / "data" / "shapes"
 CLEAN = [(1, 4096, 1024), (16, 512, 14336)]

@@ -15,14 +15,15 @@ import torch
 import workbench as wb
 from tests.support import faulty as modes
 from tests.support.faulty import aborts_its_compiler, faulty, faulty_on_gpu
-from workbench.cli.bench import sheets_by_table
+from workbench.benchmarks import kernels
+from workbench.benchmarks.tables import sheets_by_table
 from workbench.core import Candidate, Config
 from workbench.core.machine import chip_machine, machine_of
 from workbench.measure import runner
-from workbench.measure.catalog import catalog
-from workbench.measure.store import user_store
 from workbench.measure.timer import FINAL
-from workbench.tuning import benchmark, search
+from workbench.selection.catalog import catalog
+from workbench.store.trials import user_store
+from workbench.tuning import search
 from workbench.tuning.session import Session
 
 # Large enough that a few copies fill any CPU's cache, and quick to multiply.
@@ -66,11 +67,11 @@ def test_a_slow_kernel_is_measured_though_its_whole_trial_outlasts_the_timeout()
 
 def test_a_peer_that_raises_costs_only_its_own_trial(monkeypatch):
     monkeypatch.setattr(runner, "rivals", lambda *_: [modes.raising_peer, catalog()["pytorch"]])
-    ours, peer, _ = benchmark.measure([benchmark.Table("", [PROBLEM], faulty)])[0][0]
+    ours, peer, _ = kernels.measure([kernels.Table("", [PROBLEM], faulty)])[0][0]
     assert (ours.status, ours.peer) == ("ok", "pytorch")
     assert (peer.status, peer.reason) == ("crashed", "RuntimeError: as requested")
 
-    monkeypatch.setattr(benchmark, "measure", lambda _: [[[ours, peer]]])
+    monkeypatch.setattr(kernels, "measure", lambda _: [[[ours, peer]]])
     ((_, (sheet,)),) = sheets_by_table(["suite"])
     assert not sheet.ok
     assert "raising_peer" in sheet.title
@@ -94,10 +95,12 @@ def test_a_compiler_abort_costs_one_trial(monkeypatch):
 def test_a_crash_in_a_final_is_blamed_on_its_culprit():
     local = runner.LocalRunner(machine_of("cpu"), threading.Event())
     try:
-        heat = local.race(PROBLEM, [Candidate(faulty, Config(mode=m)) for m in (modes.RAISES, modes.RIGHT)], FINAL)
+        comparison = local.time_together(
+            PROBLEM, [Candidate(faulty, Config(mode=m)) for m in (modes.RAISES, modes.RIGHT)], FINAL
+        )
     finally:
         local.close()
-    assert [trial.status for trial in heat] == ["crashed", "ok", "ok"]
+    assert [trial.status for trial in comparison] == ["crashed", "ok", "ok"]
 
 
 def test_an_interrupt_returns_what_is_finished_and_the_next_sweep_resumes(monkeypatch):
@@ -128,7 +131,7 @@ def test_a_changed_kernel_is_measured_again(monkeypatch):
     monkeypatch.setattr(modes.misbehave, "__qualname__", "rewritten")
     second = wb.sweep(PROBLEM, faulty, wb.Space(mode=modes.RIGHT)).best
     assert second.fingerprint != first.fingerprint
-    assert second.heat > first.heat
+    assert second.measured_at > first.measured_at
 
 
 def test_workers_die_with_a_killed_parent():

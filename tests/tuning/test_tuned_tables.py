@@ -11,10 +11,10 @@ import workbench as wb
 from tests.support import faulty as modes
 from tests.support.trials import H100, made_up
 from workbench.core.machine import machine_of
-from workbench.measure.catalog import catalog
-from workbench.measure.store import user_store
-from workbench.tuning import choice
-from workbench.tuning.session import current_choice
+from workbench.selection import choice
+from workbench.selection.catalog import catalog
+from workbench.selection.choice import current_choice
+from workbench.store.trials import user_store
 
 from .test_choice import TILE, chosen, remember
 
@@ -24,8 +24,8 @@ ELSEWHERE = replace(H100, name="a card that no test machine has")
 
 @pytest.fixture
 def path(tmp_path):
-    remember(PROBLEM, heat=5.0, machine=ELSEWHERE)
-    remember(PROBLEM, heat=5.0, machine=ELSEWHERE, config=TILE | {"block_k": 16}, times_us=(9.0,))
+    remember(PROBLEM, measured_at=5.0, machine=ELSEWHERE)
+    remember(PROBLEM, measured_at=5.0, machine=ELSEWHERE, config=TILE | {"block_k": 16}, times_us=(9.0,))
     wb.export_tuned(tmp_path / "tuned.json")
     return tmp_path / "tuned.json"
 
@@ -73,16 +73,16 @@ def test_a_table_carries_every_trial_of_a_final_and_importing_twice_adds_nothing
 def test_exporting_into_a_table_keeps_what_it_held(path, move_house):
     move_house()
     remember(OTHER, machine=ELSEWHERE)
-    remember(PROBLEM, heat=7.0, machine=ELSEWHERE, config=TILE | {"block_k": 32})
+    remember(PROBLEM, measured_at=7.0, machine=ELSEWHERE, config=TILE | {"block_k": 32})
     wb.export_tuned(path)
     move_house()
     wb.import_tuned(path)
-    assert ([trial.heat for trial in stored()], len(stored(OTHER))) == ([5.0, 5.0, 7.0], 1)
+    assert ([trial.measured_at for trial in stored()], len(stored(OTHER))) == ([5.0, 5.0, 7.0], 1)
     assert chosen(PROBLEM, ELSEWHERE).config.block_k == 32
 
 
 def test_an_older_table_does_not_displace_a_later_final_but_an_edit_does(path):
-    remember(PROBLEM, heat=7.0, machine=ELSEWHERE, config=TILE | {"block_k": 32})
+    remember(PROBLEM, measured_at=7.0, machine=ELSEWHERE, config=TILE | {"block_k": 32})
     wb.import_tuned(path)
     assert chosen(PROBLEM, ELSEWHERE).config.block_k == 32
     edit(path, config=TILE | {"block_n": 64})
@@ -98,7 +98,7 @@ def test_an_older_table_does_not_displace_a_later_final_but_an_edit_does(path):
         ({"config": {"block_m": "wide"}}, "entry 1: knob block_m is 'wide'"),
         ({"kernel": "os.system"}, "kernel is 'os.system'; it must be one of"),
         ({"kernel": "cublas", "config": {}}, "cublas is a peer"),
-        ({"measured": "today"}, "entry 1: heat is 'today'"),
+        ({"measured": "today"}, "entry 1: measured_at is 'today'"),
         ({"problem": {"m": 0, "n": 1, "k": 1}}, "entry 1: m is 0"),
         ({"result": {}}, "entry 1: it has no 'resources'"),
     ],
@@ -142,7 +142,7 @@ def test_a_table_of_format_1_still_opens_whole(tmp_path):
     frozen = Path(__file__).with_name("tuned-format-1.json")
     wb.import_tuned(shutil.copy(frozen, tmp_path))
     assert stored() == [
-        made_up(problem=PROBLEM, machine=ELSEWHERE, method="final", heat=5.0, config=config, times_us=times)
+        made_up(problem=PROBLEM, machine=ELSEWHERE, method="final", measured_at=5.0, config=config, times_us=times)
         for config, times in ((TILE, (1.0, 2.0, 3.0)), (TILE | {"block_k": 16}, (9.0,)))
     ]
 

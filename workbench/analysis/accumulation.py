@@ -63,7 +63,7 @@ def _simulated(x: QTensor, weight: QTensor, accumulate: str, splits: int) -> tor
 
 def sums_fast(x: Format, weight: Format) -> bool:
     """Whether `accumulate="fast"` changes anything for these formats."""
-    both_fp8 = all(form.element in ("e4m3", "e5m2") for form in (x, weight))
+    both_fp8 = x.is_fp8 and weight.is_fp8
     return both_fp8 and not Problem(1, 1, 1, x.name, weight.name).scaled_along_k
 
 

@@ -1,7 +1,5 @@
 """What a format does to one operand, by the reference quantizers."""
 
-import math
-
 import torch
 
 from ..formats import Format, reference
@@ -9,7 +7,6 @@ from ..functional import quantize
 from ..functional.readonly import plain
 
 TF32_DROPPED_BITS = 13
-E2M1_EPSILON = 0.5
 
 
 def cut(tensor: torch.Tensor, form: Format) -> torch.Tensor:
@@ -38,13 +35,7 @@ def _clipped(tensor: torch.Tensor, parts: reference.Quantized, form: Format) -> 
     shape = tuple(tensor.shape)
     scales = parts.scales.float() * (1.0 if parts.tensor_scale is None else parts.tensor_scale)
     scaled = tensor.float() / reference.spread(scales, form, shape)
-    if form.is_integer:
-        codes = scaled.round() + (0 if parts.zeros is None else reference.spread(parts.zeros, form, shape))
-        lowest = 0 if form.asym else -form.largest - 1
-        return (codes < lowest) | (codes >= lowest + 2**form.bits)
-    epsilon = E2M1_EPSILON if form.element == "e2m1" else torch.finfo(form.dtype).eps
-    last_step = 2 ** int(math.log2(form.largest)) * epsilon
-    return scaled.abs() > form.largest + last_step / 2
+    return form.element.clips(scaled, None if parts.zeros is None else reference.spread(parts.zeros, form, shape))
 
 
 def losses(tensor: torch.Tensor, form: Format) -> tuple[torch.Tensor, float, float]:

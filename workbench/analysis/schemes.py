@@ -6,22 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import STORAGE_NAMES, Format, parse, parse_narrow
-from ..formats.names import WHOLE_FORMATS
+from ..formats.names import CODES
+from ..formats.scale_rules import PRESETS
 from ..functional import QTensor, linear, quantize
 
 Entry = str | tuple[str, str]
 
 USUAL: tuple[Entry, ...] = (
     "bf16",
-    "e4m3/tensor",
-    "e4m3/row",
-    "e4m3/128x128",
-    "e5m2/row",
-    "int8/row",
-    "int4/g128",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
+    *(f"{name}/{block}" for name, element in CODES.items() for block in element.usual_blocks),
+    *PRESETS,
 )
 
 
@@ -40,15 +34,12 @@ class Scheme(NamedTuple):
 
     def regrouped(self, length: int) -> tuple[Format, Format] | None:
         """With one scale for each `length` values. None if neither operand has a choice of block."""
-        x, weight = (
-            parse(f"{form.element}/g{length}" + "/asym" * form.asym) if _has_block(form) else form
-            for form in (self.x, self.weight)
-        )
+        x, weight = (form.with_block(f"g{length}") if _has_block(form) else form for form in (self.x, self.weight))
         return (x, weight) if _has_block(x) or _has_block(weight) else None
 
 
 def _has_block(form: Format) -> bool:
-    return form.quantized and form.name not in WHOLE_FORMATS
+    return form.quantized and not form.is_preset
 
 
 def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
@@ -56,7 +47,7 @@ def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
     if weight.is_integer and weight.bits < 8:
         return parse(STORAGE_NAMES[x_dtype])
     if weight.block_rows > 1:  # tokens do not share a scale
-        return parse(f"{weight.element}/g{weight.block_cols}" + "/asym" * weight.asym)
+        return weight.with_block(f"g{weight.block_cols}")
     return weight
 
 

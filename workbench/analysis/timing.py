@@ -11,8 +11,8 @@ import torch
 
 from ..core import Problem
 from ..core.machine import machine_of
-from ..measure.bench import floors_us
-from ..measure.contest import MAX_COPIES, SHORTEST_CALL_US, copies_wanted
+from ..measure.harness import MAX_COPIES, SHORTEST_CALL_US, copies_wanted
+from ..measure.op_harness import floors_us
 from ..measure.timer import Method, Rotation, Turn, captured, take_turns
 from .schemes import Scheme, convert
 

@@ -36,9 +36,9 @@ def digest(*parts: object) -> str:
 
 def dump(cubin: bytes, *options: str) -> str:
     """Runs the cuobjdump that ships with Triton."""
-    from triton import knobs
+    from .triton.private import cuobjdump
 
-    tool = Path(knobs.nvidia.cuobjdump.path)
+    tool = cuobjdump()
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()

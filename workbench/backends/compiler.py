@@ -47,14 +47,14 @@ def is_native(launch: Launch) -> bool:
 
 def compiler_of(launch: Launch) -> Compiler:
     if isinstance(launch.function, CudaFunction):
-        from . import cuda_compiler
+        from .cuda import compiler as cuda_compiler
 
         return cuda_compiler
     if isinstance(launch.function, CppFunction):
-        from . import cpp_compiler
+        from .cpp import compiler as cpp_compiler
 
         return cpp_compiler
-    from . import triton_compiler
+    from .triton import compiler as triton_compiler
 
     return triton_compiler
 

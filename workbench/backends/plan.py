@@ -13,7 +13,8 @@ import torch
 
 from ..core import CppFunction, Launch, Machine, Scalar
 from .compiler import check_fits, compiled, compiler_of, is_native
-from .cpp_caller import Caller
+from .cpp.caller import Caller
+from .torch_private import current_device, current_raw_stream, raw_alloc, raw_delete
 
 ALIGNMENT = 16
 
@@ -51,7 +52,7 @@ class Plan:
         binary = compiled(launch, machine)
         if isinstance(launch.function, CppFunction):
             return Caller(binary, launch.args, self._locate)
-        from .launcher import Launcher
+        from .cuda.launcher import Launcher
 
         check_fits(binary, machine)
         return Launcher(launch, binary, compiler_of(launch).driver_args(launch, binary), self._locate, self._index)
@@ -84,19 +85,18 @@ class Plan:
 
     def run(self, tensors: list[torch.Tensor], pointers: list[int], scalars: Sequence[float] = ()) -> None:
         """Runs on torch's current stream. `pointers` are the tensors' addresses, which callers have at hand."""
-        if self._index is not None and self._index != torch._C._cuda_getDevice():
+        if self._index is not None and self._index != current_device():
             with torch.cuda.device(self._index):
                 return self.run(tensors, pointers, scalars)
         if self._in_python or (self._index is None and self._scratch_bytes):
             return self._run_with_tensors(tensors, scalars)
-        # These private calls are what the public ones wrap, at a fraction of their host time.
-        stream = 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
+        stream = 0 if self._index is None else current_raw_stream(self._index)
         if self._scratch_bytes:
-            base = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
+            base = raw_alloc(self._scratch_bytes, stream)
             pointers = pointers + [base + start for start in self._scratch_starts]
         try:
             for launcher in self._steps:
                 launcher(pointers, scalars, stream)
         finally:
             if self._scratch_bytes:
-                torch._C._cuda_cudaCachingAllocator_raw_delete(base)  # only later work on this stream can reuse it
+                raw_delete(base)  # only later work on this stream can reuse it

@@ -45,7 +45,9 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
         return [] if _is_library(value.__module__) else [*named_by(value), value.__defaults__, value.__kwdefaults__]
     if is_triton(value):
-        return [value.fn]
+        from .triton.private import wrapped_by
+
+        return [wrapped_by(value)]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):

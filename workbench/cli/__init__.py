@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
+from ..benchmarks.sheets import Column, Sheet, as_json
+from ..benchmarks.tables import ANYWHERE, GPU_TABLES, PROBLEM, SLOW_TABLES, sheets_by_table, speed_sheet
 from ..core import Machine
 from ..core.machine import machine_of
 from ..kernels.cpu.isa import widest
-from ..measure import recordings
-from ..tuning import compare, export_tuned, import_tuned, read_shapes, tune
-from ..tuning.shapes import Workload
-from .bench import ANYWHERE, GPU_TABLES, PROBLEM, SLOW_TABLES, sheets_by_table, speed_sheet
+from ..store import recordings
+from ..tuning import compare, export_tuned, import_tuned, tune
+from ..workloads import Workload, read_shapes
 from .doctor import doctor_sheet
-from .output import Column, Sheet, as_json
 from .page import put_block, read_page, write_page
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130

@@ -5,13 +5,14 @@ from importlib.util import find_spec
 
 import torch
 
-from ..backends.cpp_compiler import lack
+from ..backends.cpp.compiler import lack
+from ..benchmarks.sheets import Column, Sheet
 from ..core import Problem
 from ..core.machine import machine_of
-from ..measure.store import user_store
+from ..selection.choice import current_choice
+from ..store.trials import user_store
 from ..tuning import resources
-from ..tuning.session import Session, current_choice
-from .output import Column, Sheet
+from ..tuning.session import Session
 
 Finding = tuple[str, str]  # "ok", "absent" or "failed", and the details
 

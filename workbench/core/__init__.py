@@ -4,7 +4,8 @@ from .errors import CompileError, OutOfResources, Refusal
 from .kernel import Candidate, Kernel, kernel
 from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
 from .machine import Machine
-from .problem import Problem, Task
+from .operands import Epilogue, Operand
+from .problem import Key, Problem, Task
 from .signature import Signature
 from .space import Config, Space
 from .trial import Resources, Trial
@@ -15,9 +16,12 @@ __all__ = [
     "Config",
     "CppFunction",
     "CudaFunction",
+    "Epilogue",
     "Kernel",
+    "Key",
     "Launch",
     "Machine",
+    "Operand",
     "OutOfResources",
     "Problem",
     "Refusal",

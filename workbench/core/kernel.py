@@ -55,7 +55,7 @@ class Kernel:
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
         for form in (x, weight) if problem.op in PRODUCTS else (x if x.quantized else out,):
             usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_integer)
-            if form.element not in self.formats or not usual:
+            if form.element.name not in self.formats or not usual:
                 return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"
         alike = (x.quantized, x.is_integer) == (weight.quantized, weight.is_integer)
         if not (alike or (self.any_integers and problem.weight_only)) or (x.quantized and not x.is_plain_byte):
@@ -82,7 +82,7 @@ class Kernel:
         """Whether its code is for a GPU although `archs` does not say so."""
         return False
 
-    def sealed(self) -> "Kernel":
+    def snapshot(self) -> "Kernel":
         """A copy that later changes to the notebook cannot reach. One in a file is that already."""
         return self
 

@@ -1,9 +1,8 @@
 """A Signature: how an op reads a Problem. It is all that the tuner and the explorers know of an op."""
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -26,18 +25,25 @@ class PublicCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    sizes: Mapping[str, str]  # those of m, n, k and batch that it has, and what a user calls each
+    sizes: Mapping[str, str]  # its own name for each of m, n, k and batch that it has
     formats: Sequence[str] = ()  # of all its tensors alike. With none, `check` decides
     fields: Sequence[str] = ()  # those of Problem's other fields that it reads
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, each with its default
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of an option that is no flag or count
     shaping: Sequence[str] = ()  # sizes that the main loop is built around: no winner carries over to another
+    varying: str = ""  # the size that changes from call to call
+    buckets: tuple[int, ...] = (1,)  # of that size; after the last, they double
     check: "Callable[[Problem], None] | None" = None
     call: "Callable[[Problem], PublicCall] | None" = None
 
+    @property
+    def titles(self) -> dict[str, str]:
+        return {place: name.replace("_", " ").capitalize() for place, name in self.sizes.items()}
 
-@cache
-def signatures() -> dict[str, Signature]:
-    """Ops are found in their folder as kernels are, so that a new one needs no edit here."""
-    found = importlib.import_module("workbench.ops").OPS
-    return {name: op.SIGNATURES[name] for name, op in found.items()}
+    @cached_property
+    def places(self) -> dict[str, str]:
+        """Which of m, n, k and batch holds each of its sizes."""
+        return {name: place for place, name in self.sizes.items()}
+
+
+SIGNATURES: dict[str, Signature] = {}  # by op; `workbench.ops` fills it

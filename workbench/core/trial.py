@@ -44,7 +44,7 @@ class Trial:
     problem: Problem
     config: Config
     machine: Machine
-    method: str  # "sweep": alone against the peer; "final" and "compare": in turns with the rest of its heat
+    method: str  # "sweep": alone against the peer; "final" and "compare": in turns with others
     status: str
     ours: bool = True  # False for a peer
     reason: str = ""  # unless ok
@@ -57,7 +57,7 @@ class Trial:
     memory_floor_us: float = 0.0
     flops: int = 0
     cold: bool = True  # False if the operands were too small to cycle through the cache
-    heat: float = 0.0  # when it was measured, in seconds since 1970; shared by trials that took turns
+    measured_at: float = 0.0  # when it was measured, in seconds since 1970; shared by trials that took turns
 
     @property
     def ok(self) -> bool:
@@ -124,3 +124,10 @@ class Trial:
         if self.speedup:
             outcome += f", {self.speedup:.2f}× {self.peer}"
         return f"{self.kernel} {self.config}\n{self.problem.label} on {self.machine.name}: {outcome}\n{self.limit}"
+
+
+def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
+    """Ours before peers, and finalists, who met head to head, before those that were timed alone."""
+    if trial.method == "sweep" and trial.speedup:
+        return not trial.ok, not trial.ours, True, -trial.speedup
+    return not trial.ok, not trial.ours, trial.method == "sweep", trial.time_us or 0.0

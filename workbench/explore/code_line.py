@@ -25,9 +25,9 @@ def code_for(trial: Trial) -> str:
     kernel, config = f'kernel="{trial.kernel}"', json.dumps(dict(trial.config))
     if machine_of(device).arch != arch:
         chip = f', chip="sm_{arch}"' * (f"sm_{arch}" != USUAL_CHIP)
-        return f"wb.resources(wb.Problem({problem.key}), {kernel}, config={config}{chip})"
+        return f"wb.resources(wb.Problem({problem.arguments}), {kernel}, config={config}{chip})"
     if not problem.signature.call:  # such as a backward pass
-        return f"wb.sweep(wb.Problem({problem.key}, device={device!r}), {kernel}, space=wb.Space.of([{config}]))"
+        return f"wb.sweep(wb.Problem({problem.arguments}, device={device!r}), {kernel}, space=wb.Space.of([{config}]))"
     function, arguments, keywords = problem.signature.call(problem)
     parts = [
         *(_operand(each, device) for each in arguments),

@@ -7,9 +7,9 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from ..benchmarks.kernels import WIDTHS
 from ..core import Problem
 from ..formats import DTYPES
-from ..tuning.benchmark import WIDTHS
 from .explorer import Explorer, Values
 
 STYLE = {"description_width": "initial"}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import ipywidgets as widgets
 
+from ..benchmarks.kernels import UNQUANTIZED
 from ..core import Problem, Trial
 from ..formats import format_name, parse
-from ..measure.recordings import shipped
-from ..tuning.benchmark import UNQUANTIZED
+from ..store.recordings import shipped
 from .charts import COLOURS, FAINT, Figure, axis, empty, figure
 from .controls import number, pairs, row, show_if
 from .explorer import State, Work

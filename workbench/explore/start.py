@@ -4,13 +4,13 @@ from html import escape
 
 from IPython.display import HTML
 
-from ..backends.cpp_compiler import lack
+from ..backends.cpp.compiler import lack
 from ..core import Problem
 from ..core.kernel import CPU
 from ..core.machine import machine_of
 from ..kernels.cpu.isa import widest
-from ..measure.catalog import catalog
-from ..measure.recordings import shipped
+from ..selection.catalog import catalog
+from ..store.recordings import shipped
 
 
 def machine() -> HTML:

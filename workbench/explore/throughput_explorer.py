@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..core.problem import PRODUCTS, check_one_of
-from ..measure.recordings import shipped
+from ..store.recordings import shipped
 from . import notebook
 from .charts import empty
 from .controls import asked_problem, menu, problem_controls, row, show_if
@@ -58,7 +58,7 @@ class ThroughputExplorer(TrialExplorer):
         self._curves, self._given = _recorded_curves(largest.op), largest
         super().__init__(bool(self._curves))
         sizes = {
-            name: title for name, title in largest.signature.sizes.items() if name != "n" or not is_square(largest)
+            name: title for name, title in largest.signature.titles.items() if name != "n" or not is_square(largest)
         }
         self.shape = problem_controls(self, largest, sizes | {"m": f"{sizes['m']} up to"})
         self.recording = self.asks("recording", menu("Layer", [(_name(layer), layer) for layer in self._curves]))

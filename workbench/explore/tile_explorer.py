@@ -12,11 +12,11 @@ import ipywidgets as widgets
 from ..core import Kernel, Problem
 from ..core.machine import ARCHITECTURES, chip_machine, gpus_for, machine_of
 from ..core.problem import LAYOUTS, PRODUCTS
-from ..measure import spares
-from ..measure.catalog import known_kernels, own_kernels
-from ..measure.recordings import recorded_sweep, shipped
+from ..measure import idle_workers
 from ..measure.runner import measuring_role
-from ..tuning.definition import on_define
+from ..selection.catalog import known_kernels, user_kernels
+from ..selection.definition import on_define
+from ..store.recordings import recorded_sweep, shipped
 from ..tuning.results import Results
 from ..tuning.search import candidates_of
 from ..tuning.session import USUAL_CHIP, Session
@@ -98,7 +98,7 @@ class TileExplorer(TrialExplorer):
         self._given, self._recordings = problem, sorted(recorded, key=lambda each: (each.mnk, each.batch, each.label))
         super().__init__(bool(recorded), [(f"compile for sm_{arch}", f"sm_{arch}") for arch in ARCHITECTURES])
         layout = {"layout": menu("Layout", LAYOUTS, value=problem.layout)} if problem.op in PRODUCTS else {}
-        self.shape = problem_controls(self, problem, problem.signature.sizes, **layout)
+        self.shape = problem_controls(self, problem, problem.signature.titles, **layout)
         same = next((each for each in self._recordings if each.key == problem.key), None)
         self.recording = self.asks("recording", menu("Shape", [(each.label, each) for each in self._recordings]))
         hint = {"placeholder": "16x4096 int4", "layout": {"width": "170px"}, "continuous_update": True}
@@ -121,7 +121,7 @@ class TileExplorer(TrialExplorer):
         ]
         source = LIVE
         if not problem.on_gpu and obstacle(problem, machine_of("cpu"), kernel):
-            source = RECORDED if same and kernel not in own_kernels else USUAL_CHIP
+            source = RECORDED if same and kernel not in user_kernels else USUAL_CHIP
         self.state = self.state.with_values("view", {"outdated": frozenset()})
         self.change("asked", source=source, recording=same or max(recorded, key=recorded.__getitem__, default=None))
         _open.add(self)
@@ -182,7 +182,7 @@ class TileExplorer(TrialExplorer):
             ours = [each for each in candidates if not each.kernel.peer]
             self.change("view", planned=[each.config for each in ours])
             if source != LIVE:
-                return session.inspect(problem, ours, machine, interpret=kernel in own_kernels)
+                return session.inspect(problem, ours, machine, interpret=kernel in user_kernels)
             session.preview(problem, candidates)
             session.search(problem, candidates)
 
@@ -269,5 +269,5 @@ def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) ->
     problem = problem or _first_problem(kernel)
     explorer = notebook.owned_by_cell(TileExplorer(problem, kernel))
     if explorer.source.value == LIVE and notebook.current_run():  # Run is likely to come next
-        spares.start_ahead(measuring_role(machine_of(problem.device), gpus_for(problem.device)[0]))
+        idle_workers.start_ahead(measuring_role(machine_of(problem.device), gpus_for(problem.device)[0]))
     return explorer

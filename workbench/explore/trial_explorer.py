@@ -9,9 +9,9 @@ import ipywidgets as widgets
 
 from ..core import Machine, Problem, Trial
 from ..core.problem import PRODUCTS, check_one_of
-from ..core.signature import signatures
-from ..measure.catalog import contenders, find
+from ..core.signature import SIGNATURES
 from ..measure.worker import Cancelled
+from ..selection.catalog import contenders, find
 from ..tuning.results import Results
 from ..tuning.search import check_problem
 from ..tuning.session import Session
@@ -61,7 +61,7 @@ def family_of(op: str) -> tuple[str, ...]:
 def check_explorable(given: object) -> Problem:
     """A quantizer's format is its output's, for which there is no control."""
     problem = check_problem(given)
-    check_one_of("problem.op", problem.op, [op for op, each in signatures().items() if op in PRODUCTS or each.formats])
+    check_one_of("problem.op", problem.op, [op for op, each in SIGNATURES.items() if op in PRODUCTS or each.formats])
     return problem
 
 

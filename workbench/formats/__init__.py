@@ -1,5 +1,7 @@
-"""Number formats: their names, the reference quantizers, and bit packing."""
+"""Number formats: elements, scale rules, their names, the reference quantizers, and bit packing."""
 
+from .elements import ELEMENTS
 from .names import DTYPES, STORAGE_NAMES, Format, format_name, parse, parse_narrow
+from .scale_rules import ScaleOptions
 
-__all__ = ["DTYPES", "STORAGE_NAMES", "Format", "format_name", "parse", "parse_narrow"]
+__all__ = ["DTYPES", "ELEMENTS", "STORAGE_NAMES", "Format", "ScaleOptions", "format_name", "parse", "parse_narrow"]

@@ -4,47 +4,44 @@ from typing import NamedTuple
 
 import torch
 
+from .element import Element
+from .elements import ELEMENTS
+from .scale_rules import ABS_MAX, MIN_MAX, PRESETS, ScaleRule
+
 WHOLE = 0  # as a block's size: the whole axis
 
-
-class Element(NamedTuple):
-    dtype: torch.dtype  # of an unpacked code
-    bits: int
-    largest: float = 0.0  # of a symmetric code; 0 for the formats that need no scale
-
-
-ELEMENTS = {
-    "fp64": Element(torch.float64, 64),  # only for ops that name it
-    "fp32": Element(torch.float32, 32),
-    "tf32": Element(torch.float32, 32),
-    "fp16": Element(torch.float16, 16),
-    "bf16": Element(torch.bfloat16, 16),
-    "e4m3": Element(torch.float8_e4m3fn, 8, 448),
-    "e5m2": Element(torch.float8_e5m2, 8, 57344),
-    "int8": Element(torch.int8, 8, 127),
-    "int4": Element(torch.int8, 4, 7),
-    "int3": Element(torch.int8, 3, 3),
-    "int2": Element(torch.int8, 2, 1),
-    "e2m1": Element(torch.uint8, 4, 6),  # only within mxfp4 and nvfp4
-}
-DTYPES = {name: element.dtype for name, element in ELEMENTS.items() if not element.largest and name != "fp64"}
-INTEGERS = ("int8", "int4", "int3", "int2")
-STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in ("fp32", "fp16", "bf16", "e4m3", "e5m2", "int8")}
-WHOLE_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
+DTYPES = {name: each.dtype for name, each in ELEMENTS.items() if each.standalone and not each.largest}
+CODES = {name: each for name, each in ELEMENTS.items() if each.standalone and each.largest}
+INTEGERS = tuple(name for name, each in CODES.items() if each.is_integer)
+BYTES = tuple(name for name, each in CODES.items() if each.native)
+STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in reversed((*DTYPES, *BYTES))}  # a dtype's first
+SPELLINGS = {spelling: each for name, each in CODES.items() for spelling in (name, *each.aliases)}
 NAMED_BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 VALID = (
-    "fp32, tf32, fp16, bf16, mxfp8, mxfp4, nvfp4, or element[/block][/asym] with the element e4m3 (or fp8), "
-    "e5m2, int8, int4, int3 or int2, the block tensor, row, column, g128 (any length) or 128x128 (any sizes), "
-    "and /asym for integers"
+    f"{', '.join([*DTYPES, *PRESETS])}, or element[/block][/asym] with the element one of {', '.join(SPELLINGS)}, "
+    "the block tensor, row, column, g128 (any length) or 128x128 (any sizes), and /asym for integers"
 )
 
 
 class Format(NamedTuple):
     name: str
-    element: str
-    block_rows: int = WHOLE
-    block_cols: int = WHOLE
-    asym: bool = False
+    element: Element
+    block_rows: int
+    block_cols: int
+    rule: ScaleRule
+
+    @property
+    def asym(self) -> bool:
+        return self.rule.has_zeros
+
+    @property
+    def is_preset(self) -> bool:
+        """Its name fixes its block and its scales' dtype."""
+        return self.name in PRESETS
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.element.native and not self.is_integer
 
     @property
     def quantized(self) -> bool:
@@ -52,19 +49,19 @@ class Format(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.uint8 if self.asym else ELEMENTS[self.element].dtype
+        return torch.uint8 if self.asym else self.element.dtype
 
     @property
     def bits(self) -> int:
-        return ELEMENTS[self.element].bits
+        return self.element.bits
 
     @property
     def largest(self) -> float:
-        return ELEMENTS[self.element].largest
+        return self.element.largest
 
     @property
     def is_integer(self) -> bool:
-        return self.element.startswith("int")
+        return self.element.is_integer
 
     @property
     def per_tensor(self) -> bool:
@@ -73,7 +70,10 @@ class Format(NamedTuple):
     @property
     def is_plain_byte(self) -> bool:
         """FP8 or symmetric int8, with ordinary scales: what the GPU kernels take."""
-        return self.bits == 8 and not self.asym and self.name not in WHOLE_FORMATS
+        return self.element.native and not self.asym and self.rule.dtype is None
+
+    def with_block(self, block: str) -> "Format":
+        return parse(f"{self.element.name}/{block}/asym" if self.asym else f"{self.element.name}/{block}")
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Of the same rank as the tensor. A last block may be short."""
@@ -94,21 +94,22 @@ def _block(text: str) -> tuple[int, int] | None:
 
 
 def _parse(text: str) -> Format | None:
-    if text in DTYPES or text == "fp64":
-        return Format(text, text)
-    if text in WHOLE_FORMATS:
-        return Format(text, WHOLE_FORMATS[text][0], 1, WHOLE_FORMATS[text][1])
-    element, *rest = text.split("/")
-    element = "e4m3" if element == "fp8" else element
+    if text in ELEMENTS and not ELEMENTS[text].largest:
+        return Format(text, ELEMENTS[text], WHOLE, WHOLE, ABS_MAX)
+    if text in PRESETS:
+        name, length, rule = PRESETS[text]
+        return Format(text, ELEMENTS[name], 1, length, rule)
+    name, *rest = text.split("/")
     asym = rest[-1:] == ["asym"]
     rest = (rest[:-1] if asym else rest) or ["tensor"]
-    block = _block(rest[0])
-    known = element in ELEMENTS and ELEMENTS[element].largest and element != "e2m1"
-    if not known or block is None or len(rest) > 1 or (asym and not element.startswith("int")):
+    element, block = SPELLINGS.get(name), _block(rest[0])
+    if element is None or block is None or len(rest) > 1 or (asym and not element.is_integer):
         return None
     rows, cols = block
     block_name = rest[0] if rest[0] in NAMED_BLOCKS else f"g{cols}" if rows == 1 else f"{rows}x{cols}"
-    return Format(f"{element}/{block_name}" + "/asym" * asym, element, rows, cols, asym)
+    if asym:
+        return Format(f"{element.name}/{block_name}/asym", element, rows, cols, MIN_MAX)
+    return Format(f"{element.name}/{block_name}", element, rows, cols, ABS_MAX)
 
 
 _parsed: dict[str, Format] = {}
@@ -129,7 +130,7 @@ def parse(given: object, argument: str = "format") -> Format:
 
 def parse_narrow(given: object, argument: str = "format") -> Format:
     """A format that the products take."""
-    if (form := parse(given, argument)).element == "fp64":
+    if (form := parse(given, argument)).name == "fp64":
         raise ValueError(f"{argument} is {given!r}; it must be one of the formats {VALID}")
     return form
 

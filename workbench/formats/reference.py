@@ -13,23 +13,14 @@ import torch
 import torch.nn.functional as F
 
 from .names import Format
+from .scale_rules import Extremes, ScaleOptions
 
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-FP8_NAN = 0x7F
 SLAB = {"cpu": 2**20, "cuda": 2**23}  # the values that are held in fp32 at once
 # The largest fp32 values that stay finite when they are rounded to each dtype.
 CEILINGS = {torch.float16: 65519.0, torch.bfloat16: 3.396e38, torch.float32: 3.4028e38}
 
 
-class Rule(NamedTuple):
-    """How scales are made, beyond what the format says."""
-
-    scale_dtype: torch.dtype = torch.float32
-    floor: float = 2.0**-126  # so that a block of zeros has a scale that can divide
-    saturate_infinity: bool = False
-
-
-PLAIN = Rule()
+PLAIN = ScaleOptions()
 
 
 class Quantized(NamedTuple):
@@ -65,39 +56,9 @@ def spread(blocks: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.
     return blocks
 
 
-def _divide(values: torch.Tensor, number: float) -> torch.Tensor:
-    # On a GPU, torch would multiply by the reciprocal of a Python number.
-    return values / values.new_full((), number)
-
-
 def reach(steps: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """How many of these steps from zero `dtype` can hold."""
     return (steps.new_full((), CEILINGS[dtype]) / steps.abs()).floor()
-
-
-def encode(scaled: torch.Tensor, form: Format, zeros: torch.Tensor | float, most: Any = math.inf) -> torch.Tensor:
-    """An integer lies at `most` so many steps from its zero point."""
-    if form.is_integer:
-        lowest = 0 if form.asym else -form.largest - 1
-        steps = scaled.nan_to_num(0).round().clamp(-most, most)
-        return (steps + zeros).clamp(lowest, lowest + 2**form.bits - 1).to(form.dtype)
-    if form.element == "e2m1":
-        size, codes = scaled.abs(), scaled.signbit().to(torch.uint8) * 8
-        for code in range(1, 8):
-            halfway = (E2M1_VALUES[code - 1] + E2M1_VALUES[code]) / 2
-            codes += (size > halfway) if code % 2 else (size >= halfway)  # a tie goes to the even code
-        return codes
-    # Clamped first: whether torch's cast saturates depends on its version.
-    return scaled.clamp(-form.largest, form.largest).to(form.dtype)
-
-
-def decode(codes: torch.Tensor, form: Format) -> torch.Tensor:
-    if form.element != "e2m1":
-        return codes.float()
-    # E2M1_VALUES by arithmetic: a table's copy to the GPU cannot be captured in a graph.
-    index = (codes & 7).float()
-    size = index / 2 + (index - 4).relu() / 2 + (index - 6).relu()
-    return torch.where(codes >= 8, -size, size)
 
 
 def _slabs(tensor: torch.Tensor, form: Format) -> Iterator[tuple[Any, Any]]:
@@ -113,70 +74,45 @@ def _slabs(tensor: torch.Tensor, form: Format) -> Iterator[tuple[Any, Any]]:
         yield (..., slice(start, start + step), slice(None)), (..., blocks, slice(None))
 
 
-class _Extremes(NamedTuple):
-    """Of each block's finite values and 0."""
-
-    above: torch.Tensor
-    below: torch.Tensor  # as a magnitude
-    lost: torch.Tensor  # 1 where a value is not finite
+def _is_lost(values: torch.Tensor, options: ScaleOptions) -> torch.Tensor:
+    return values.isnan() if options.saturate_infinity else ~values.isfinite()
 
 
-def _is_lost(values: torch.Tensor, rule: Rule) -> torch.Tensor:
-    return values.isnan() if rule.saturate_infinity else ~values.isfinite()
-
-
-def _extremes(tensor: torch.Tensor, form: Format, rule: Rule) -> _Extremes:
+def _extremes(tensor: torch.Tensor, form: Format, options: ScaleOptions) -> Extremes:
     shape = form.scale_shape(tuple(tensor.shape))
-    found = _Extremes(*(tensor.new_zeros(shape, dtype=torch.float32) for _ in range(3)))
+    found = Extremes(*(tensor.new_zeros(shape, dtype=torch.float32) for _ in range(3)))
     for rows, blocks in _slabs(tensor, form):
         finite = (values := tensor[rows].float()).nan_to_num(0, 0, 0)
-        for held, each in zip(found, (finite, -finite, _is_lost(values, rule).float()), strict=True):
+        for held, each in zip(found, (finite, -finite, _is_lost(values, options).float()), strict=True):
             held[blocks] = held[blocks].maximum(_block_max(each, form).abs())  # abs, against -0
     return found
-
-
-def _dynamic_scales(extremes: _Extremes, form: Format, rule: Rule) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The blocks' scales, and NVFP4's scale of those."""
-    if form.asym:
-        # Halved first, since the range itself can overflow.
-        half_range = extremes.above / 2 + extremes.below / 2
-        return _divide(half_range, (2**form.bits - 1) / 2).clamp_min(rule.floor).to(rule.scale_dtype), None
-    largest = extremes.above.maximum(extremes.below)
-    if form.name.startswith("mx"):
-        # OCP's rule: floor(log2(largest)) less the element's top exponent, read from the bits.
-        exponents = (largest.view(torch.int32) >> 23) - int(math.log2(form.largest))
-        return exponents.clamp(0, 254).to(torch.uint8).view(torch.float8_e8m0fnu), None
-    if form.name == "nvfp4":
-        overall = _divide(F.pad(largest.flatten(), (0, 1)).amax(), 6 * 448).clamp_min(2.0**-117)
-        return (largest / (6 * overall)).clamp(2.0**-9, 448).to(torch.float8_e4m3fn), overall
-    return _divide(largest, form.largest).clamp_min(rule.floor).to(rule.scale_dtype), None
 
 
 def quantize(
     tensor: torch.Tensor,
     form: Format,
     scales: torch.Tensor | None = None,
-    rule: Rule = PLAIN,
+    options: ScaleOptions = PLAIN,
     zeros: torch.Tensor | None = None,
 ) -> Quantized:
     """`scales` and `zeros`, if given, have the format's scale shape."""
-    extremes, tensor_scale = _extremes(tensor, form, rule), None
+    extremes, tensor_scale = _extremes(tensor, form, options), None
     if scales is None:
-        scales, tensor_scale = _dynamic_scales(extremes, form, rule)
+        scales, tensor_scale = form.rule.scales(extremes, form.element, options)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
         zeros = (extremes.below / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
-    codes = tensor.new_empty(tensor.shape, dtype=torch.uint8)
+    codes, nan_code = tensor.new_empty(tensor.shape, dtype=torch.uint8), form.element.nan_code
     # Symmetric int8 has fp32 scales of its own, by which no code can overflow.
     reaches = reach(divisors, tensor.dtype).nan_to_num(0) if form.is_integer and not form.is_plain_byte else None
     for rows, blocks in _slabs(tensor, form):
         shape = tuple((values := tensor[rows].float()).shape)
         steps = spread(divisors[blocks], form, shape)
-        offsets = 0.0 if zeros is None else spread(zeros[blocks], form, shape)
+        offsets = None if zeros is None else spread(zeros[blocks], form, shape)
         most = math.inf if reaches is None else spread(reaches[blocks], form, shape)
-        found = encode(values / steps, form, offsets, most).view(torch.uint8)
-        codes[rows] = found.masked_fill(_is_lost(values, rule), FP8_NAN) if form.dtype.is_floating_point else found
-    if not form.dtype.is_floating_point:
+        found = form.element.encode(values / steps, offsets, most).view(torch.uint8)
+        codes[rows] = found if nan_code is None else found.masked_fill(_is_lost(values, options), nan_code)
+    if nan_code is None:
         scales = scales.float().masked_fill(extremes.lost > 0, math.nan).to(scales.dtype)
     return Quantized(codes.view(form.dtype), scales.contiguous(), zeros, tensor_scale)
 
@@ -187,7 +123,7 @@ def dequantize(quantized: Quantized, form: Format, dtype: torch.dtype) -> torch.
     exact = torch.promote_types(dtype, torch.float32)
 
     def values_of(rows: Any, blocks: Any) -> torch.Tensor:
-        values, steps = decode(codes[rows], form).to(exact), scales[blocks].float().to(exact)
+        values, steps = form.element.decode(codes[rows]).to(exact), scales[blocks].float().to(exact)
         if zeros is not None:
             values = values - spread(zeros[blocks], form, tuple(values.shape))
         if tensor_scale is not None:

@@ -1,12 +1,11 @@
 """The public calls on tensors."""
 
-from .calls import last_choice
+from .dispatch import last_choice
 from .fused_attention import attention
 from .gram_matrix import gram
 from .products import gated_linear, linear, matmul
 from .qtensor import QTensor
 from .quantizer import quantize
-from .recorder import record_shapes
 
 __all__ = [
     "QTensor",
@@ -17,5 +16,4 @@ __all__ = [
     "linear",
     "matmul",
     "quantize",
-    "record_shapes",
 ]

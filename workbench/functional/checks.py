@@ -1,12 +1,10 @@
-"""Checks a call's arguments, and works out its output's shape. Only metadata is read, so this can be traced."""
+"""The checks and shapes that the public calls share. Only metadata is read, so this can be traced."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 
-from ..core.problem import ACCUMULATIONS, ACTIVATIONS, check_one_of
 from ..formats import Format, packing
 from ..formats.reference import Quantized
 
@@ -14,24 +12,6 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 CODES = (*FP8, torch.int8)
 
-# A call's tensors, as the user gave them, in this order. Those after `out` may be left off.
-FIELDS = (
-    "x",
-    "weight",
-    "bias",
-    "residual",
-    "out",
-    "x_scales",
-    "weight_scales",
-    "up",
-    "up_scales",
-    "up_bias",
-    "out_scale",
-    "weight_zeros",
-    "up_zeros",
-    "order",
-)
-Tensors = tuple[Any, ...]
 Shape = tuple[int, ...]
 
 
@@ -81,7 +61,7 @@ def check_parts(owner: str, form: Format, shape: Shape, parts: Quantized, order:
         ("codes", parts.codes, (torch.uint8 if packed else form.dtype,), stored, True),
         ("scales", parts.scales, scale_dtypes(form), blocks, True),
         ("zeros", parts.zeros, (torch.uint8,) if form.asym else (), blocks, form.asym),
-        ("tensor_scale", parts.tensor_scale, (torch.float32,) if form.name == "nvfp4" else (), (), False),
+        ("tensor_scale", parts.tensor_scale, (torch.float32,) if form.rule.has_tensor_scale else (), (), False),
         ("order", order, (torch.int32,) if form.is_integer else (), shape[-1:], False),
     ]
     for name, part, dtypes, size, needed in due:
@@ -118,98 +98,5 @@ def product_shape(a: Sequence[int], b: Sequence[int]) -> Shape:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _check_output(
-    shape: Shape, usual: torch.dtype, addend: tuple[str, torch.Tensor | None], out: torch.Tensor | None, out_dtype: Any
-) -> tuple[Shape, torch.dtype]:
-    name, tensor = addend
-    if tensor is not None and broadcast(tensor.shape, shape) != shape:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must broadcast to the output's, {shape}")
-    if out_dtype is not None and out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype is {out_dtype!r}; it must be torch.float16, torch.bfloat16 or torch.float32")
-    if out is None:
-        return shape, usual if out_dtype is None else out_dtype
-    if tuple(out.shape) != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}; it must have shape {shape}")
-    if out_dtype is not None and out_dtype != out.dtype:
-        raise TypeError(f"out has dtype {out.dtype} and out_dtype is {out_dtype}; they must be the same")
-    return shape, out.dtype
-
-
-def check_matmul(tensors: Tensors, out_dtype: Any) -> tuple[Shape, torch.dtype]:
-    a, b, _, c, out = tensors
-    check_alike({"a": a, "b": b}, {"c": c, "out": out})
-    return _check_output(product_shape(a.shape, b.shape), a.dtype, ("c", c), out, out_dtype)
-
-
-def check_scalars(alpha: Any, beta: Any, c: Any) -> None:
-    for name, value in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(value, (float, int, Real)):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a Python number")
-    if c is None and beta != 0:
-        raise ValueError(f"beta is {beta}, but c is None; give c, or leave beta at 0")
-
-
-def _layer_shape(x: torch.Tensor, name: str, weight: torch.Tensor, bias_name: str, bias: torch.Tensor | None) -> Shape:
-    if weight.dim() < 2 or weight.shape[-1] != x.shape[-1] or broadcast(x.shape[:-2], weight.shape[:-2]) is None:
-        raise ValueError(
-            f"{name} has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} it must be [N, {x.shape[-1]}], "
-            "or a batch of those that broadcasts with x"
-        )
-    if bias is not None and tuple(bias.shape) != (weight.shape[-2],):
-        raise ValueError(f"{bias_name} has shape {tuple(bias.shape)}; it must have shape ({weight.shape[-2]},)")
-    return layer_shape(x, weight)
-
-
 def layer_shape(x: torch.Tensor, weight: torch.Tensor) -> Shape:
     return product_shape(x.shape, (*weight.shape[:-2], x.shape[-1], weight.shape[-2]))
-
-
-def _unpacked(x: Any, weight: torch.Tensor, length: int | None) -> torch.Tensor:
-    """An integer weight may be packed, and goes with any x. This stands for it, with its true shape."""
-    if length is None or not isinstance(x, torch.Tensor):
-        return weight
-    return weight.new_empty((), dtype=x.dtype).expand(*weight.shape[:-1], length)
-
-
-def check_linear(
-    tensors: Tensors,
-    out_dtype: Any,
-    activation: Any,
-    accumulate: Any,
-    stands_for: torch.dtype | None = None,
-    length: int | None = None,
-) -> tuple[Shape, torch.dtype]:
-    """`stands_for` is the dtype that x was quantized from, if x holds codes. `length` is an integer weight's K."""
-    x, weight, bias, residual, out = tensors[:5]
-    weight = _unpacked(x, weight, length)
-    optional = {"bias": bias, "residual": residual, "out": out}
-    check_alike({"x": x, "weight": weight}, optional, FLOATS if stands_for is None else CODES)
-    check_one_of("activation", activation, ACTIVATIONS)
-    check_one_of("accumulate", accumulate, ACCUMULATIONS)
-    shape = _layer_shape(x, "weight", weight, "bias", bias)
-    return _check_output(shape, x.dtype if stands_for is None else stands_for, ("residual", residual), out, out_dtype)
-
-
-def check_gated(
-    tensors: Tensors,
-    out_dtype: Any,
-    activation: Any,
-    accumulate: Any,
-    stands_for: torch.dtype | None,
-    lengths: tuple[Any, Any],
-) -> tuple[Shape, torch.dtype]:
-    x, gate, gate_bias, _, out, _, _, up, _, up_bias, out_scale = tensors[:11]
-    gate, up = _unpacked(x, gate, lengths[0]), _unpacked(x, up, lengths[1])
-    optional = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out, "out_scale": out_scale}
-    check_alike({"x": x, "gate": gate, "up": up}, optional, FLOATS if stands_for is None else CODES)
-    check_one_of("activation", activation, ACTIVATIONS)
-    check_one_of("accumulate", accumulate, ACCUMULATIONS)
-    if up.shape != gate.shape:
-        raise ValueError(f"up has shape {tuple(up.shape)} and gate {tuple(gate.shape)}; they must be the same")
-    _layer_shape(x, "gate", gate, "gate_bias", gate_bias)
-    shape = _layer_shape(x, "up", up, "up_bias", up_bias)
-    if (out_scale is not None) != (out_dtype in FP8) or (out_scale is not None and out is not None):
-        raise ValueError(f"out_dtype is {out_dtype}; an FP8 out_dtype and out_scale go together, and without out")
-    if out_scale is not None:
-        return shape, out_dtype
-    return _check_output(shape, x.dtype if stands_for is None else stands_for, ("", None), out, out_dtype)

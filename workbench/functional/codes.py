@@ -5,7 +5,7 @@ import torch
 from ..formats import packing
 from ..formats.packing import Layout
 from ..kernels.cpu import codes as native
-from .calls import is_plain
+from .watched import is_plain
 
 
 def _runs_natively(tensor: torch.Tensor) -> bool:

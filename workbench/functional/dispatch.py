@@ -1,42 +1,68 @@
-"""Runs an op on tensors: it chooses a kernel on a layout's first call, and keeps the plan.
+"""The one route from a public call to a launch.
 
-The products and the quantizers fold their axes first, and so prepare their own plans, in `eager` and `scaling`.
+All that depends only on layout (checks, views, the choice of kernel, packed parameters) is done once, by `prepare`.
+A repeated call reads its tensors' metadata, finds that Call, and launches.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.plan import ALIGNMENT, Plan, stand_in
-from ..core import Candidate, Config, Kernel, Problem, Scalar
-from ..core.machine import machine_of
-from ..measure.catalog import find
+from ..backends.plan import ALIGNMENT, Plan
+from ..core import Candidate, Config, Kernel, Problem
 from ..ops import OPS
-from ..tuning import choice
-from . import calls
+from ..selection import choice
+from ..selection.buckets import buckets_for_call
+from ..selection.catalog import find
+from ..selection.choice import Choice
+from .layout import Named, span_bytes
 
-Forced = tuple[Any, str | None, list[int] | None]  # a kernel, its knobs' names, and their values
-UNFORCED: Forced = None, None, None
+MAX_KNOWN = 4096
 
 
-def forced(kernel: str | Kernel | None, config: Mapping[str, int] | None, by_name: bool = True) -> Forced:
-    """`by_name`, as a torch.library op takes them."""
+class Forced(NamedTuple):
+    """A call's `kernel` and `config`, in forms that a torch.library op can take."""
+
+    kernel: Any = None
+    knobs: str | None = None  # joined by spaces
+    values: tuple[int, ...] = ()
+
+    def config(self) -> dict[str, int] | None:
+        return None if self.knobs is None else dict(zip(self.knobs.split(), self.values, strict=True))
+
+    def for_library(self) -> tuple[str | None, str | None, list[int] | None]:
+        name = self.kernel if self.kernel is None or isinstance(self.kernel, str) else self.kernel.name
+        return name, self.knobs, None if self.knobs is None else list(self.values)
+
+
+UNFORCED = Forced()
+
+
+def forced(kernel: str | Kernel | None, config: Mapping[str, int] | None) -> Forced:
     if kernel is not None and not isinstance(kernel, str):
-        kernel = kernel if isinstance(kernel, Kernel) else find(kernel)
-        kernel = kernel.name if by_name else kernel
-    if config is not None and not torch.compiler.is_compiling():
+        kernel = find(kernel)
+    if config is None:
+        return UNFORCED if kernel is None else Forced(kernel)
+    if not torch.compiler.is_compiling():
         config = Config(config)
-        if odd := [knob for knob in config if str(knob).split() != [knob]]:  # the names are joined by spaces
+        if odd := [knob for knob in config if str(knob).split() != [knob]]:
             raise ValueError(f"config has the knob {odd[0]!r}; a knob's name is one word")
-    return (kernel, None, None) if config is None else (kernel, " ".join(config), list(config.values()))
+    return Forced(kernel, " ".join(config), tuple(config.values()))
 
 
-def config_of(knobs: str | None, values: Sequence[int] | None) -> dict[str, int] | None:
-    return None if knobs is None else dict(zip(knobs.split(), values or (), strict=True))
+class Description(NamedTuple):
+    """A call, in its op's terms."""
+
+    stand_ins: Named  # of its tensors, in their order, and then of the outputs that each call allocates
+    problem: Problem | None = None  # None where no one plan covers the call
+    args: Any = None  # the op's: views of the stand-ins
+    has_scalars: bool = False  # numbers other than those with which kernels are checked
 
 
-def layouts_of(args: Any) -> dict[str, object]:
+def _layouts(args: Any) -> dict[str, object]:
     """The stride of an axis of one element means nothing."""
     return {
         name: (
@@ -49,39 +75,64 @@ def layouts_of(args: Any) -> dict[str, object]:
     }
 
 
-def _prepare(
-    problem: Problem, tensors: Mapping[str, torch.Tensor], scalars: Mapping[str, float], force: Forced
-) -> tuple[choice.Choice, Plan]:
-    device = next(iter(tensors.values())).device
-    machine, stand_ins = machine_of(str(device)), {name: stand_in(tensor) for name, tensor in tensors.items()}
-    measured = OPS[problem.op].inputs(problem, machine, "meta")
-    args = measured._replace(**stand_ins, **{name: Scalar.at(slot) for slot, name in enumerate(scalars)})
+class Call:
+    def __init__(self, tensors: Named, description: Description, force: Forced) -> None:
+        self._stand_ins, problem, args, has_scalars = description
+        self._device = next(iter(tensors.values())).device
+        slots = list(self._stand_ins.values())
+        self._outputs = [(each.shape, each.dtype) for each in slots[len(tensors) :]]
+        self.plan: Plan | None = None
+        if problem is None:
+            return
 
-    def make(candidate: Candidate) -> Plan:
-        launches = candidate.kernel.launches(problem, args, candidate.config)
-        return Plan(launches, list(stand_ins.values()), machine, device)
+        def make(candidate: Candidate) -> Plan:
+            return Plan(candidate.kernel.launches(problem, args, candidate.config), slots, args.machine, self._device)
 
-    def as_measured() -> bool:
-        """A user's kernel was checked on one layout, and with one value of each number."""
-        return not scalars and layouts_of(args) == layouts_of(measured)
+        def as_measured() -> bool:
+            return not has_scalars and _layouts(args) == _layouts(OPS[problem.op].inputs(problem, args.machine, "meta"))
 
-    return choice.choose(problem, machine, make, force[0], config_of(*force[1:]), as_measured)
+        buckets = buckets_for_call(problem) if force.kernel is None else ()
+        self._choice, self.plan = choice.choose(
+            problem, args.machine, make, force.kernel, force.config(), as_measured, buckets
+        )
+
+    @cached_property
+    def spans(self) -> dict[str, int]:
+        return {name: span_bytes(tensor) for name, tensor in self._stand_ins.items()}
+
+    def run(self, tensors: Named, scalars: Sequence[float] = ()) -> list[torch.Tensor]:
+        """Returns the outputs that it allocated. Without a plan, they are left unwritten."""
+        outputs = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._outputs]
+        if self.plan is not None:
+            every = [*tensors.values(), *outputs]
+            self.plan.run(every, [tensor.data_ptr() for tensor in every], scalars)
+            last.choice = self._choice
+        return outputs
 
 
-def run(
-    describe: Callable[..., Problem],
-    options: tuple[Any, ...],
-    tensors: Mapping[str, torch.Tensor],
-    scalars: Mapping[str, float],
-    force: Forced,
-) -> None:
-    """`tensors` and `scalars` are named as in the op's inputs. `describe(tensors, *options)` gives the problem."""
-    listed = list(tensors.values())
-    pointers = [each.data_ptr() for each in listed]
-    layouts = [(t.shape, t.stride(), t.dtype, at % ALIGNMENT) for t, at in zip(listed, pointers, strict=True)]
-    key = describe, options, listed[0].device, *force[:2], *(force[2] or ()), *layouts
-    prepared = calls.known.get(key) or calls.remember(
-        key, _prepare(describe(tensors, *options), tensors, scalars, force)
-    )
-    calls.last.choice, plan = prepared
-    plan.run(listed, pointers, list(scalars.values()))
+_known: dict[tuple[Any, ...], Call] = {}
+last = threading.local()
+choice.on_change.append(_known.clear)
+
+
+def prepare(settings: Hashable, tensors: Named, describe: Callable[[], Description], force: Forced = UNFORCED) -> Call:
+    """`settings` hold all that `describe` depends on, beside the tensors' names and layouts. It checks the call."""
+    try:
+        parts: list[Any] = [settings, force]
+        for name, each in tensors.items():
+            parts += name, each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % ALIGNMENT
+        call = _known.get(key := tuple(parts))
+    except (AttributeError, TypeError, RuntimeError):
+        describe()  # says what is wrong in the user's terms
+        raise
+    if call is None:
+        call = Call(tensors, describe(), force)
+        if len(_known) >= MAX_KNOWN:
+            _known.clear()
+        _known[key] = call
+    return call
+
+
+def last_choice() -> Choice | None:
+    """The kernel and configuration that this thread's latest call ran, and why they were chosen."""
+    return getattr(last, "choice", None)

@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 
-from ..core import Kernel, Problem
+from ..backends.plan import stand_in
+from ..core import Kernel, Problem, Scalar
+from ..core.machine import machine_of
 from ..core.problem import check_flag
 from ..formats import STORAGE_NAMES
-from ..ops.attention import GRADIENTS, LARGEST_HEAD
-from . import calls, dispatch
+from ..ops.attention import GRADIENTS, LARGEST_HEAD, AttentionArgs
+from . import dispatch
 from .checks import check_alike
+from .dispatch import Description, Forced
+from .layout import Named
+from .watched import is_plain, refuse_tangents
 
 Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -40,26 +45,37 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
         raise ValueError(f"scale is {scale}; it must be finite")
 
 
-def _problem(tensors: Mapping[str, torch.Tensor], op: str, causal: bool) -> Problem:
-    q, k = tensors["q"], tensors["k"]
-    (sequences, heads, m, size), options = q.shape, {"causal": causal, "group": q.shape[1] // k.shape[1]}
-    return Problem(
-        m,
-        k.shape[2],
-        size,
-        STORAGE_NAMES[q.dtype],
-        op=op,
-        batch=sequences * heads,
-        device=q.device.type,
-        options=options,
-    )
+def _describe(tensors: Named, op: str, causal: bool) -> Description:
+    named, device = {name: stand_in(tensor) for name, tensor in tensors.items()}, tensors["q"].device
+    q, k, v = named["q"], named["k"], named["v"]
+    if op == "attention":
+        named["out"], named["log_sums"] = _empty_outputs(q)
+    else:
+        named |= zip(GRADIENTS, _empty_gradients(q, k, v), strict=True)
+    (sequences, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
+    sizes = {"queries": queries, "keys": keys, "head_size": size, "all_heads": sequences * heads}
+    options = {"causal": causal, "group": heads // key_heads}
+    problem = Problem(x=STORAGE_NAMES[q.dtype], op=op, device=device.type, sizes=sizes, options=options)
+    args = AttentionArgs(**named, scale=Scalar.at(0), machine=machine_of(str(device)))
+    return Description(named, problem, args, has_scalars=True)
+
+
+def _run(tensors: Named, op: str, causal: bool, scale: float, force: Forced) -> list[torch.Tensor]:
+    return dispatch.prepare((op, causal), tensors, lambda: _describe(tensors, op, causal), force).run(tensors, (scale,))
 
 
 def _empty_outputs(q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-def _forward(
+def _forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: float, force: Forced) -> Any:
+    if not (q.numel() and k.numel()):
+        return tuple(each.zero_() for each in _empty_outputs(q))
+    return tuple(_run({"q": q, "k": k, "v": v}, "attention", causal, scale, force))
+
+
+@torch.library.custom_op("workbench::attention", mutates_args=())
+def forward_op(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -69,11 +85,7 @@ def _forward(
     knobs: str | None,
     values: list[int] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    out, log_sums = _empty_outputs(q)
-    if not (q.numel() and k.numel()):
-        return out.zero_(), log_sums.zero_()
-    tensors = {"q": q, "k": k, "v": v, "out": out, "log_sums": log_sums}
-    dispatch.run(_problem, ("attention", causal), tensors, {"scale": scale}, (forced, knobs, values))
+    out, log_sums = _forward(q, k, v, causal, scale, Forced(forced, knobs, tuple(values or ())))
     return out, log_sums
 
 
@@ -91,13 +103,12 @@ def _backward(
     causal: bool,
     scale: float,
 ) -> Three:
-    gradients = _empty_gradients(q, k, v)
-    if not (q.numel() and k.numel()):
-        return gradients[0].zero_(), gradients[1].zero_(), gradients[2].zero_()
     tensors = {"q": q, "k": k, "v": v, "out": out, "log_sums": log_sums.contiguous(), "out_gradient": out_gradient}
-    tensors |= dict(zip(GRADIENTS, gradients, strict=True))
-    dispatch.run(_problem, ("attention_backward", causal), tensors, {"scale": scale}, dispatch.UNFORCED)
-    return gradients
+    if q.numel() and k.numel():
+        of_q, of_k, of_v = _run(tensors, "attention_backward", causal, scale, dispatch.UNFORCED)
+    else:
+        of_q, of_k, of_v = (each.zero_() for each in _empty_gradients(q, k, v))
+    return of_q, of_k, of_v
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
@@ -110,7 +121,6 @@ def _differentiate(ctx: Any, gradient: torch.Tensor, _: Any) -> tuple[torch.Tens
     return *backward_op(*ctx.saved_tensors, gradient, ctx.causal, ctx.scale), *[None] * 5
 
 
-forward_op = torch.library.custom_op("workbench::attention", _forward, mutates_args=())
 forward_op.register_fake(_empty_outputs)
 forward_op.register_autograd(_differentiate, setup_context=_save)
 backward_op = torch.library.custom_op("workbench::attention_backward", _backward, mutates_args=())
@@ -136,9 +146,11 @@ def attention(
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     if scale < 0:  # the kernels scale a row's maximum, not its every score
         q, scale = -q, -scale
-    if not (plain := calls.is_plain((q, k, v))):
-        calls.refuse_tangents((q, k, v))
-    run, force = _forward if plain else forward_op, dispatch.forced(kernel, config, not plain)
+    if not (plain := is_plain((q, k, v))):
+        refuse_tangents((q, k, v))
+    given = dispatch.forced(kernel, config)
+    run: Any = _forward if plain else forward_op
+    force = (given,) if plain else given.for_library()
     if q.shape[2] == 1 and q.shape[1] > k.shape[1] and q.numel():
         # A lone query sees every key, so a group's heads can be the rows of one tile, which reads k and v once.
         return run(q[:, :, 0].unflatten(1, (k.shape[1], -1)), k, v, False, scale, *force)[0].view(q.shape)

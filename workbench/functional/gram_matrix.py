@@ -5,20 +5,25 @@ from typing import Any
 
 import torch
 
+from ..backends.plan import stand_in
 from ..core import Kernel, Problem
+from ..core.machine import machine_of
 from ..core.problem import check_one_of
 from ..formats import format_name
-from ..ops.gram import TRIANGLES
-from . import calls, dispatch
+from ..ops.gram import TRIANGLES, GramArgs
+from . import dispatch
 from .checks import FLOATS, check_tensor
+from .dispatch import Description, Forced
 from .library import narrowed
 from .products import matmul
+from .watched import is_plain, refuse_tangents
 
 
-def _problem(tensors: Mapping[str, torch.Tensor], triangular: str | None) -> Problem:
-    x = tensors["x"]
+def _describe(x: torch.Tensor, triangular: str | None) -> Description:
     (outer, inner, m, n), element, options = x.shape, format_name(x.dtype, "x"), {"triangular": triangular}
-    return Problem(m, n, x=element, op="gram", batch=outer * inner, device=x.device.type, options=options)
+    problem = Problem(m, n, x=element, op="gram", batch=outer * inner, device=x.device.type, options=options)
+    args = GramArgs(stand_in(x), x.new_empty((outer, inner, n, n), device="meta"), machine_of(str(x.device)))
+    return Description({"x": args.x, "out": args.out}, problem, args)
 
 
 def _empty_output(x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -29,14 +34,22 @@ def _four_axes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[(None,) * (4 - tensor.dim())] if tensor.dim() <= 4 else tensor.flatten(0, -4)
 
 
-def _gram(
+def _gram(x: torch.Tensor, triangular: str | None, force: Forced) -> torch.Tensor:
+    if not x.numel():
+        return _empty_output(x).zero_()
+    tensors = {"x": _four_axes(x)}
+    (out,) = dispatch.prepare(("gram", triangular), tensors, lambda: _describe(tensors["x"], triangular), force).run(
+        tensors
+    )
+    # Not as a view, which autograd would refuse to let anyone change in place.
+    return out.resize_(*x.shape[:-2], *out.shape[-2:])
+
+
+@torch.library.custom_op("workbench::gram", mutates_args=())
+def gram_op(
     x: torch.Tensor, triangular: str | None, forced: str | None, knobs: str | None, values: list[int] | None
 ) -> torch.Tensor:
-    out = _empty_output(x)
-    if not x.numel():
-        return out.zero_()
-    dispatch.run(_problem, (triangular,), {"x": _four_axes(x), "out": _four_axes(out)}, {}, (forced, knobs, values))
-    return out
+    return _gram(x, triangular, Forced(forced, knobs, tuple(values or ())))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -57,7 +70,6 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | Non
     return triangle(found), *[None] * 4
 
 
-gram_op = torch.library.custom_op("workbench::gram", _gram, mutates_args=())
 gram_op.register_fake(_empty_output)
 gram_op.register_autograd(_differentiate, setup_context=_save)
 
@@ -77,6 +89,9 @@ def gram(
     check_one_of("triangular", triangular, TRIANGLES)
     if x.dim() < 2 or (triangular and x.shape[-2] != x.shape[-1]):
         raise ValueError(f"x has shape {tuple(x.shape)}; it must be a {'square ' * bool(triangular)}matrix, or a batch")
-    if not (plain := calls.is_plain((x,))):
-        calls.refuse_tangents((x,))
-    return (_gram if plain else gram_op)(x, triangular, *dispatch.forced(kernel, config, not plain))
+    force = dispatch.forced(kernel, config)
+    if is_plain((x,)):
+        return _gram(x, triangular, force)
+    refuse_tangents((x,))
+    result: torch.Tensor = gram_op(x, triangular, *force.for_library())
+    return result

@@ -10,7 +10,7 @@ WEIGHT_SIDE = ("weight", "weight_scales", "weight_zeros", "up", "up_scales", "up
 RESULTS = ("out", "residual")
 
 Axis = tuple[int, tuple[int, ...]]  # its size, and its stride in each tensor
-Named = dict[str, torch.Tensor]  # by the names in LinearArgs
+Named = dict[str, torch.Tensor]  # by their names in an op's arguments
 
 
 def merged_axes(sizes: Sequence[int], strides_of_each: Sequence[Sequence[int]]) -> list[Axis]:
@@ -25,13 +25,13 @@ def merged_axes(sizes: Sequence[int], strides_of_each: Sequence[Sequence[int]]) 
     return axes
 
 
-def as_matrices(named: Named, transposed: bool) -> Named:
-    """All but the vectors get the output's batch axes. Unless `transposed`, the weight is given as matmul's b."""
+def as_matrices(named: Named, is_matmul: bool) -> Named:
+    """All but the vectors get the output's batch axes, and the weight becomes [N, K]."""
     views = dict(named)
     results = {name: views[name].expand(views["out"].shape) for name in RESULTS if name in views}
     if views["weight"].dim() == 1:
         views["weight"], results = views["weight"][None], {name: view[..., None] for name, view in results.items()}
-    elif not transposed:
+    elif is_matmul:
         views["weight"] = views["weight"].mT
     if views["x"].dim() == 1:
         results = {name: view.unsqueeze(-2) for name, view in results.items()}

@@ -1,40 +1,22 @@
-"""The products as torch.library ops, for torch.compile, meta and fake tensors, and autograd."""
+"""The dense product as a torch.library op, for torch.compile, meta and fake tensors, and autograd."""
 
 import math
 from typing import Any
 
 import torch
 
-from .checks import layer_shape, product_shape
-from .dispatch import config_of
-from .eager import Options, multiply, with_out
+from ..core import Epilogue, Operand
+from .checks import product_shape
+from .dispatch import Forced
+from .product import Product, multiply
+from .product_checks import check_matmul
 
 
-@torch.library.custom_op("workbench::fused_product", mutates_args=())
-def fused_product(
-    tensors: list[torch.Tensor | None],
-    formats: str,
-    activation: str | None,
-    out_dtype: torch.dtype,
-    accumulate: str,
-    forced: str | None,
-    knobs: str | None,
-    values: list[int] | None,
-) -> torch.Tensor:
-    """A quantized or gated product, of the tensors in `checks.FIELDS`. It has no gradient."""
-    x_format, _, weight_format = formats.partition(" ")
-    pair = (x_format, weight_format) if formats else None
-    options = Options(True, activation, False, forced, config_of(knobs, values), pair, accumulate)
-    return multiply(
-        with_out(tuple(tensors), _fused_output(tensors, formats, activation, out_dtype)), options, (1.0, 1.0)
-    )
-
-
-def _fused_output(tensors: list[Any], *rest: Any) -> torch.Tensor:
-    return tensors[0].new_empty(layer_shape(*tensors[:2]), dtype=rest[2])
-
-
-fused_product.register_fake(_fused_output)
+def product_of(
+    a: Any, b: Any, bias: Any, residual: Any, alpha: float, beta: float, activation: Any, out_dtype: Any, *rest: Any
+) -> Product:
+    epilogue = Epilogue(bias, residual if beta else None, activation=activation, alpha=alpha, beta=beta)
+    return Product(Operand(a), Operand(b), epilogue, out_dtype=out_dtype, tf32=rest[0], is_matmul=True)
 
 
 @torch.library.custom_op("workbench::product", mutates_args=())
@@ -53,9 +35,8 @@ def product(
     values: list[int] | None = None,
 ) -> torch.Tensor:
     """activation(alpha · a @ b + bias + beta · residual), for a and b of two axes or more."""
-    out = a.new_empty(product_shape(a.shape, b.shape), dtype=out_dtype)
-    tensors = a, b, bias, residual if beta else None, out
-    return multiply(tensors, Options(False, activation, tf32, forced, config_of(knobs, values)), (alpha, beta))
+    given = product_of(a, b, bias, residual, alpha, beta, activation, out_dtype, tf32)
+    return multiply(given, given.tensors(), check_matmul, Forced(forced, knobs, tuple(values or ())))
 
 
 @product.register_fake

@@ -5,7 +5,6 @@ from typing import Any, NoReturn
 import torch
 
 from ..formats import DTYPES, Format, parse_narrow, reference
-from ..formats.names import WHOLE_FORMATS
 from .checks import FLOATS, check_parts, check_tensor
 from .codes import pack, unpack
 from .readonly import ReadOnly, read_only
@@ -41,8 +40,8 @@ def block_values(argument: str, given: Any, form: Format, like: torch.Tensor) ->
 
 def stored_scales(scales: torch.Tensor, form: Format) -> torch.Tensor:
     """The kernels for 8-bit codes read fp32 scales; widening loses nothing."""
-    if scales.dtype == torch.uint8 and form.name in WHOLE_FORMATS:  # their bits, as checkpoints keep them
-        return scales.view(torch.float8_e4m3fn if form.name == "nvfp4" else torch.float8_e8m0fnu)
+    if scales.dtype == torch.uint8 and form.rule.dtype is not None:  # their bits, as checkpoints keep them
+        return scales.view(form.rule.dtype)
     if scales.is_complex() or scales.dtype in (torch.uint8, torch.int8, torch.bool):
         raise TypeError(f"the scales have dtype {scales.dtype}; for {form.name} they must be floating-point numbers")
     kept = scales.dtype in FLOATS if form.is_integer else scales.is_floating_point()
@@ -127,6 +126,10 @@ class QTensor:
     def _parts(self) -> reference.Quantized:
         return reference.Quantized(self._stored, self._scales, self._zeros, self._tensor_scale)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A format is its name, whichever release pickled it."""
+        vars(self).update(state, _form=parse_narrow(state["_form"].name))
+
     def _standing_for(self, dtype: torch.dtype) -> "QTensor":
         return QTensor(self._parts(), self._form, dtype, self._shape, self._order)
 
@@ -156,7 +159,7 @@ class QTensor:
             raise TypeError(f"codes has dtype {codes.dtype}; for {form.name} it must be {form.dtype}")
         if (zeros is not None) != form.asym:
             raise ValueError(f"zeros is {'None' if form.asym else 'given'}, but it goes with just the /asym formats")
-        if tensor_scale is not None and form.name != "nvfp4":
+        if tensor_scale is not None and not form.rule.has_tensor_scale:
             raise ValueError(f"tensor_scale is given, but only nvfp4 has one, not {form.name}")
         scales = block_values("scales", scales, form, codes)
         if dtype is None:

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from ..backends.torch_private import is_alias_of, tree_map_only, version_of
 
 ADVICE = (
     "this is a copy of a quantized tensor's values, so a change in place would be lost; "
@@ -27,13 +28,13 @@ class ReadOnly(torch.Tensor):
             return tensor._plain
 
         def rewrapped(tensor: torch.Tensor) -> torch.Tensor:
-            is_view = any(torch._C._is_alias_of(tensor, each) for each in held)  # type: ignore[attr-defined]
+            is_view = any(is_alias_of(tensor, each) for each in held)
             return _wrapped(tensor) if is_view else tensor
 
         args, kwargs = tree_map_only(ReadOnly, unwrapped, (args, kwargs or {}))
-        versions = [each._version for each in held]
+        versions = [version_of(each) for each in held]
         result = function(*args, **kwargs)
-        if versions != [each._version for each in held]:
+        if versions != [version_of(each) for each in held]:
             raise TypeError(ADVICE)
         if function is torch.Tensor.numpy or function is torch.Tensor.__array__:
             result.flags.writeable = False

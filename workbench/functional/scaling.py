@@ -1,20 +1,18 @@
 """Runs the quantize and dequantize kernels, for FP8 and integers. Arguments are already checked."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..backends.plan import ALIGNMENT, Plan, stand_in
-from ..core import Candidate, Problem
+from ..backends.plan import stand_in
+from ..core import Problem
 from ..core.machine import machine_of
-from ..formats import STORAGE_NAMES, Format, packing, parse, reference
-from ..formats.reference import Rule
+from ..formats import STORAGE_NAMES, Format, ScaleOptions, packing, parse, reference
 from ..ops.quantize import ScalingArgs
-from ..tuning import choice
-from . import calls, layout
-
-Repeater = Callable[[torch.Tensor], reference.Quantized]
+from . import dispatch, layout
+from .dispatch import Description
+from .layout import Named
+from .watched import is_plain
 
 
 def _views(tensors: list[torch.Tensor], form: Format) -> list[torch.Tensor]:
@@ -35,108 +33,76 @@ def _views(tensors: list[torch.Tensor], form: Format) -> list[torch.Tensor]:
     ]
 
 
-def _prepare(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> tuple[choice.Choice, Plan] | None:
-    """None if the source has more unmergeable axes than the kernels take."""
-    operands, device = [stand_in(tensor) for tensor in tensors], tensors[0].device
-    source, target, scales, *more = _views(operands, form)
-    if source.dim() > layout.MAX_BATCH_AXES + 2:
-        return None
-    zeros = more.pop(0) if form.asym else None
-    machine, wide = machine_of(str(device)), STORAGE_NAMES[(source if op == "quantize" else target).dtype]
-    x, out = (wide, form.name) if op == "quantize" else (form.name, wide)
-    m, k = source.shape[-2:]
-    problem = Problem(m=m, k=k, x=x, out=out, op=op, batch=source.shape[:-2].numel(), device=device.type)
-    args = ScalingArgs(source, target, scales, more[0] if more else None, rule, machine, zeros)
-
-    def make(candidate: Candidate) -> Plan:
-        return Plan(candidate.kernel.launches(problem, args, candidate.config), operands, machine, device)
-
-    return choice.choose(problem, machine, make)
+def _empty_outputs(x: torch.Tensor, form: Format, given: torch.Tensor | None, scale_dtype: torch.dtype) -> Named:
+    shape = tuple(x.shape)
+    scales = x.new_empty(form.scale_shape(shape), dtype=scale_dtype if given is None else given.dtype)
+    outputs = {"out": packing.empty(shape, form, x.device), "scales": scales}
+    return outputs | {"zeros": torch.empty_like(scales, dtype=torch.uint8)} if form.asym else outputs
 
 
-def _prepared(
-    op: str, tensors: list[torch.Tensor], pointers: list[int], form: Format, rule: Rule
-) -> tuple[choice.Choice, Plan] | None:
-    layouts = [
-        (t.shape, t.stride(), t.dtype, pointer % ALIGNMENT) for t, pointer in zip(tensors, pointers, strict=True)
-    ]
-    key = op, form.name, rule, tensors[0].device, *layouts
-    return calls.known.get(key) or calls.remember(key, _prepare(op, tensors, form, rule))
-
-
-def _run(op: str, tensors: list[torch.Tensor], form: Format, rule: Rule) -> None:
-    pointers = [tensor.data_ptr() for tensor in tensors]
-    prepared = _prepared(op, tensors, pointers, form, rule)
-    if prepared is None:
-        _run(op, [tensor.contiguous() for tensor in tensors], form, rule)
+def _describe(tensors: Named, form: Format, options: ScaleOptions, wide: torch.dtype | None) -> Description:
+    """It dequantizes to `wide`, or else quantizes. There is no plan for more unmergeable axes than kernels take."""
+    named, device = {name: stand_in(tensor) for name, tensor in tensors.items()}, tensors["x"].device
+    if wide is None:
+        named |= _empty_outputs(named["x"], form, named.get("given"), options.scale_dtype)
+        op, x, out = "quantize", STORAGE_NAMES[named["x"].dtype], form.name
     else:
-        calls.last.choice, plan = prepared
-        plan.run(tensors, pointers)
+        named["out"] = named["x"].new_empty(named["x"].shape, dtype=wide)
+        op, x, out = "dequantize", form.name, STORAGE_NAMES[wide]
+    views: dict[str, Any] = {"given": None} | dict(zip(named, _views(list(named.values()), form), strict=True))
+    *batch, m, k = views["x"].shape
+    if len(batch) > layout.MAX_BATCH_AXES:
+        return Description(named)
+    problem = Problem(m=m, k=k, x=x, out=out, op=op, batch=views["x"].shape[:-2].numel(), device=device.type)
+    return Description(named, problem, ScalingArgs(**views, options=options, machine=machine_of(str(device))))
 
 
-def repeater(tensor: torch.Tensor, stored: reference.Quantized, form: Format, rule: Rule) -> Repeater | None:
-    """Quantizes more tensors of this one's layout as it was, with all that depends only on layout done."""
-    outputs = [part for part in stored if part is not None]
-    operands = [tensor, *outputs]
-    pointers = [each.data_ptr() for each in operands]
-    prepared = _prepared("quantize", operands, pointers, form, rule) if tensor.numel() else None
-    if prepared is None:
-        return None
-    (chosen, plan), kinds = prepared, [(part.shape, part.dtype) for part in outputs]
-
-    def repeat(tensor: torch.Tensor) -> reference.Quantized:
-        tensors = [tensor, *[tensor.new_empty(shape, dtype=dtype) for shape, dtype in kinds]]
-        plan.run(tensors, [each.data_ptr() for each in tensors])
-        calls.last.choice = chosen
-        return reference.Quantized(*tensors[1:])
-
-    return repeat
+def _run(tensors: Named, form: Format, options: ScaleOptions, wide: torch.dtype | None = None) -> list[torch.Tensor]:
+    call = dispatch.prepare((form.name, options, wide), tensors, lambda: _describe(tensors, form, options, wide))
+    if call.plan is None:
+        return _run({name: tensor.contiguous() for name, tensor in tensors.items()}, form, options, wide)
+    return call.run(tensors)
 
 
-def _empty_outputs(
-    tensor: torch.Tensor, name: str, given: torch.Tensor | None, scale_dtype: torch.dtype, *rule: Any
-) -> list[torch.Tensor]:
-    form, shape = parse(name), tuple(tensor.shape)
-    scales = tensor.new_empty(form.scale_shape(shape), dtype=scale_dtype if given is None else given.dtype)
-    outputs = [packing.empty(shape, form, tensor.device), scales]
-    return [*outputs, torch.empty_like(scales, dtype=torch.uint8)] if form.asym else outputs
-
-
-def _quantize(
-    tensor: torch.Tensor, name: str, given: torch.Tensor | None, scale_dtype: torch.dtype, floor: float, saturate: bool
+def quantize_plain(
+    x: torch.Tensor, form: Format, given: torch.Tensor | None, options: ScaleOptions
 ) -> list[torch.Tensor]:
     """The stored codes, the scales, and any zero points."""
-    form, rule = parse(name), Rule(scale_dtype, floor, saturate)
-    outputs = _empty_outputs(tensor, name, given, scale_dtype)
-    if tensor.numel():
-        _run("quantize", [tensor, *outputs, *([] if given is None else [given.contiguous()])], form, rule)
-    else:
-        for output, blocks in zip(outputs[1:], reference.quantize(tensor, form, given, rule)[1:], strict=False):
-            output.copy_(blocks)  # type: ignore[arg-type]
+    if x.numel():
+        return _run({"x": x} if given is None else {"x": x, "given": given.contiguous()}, form, options)
+    outputs = list(_empty_outputs(x, form, given, options.scale_dtype).values())
+    for output, blocks in zip(outputs[1:], reference.quantize(x, form, given, options)[1:], strict=False):
+        output.copy_(blocks)  # type: ignore[arg-type]
     return outputs
 
 
+@torch.library.custom_op("workbench::quantize", mutates_args=())
+def quantize_op(
+    x: torch.Tensor, name: str, given: torch.Tensor | None, scale_dtype: torch.dtype, floor: float, saturate: bool
+) -> list[torch.Tensor]:
+    return quantize_plain(x, parse(name), given, ScaleOptions(scale_dtype, floor, saturate))
+
+
 def _dequantize(codes: torch.Tensor, scales: torch.Tensor, name: str, dtype: torch.dtype) -> torch.Tensor:
-    out = codes.new_empty(codes.shape, dtype=dtype)
-    if out.numel():
-        _run("dequantize", [codes, out, scales], parse(name), reference.PLAIN)
-    return out
+    if not codes.numel():
+        return codes.new_empty(codes.shape, dtype=dtype)
+    return _run({"x": codes, "scales": scales}, parse(name), reference.PLAIN, dtype)[0]
 
 
-quantize_op = torch.library.custom_op("workbench::quantize", _quantize, mutates_args=())
-quantize_op.register_fake(_empty_outputs)
+quantize_op.register_fake(lambda x, name, given, dtype, *_: [*_empty_outputs(x, parse(name), given, dtype).values()])
 dequantize_op = torch.library.custom_op("workbench::dequantize", _dequantize, mutates_args=())
 dequantize_op.register_fake(lambda codes, scales, name, dtype: codes.new_empty(codes.shape, dtype=dtype))
 
 
 def quantize_to_stored(
-    tensor: torch.Tensor, form: Format, given: torch.Tensor | None, rule: Rule
+    x: torch.Tensor, form: Format, given: torch.Tensor | None, options: ScaleOptions
 ) -> reference.Quantized:
-    run = _quantize if calls.is_plain((tensor, given)) else quantize_op
-    return reference.Quantized(*run(tensor, form.name, given, *rule))
+    if is_plain((x,) if given is None else (x, given)):
+        return reference.Quantized(*quantize_plain(x, form, given, options))
+    return reference.Quantized(*quantize_op(x, form.name, given, *options))
 
 
 def dequantize_bytes(codes: torch.Tensor, scales: torch.Tensor, form: Format, dtype: torch.dtype) -> torch.Tensor:
     if scales.requires_grad and torch.is_grad_enabled():
         return reference.dequantize(reference.Quantized(codes, scales), form, dtype)  # which autograd can follow
-    return (_dequantize if calls.is_plain((codes, scales)) else dequantize_op)(codes, scales, form.name, dtype)
+    return (_dequantize if is_plain((codes, scales)) else dequantize_op)(codes, scales, form.name, dtype)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends.cpp_caller import call
-from ..backends.cpp_compiler import lack
+from ..backends.cpp.caller import call
+from ..backends.cpp.compiler import lack
 from ..core import CppFunction, Launch, Machine
 
 FLAGS = ("-march=native", "-ffp-contract=fast")

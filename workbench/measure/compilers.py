@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from ..backends import compiler
-from ..core import Candidate, Launch, Machine, Problem
-from . import bench, spares
-from .contest import Outcome
+from ..core import Candidate, Machine, Problem
+from ..selection.candidates import Launches
+from . import idle_workers, op_harness
+from .harness import Outcome
 from .worker import Role, Worker, WorkerLost
 
 MAX_COMPILERS = 16
@@ -29,7 +30,7 @@ class Compilers:
         # A GPU's worker needs a core meanwhile. A CPU's waits.
         self.count = max(1, min(MAX_COMPILERS, len(os.sched_getaffinity(0)) - bool(machine.arch)))
         self._machine = machine
-        self.workers = spares.take(stop, Role(niceness=10), self.count * bool(machine.arch))
+        self.workers = idle_workers.take(stop, Role(niceness=10), self.count * bool(machine.arch))
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in reversed(self.workers):
             self._idle.put(worker)
@@ -38,13 +39,13 @@ class Compilers:
         self._waiting: dict[Future[Outcome], Callable[[], Outcome]] = {}  # the next one first
         self._lock = threading.Lock()
 
-    def submit(self, problem: Problem, candidate: Candidate, launches: list[Launch] | Outcome) -> Future[Outcome]:
-        if isinstance(launches, Outcome):
-            return finished(launches)
+    def submit(self, problem: Problem, candidate: Candidate, launches: Launches) -> Future[Outcome]:
+        if isinstance(launches, Exception):
+            return finished(Outcome(launches.status, str(launches)))
         keys = tuple(compiler.cache_key(launch, self._machine) for launch in launches if compiler.is_native(launch))
         if all(map(compiler.cached, keys)):
             return finished(Outcome("ok"))
-        return self.once(keys, bench.build, problem, candidate, self._machine)
+        return self.once(keys, op_harness.build, problem, candidate, self._machine)
 
     def once(self, keys: tuple[str, ...], build: Callable[..., Outcome], *args: Any) -> Future[Outcome]:
         if keys not in self._jobs or self._jobs[keys].cancelled():

@@ -12,16 +12,15 @@ from functools import cache
 from statistics import median
 from typing import Any, Protocol
 
-from ..backends import compiler
-from ..backends.binary import digest
-from ..core import Candidate, CompileError, Config, CudaFunction, Kernel, Launch, Machine, Problem, Refusal, Trial
+from ..core import Candidate, Config, CudaFunction, Kernel, Machine, Problem, Trial
 from ..ops import OPS
-from . import bench, spares
-from .catalog import find, rivals
+from ..selection.candidates import Launches, describe
+from ..selection.catalog import find, timed_peers
+from . import idle_workers, op_harness
 from .compilers import Compilers, finished
-from .contest import Outcome
-from .crew import Crew
-from .station import PREPARE_SECONDS, Station
+from .device_worker import PREPARE_SECONDS, DeviceWorker
+from .harness import Outcome
+from .pool import Pool
 from .timer import SWEEP, Method
 from .worker import Role, WorkerLost
 
@@ -44,34 +43,27 @@ class Runner(Protocol):
     def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
         """Times each alone against the peers, in the order in which they become ready."""
 
-    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
-        """Times them all and the peers, or just the named one, in turns, as one heat. The peers' trials come last."""
+    def time_together(
+        self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = ""
+    ) -> list[Trial]:
+        """Times them all and the peers, or just the named one, in turns. The peers' trials come last."""
 
     def close(self, keep: bool = False) -> None:
         """With `keep`, sound workers may wait for the next runner."""
-
-
-def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[str, list[Launch] | Outcome]:
-    """The fingerprint, and the launches or why there are none."""
-    try:
-        launches = bench.launches_of(problem, candidate, machine)
-        return compiler.fingerprint(launches, machine), launches
-    except (Refusal, CompileError) as error:
-        return digest(str(error))[:16], Outcome(error.status, str(error))
 
 
 def measuring_role(machine: Machine, gpu: str) -> Role:
     return Role(threads=0 if machine.arch else machine.sms, gpu=gpu)
 
 
-class Seals:
+class Snapshots:
     """Keeps each kernel as it was when first seen, so that a cell run meanwhile cannot mix two versions."""
 
     def __init__(self) -> None:
-        self._sealed = cache(lambda kernel: kernel.sealed())
+        self._snapshot = cache(lambda kernel: kernel.snapshot())
 
     def __call__(self, candidate: Candidate) -> Candidate:
-        return candidate._replace(kernel=self._sealed(candidate.kernel))
+        return candidate._replace(kernel=self._snapshot(candidate.kernel))
 
 
 class LocalRunner:
@@ -85,17 +77,17 @@ class LocalRunner:
     ) -> None:
         self.machine, self._stop, self._timeout = machine, stop, timeout
         self._compilers = Compilers(machine, stop)
-        self._stations = Crew([Station(*spares.take(stop, measuring_role(machine, gpu))) for gpu in gpus])
-        self._sealed = Seals()
+        self._devices = Pool([DeviceWorker(*idle_workers.take(stop, measuring_role(machine, gpu))) for gpu in gpus])
+        self._snapshot = Snapshots()
         self._cpu_floors: dict[Problem, tuple[float, float]] = {}  # the worker measures them
         self._best_us: dict[Problem, float] = {}
-        self._described: dict[tuple[Problem, Candidate], tuple[str, list[Launch] | Outcome]] = {}
+        self._described: dict[tuple[Problem, Candidate], tuple[str, Launches]] = {}
         self._jobs: dict[tuple[Problem, Candidate], Future[Outcome]] = {}
-        self._rivals, self._shortage = cache(rivals), cache(bench.shortage)
+        self._timed_peers, self._shortage = cache(timed_peers), cache(op_harness.shortage)
 
-    def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, list[Launch] | Outcome]:
+    def _describe(self, problem: Problem, candidate: Candidate) -> tuple[str, Launches]:
         if (problem, candidate) not in self._described:
-            self._described[problem, candidate] = describe(problem, self._sealed(candidate), self.machine)
+            self._described[problem, candidate] = describe(problem, self._snapshot(candidate), self.machine)
         return self._described[problem, candidate]
 
     def fingerprint(self, problem: Problem, candidate: Candidate) -> str:
@@ -107,23 +99,23 @@ class LocalRunner:
         if is_here and (reason := self._shortage(on_any_card, self.machine)):
             return finished(Outcome("out_of_resources", reason))
         if not (job := self._jobs.get((problem, candidate))) or job.cancelled():
-            job = self._compilers.submit(problem, self._sealed(candidate), self._describe(problem, candidate)[1])
+            job = self._compilers.submit(problem, self._snapshot(candidate), self._describe(problem, candidate)[1])
             self._jobs[problem, candidate] = job
         return job
 
     def _peers(self, problem: Problem, name: str) -> list[Kernel]:
-        return [find(name)] if name else self._rivals(problem, self.machine)
+        return [find(name)] if name else self._timed_peers(problem, self.machine)
 
     def _recipe(self, problem: Problem) -> tuple[Any, ...]:
-        return bench.Bench, problem
+        return op_harness.OpHarness, problem
 
-    def _prepare(self, station: Station, problem: Problem) -> bool:
+    def _prepare(self, device: DeviceWorker, problem: Problem) -> bool:
         # A worker sees only its own card.
-        return station.prepare(problem, *self._recipe(replace(problem, device=problem.device.partition(":")[0])))
+        return device.prepare(problem, *self._recipe(replace(problem, device=problem.device.partition(":")[0])))
 
     def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
-        for station in self._stations.members[: len(candidates)]:
-            station.start()
+        for device in self._devices.members[: len(candidates)]:
+            device.start()
         for candidate in candidates if self.machine.arch else ():
             self._compile(problem, candidate)
 
@@ -135,7 +127,7 @@ class LocalRunner:
         return self._screen_when_ready(problem, candidates)
 
     def _alone(self, problem: Problem, candidate: Candidate) -> Trial:
-        trial = self.race(problem, [candidate], SWEEP)[0]
+        trial = self.time_together(problem, [candidate], SWEEP)[0]
         if trial.time_us and trial.ours:
             self._best_us[problem] = min(trial.time_us, self._best_us.get(problem, math.inf))
         return trial
@@ -144,11 +136,11 @@ class LocalRunner:
         """Without the peers, which take seconds to set up. The operands are made while it compiles."""
         self.expect(problem, [candidate])
         job = self._compile(problem, candidate)
-        with self._stations.member() as station:
+        with self._devices.acquire() as device:
             if not job.done():
                 with suppress(WorkerLost):  # the trial will meet it again
-                    self._prepare(station, problem)
-            self._measure(station, problem, outcomes := {candidate: job.result()}, [], SWEEP)
+                    self._prepare(device, problem)
+            self._measure(device, problem, outcomes := {candidate: job.result()}, [], SWEEP)
         return self._trial(problem, candidate, outcomes[candidate], method=SWEEP.name)
 
     def _screen_in_waves(self, problem: Problem, candidates: Sequence[Candidate]) -> Iterator[Trial]:
@@ -172,22 +164,24 @@ class LocalRunner:
             ready = [job for job in waiting if job.done()]
             jobs = itertools.chain(ready, as_completed(waiting.keys() - ready))
             in_order = (candidate for job in jobs for candidate in waiting[job])
-            yield from self._stations.map(lambda candidate: self._alone(problem, candidate), in_order)
+            yield from self._devices.map(lambda candidate: self._alone(problem, candidate), in_order)
         finally:
             for job in waiting:
                 job.cancel()
 
-    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
+    def time_together(
+        self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = ""
+    ) -> list[Trial]:
         peers = [Candidate(kernel, Config()) for kernel in self._peers(problem, peer)]
         self.expect(problem, candidates)
         jobs = {each: self._compile(problem, each) for each in (*candidates, *peers)}
         self._compilers.hurry(jobs.values())
         outcomes = {each: job.result() for each, job in jobs.items()}
-        with self._stations.member() as station:
-            self._measure(station, problem, outcomes, peers, method)
+        with self._devices.acquire() as device:
+            self._measure(device, problem, outcomes, peers, method)
         timed = [(median(outcomes[each].times_us), each.kernel.name) for each in peers if outcomes[each].times_us]
         peer_us, peer_name = min(timed) if timed else (None, "")
-        shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "heat": time.time()}
+        shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "measured_at": time.time()}
         return [self._trial(problem, candidate, outcome, **shared) for candidate, outcome in outcomes.items()]
 
     def inspect(self, problem: Problem, candidates: Sequence[Candidate], interpret: bool = False) -> Iterator[Trial]:
@@ -199,7 +193,7 @@ class LocalRunner:
             if outcome.status == "ok":
                 outcome = self._compiled(problem, candidate)
             if outcome.status == "ok" and interpret:
-                checked = self._rehearse(
+                checked = self._interpret(
                     replace(problem, device="cpu"), candidate, self._describe(problem, candidate)[1]
                 )
                 if checked.status == "refused":
@@ -210,22 +204,22 @@ class LocalRunner:
 
     def _compiled(self, problem: Problem, candidate: Candidate) -> Outcome:
         # Its job may have been another candidate's, with the same binary and other resources.
-        return bench.build(problem, self._sealed(candidate), self.machine)
+        return op_harness.build(problem, self._snapshot(candidate), self.machine)
 
-    def _rehearse(self, problem: Problem, candidate: Candidate, launches: Any) -> Outcome:
+    def _interpret(self, problem: Problem, candidate: Candidate, launches: Any) -> Outcome:
         if any(isinstance(launch.function, CudaFunction) for launch in launches):
             return Outcome("refused", "CUDA has no interpreter.")
         if self._flops(problem) > MOST_INTERPRETED_FLOPS:
             return Outcome("refused", "The interpreter checks products of up to 512³.")
-        with self._stations.member() as station:
-            self._prepare(station, problem)
+        with self._devices.acquire() as device:
+            self._prepare(device, problem)
             try:
                 seconds = self._timeout or INTERPRETER_SECONDS
-                outcome: Outcome = station.ask(seconds, "rehearse", self._sealed(candidate), self.machine)
+                outcome: Outcome = device.ask(seconds, "interpret", self._snapshot(candidate), self.machine)
             except WorkerLost as lost:
                 return Outcome(lost.status, str(lost))
             if outcome.status == "wrong":
-                station.distrust()
+                device.invalidate()
         if outcome.status == "refused":
             return replace(outcome, reason=f"The interpreter cannot run it: {outcome.reason}")
         return outcome
@@ -235,7 +229,9 @@ class LocalRunner:
 
     def _floors_us(self, problem: Problem) -> tuple[float, float]:
         return (
-            bench.floors_us(problem, self.machine) if self.machine.clock_mhz else self._cpu_floors.get(problem, (0, 0))
+            op_harness.floors_us(problem, self.machine)
+            if self.machine.clock_mhz
+            else self._cpu_floors.get(problem, (0, 0))
         )
 
     def _trial(self, problem: Problem, candidate: Candidate, outcome: Outcome, **more: Any) -> Trial:
@@ -256,7 +252,7 @@ class LocalRunner:
 
     def _measure(
         self,
-        station: Station,
+        device: DeviceWorker,
         problem: Problem,
         outcomes: dict[Candidate, Outcome],
         peers: list[Candidate],
@@ -269,42 +265,46 @@ class LocalRunner:
             outcomes.update(dict.fromkeys(fit, Outcome("refused", "there was nothing to time it against")))
             return
         try:
-            outcomes.update(zip(fit, self._ask(station, problem, fit, method), strict=True))
+            outcomes.update(zip(fit, self._ask(device, problem, fit, method), strict=True))
         except WorkerLost as lost:
             if len(suspects) > 1:
                 # Try each alone, to learn whose fault it was, and go on with the rest.
                 for suspect in suspects:
                     try:
-                        self._ask(station, problem, [suspect], SWEEP)
+                        self._ask(device, problem, [suspect], SWEEP)
                     except WorkerLost as alone:
                         outcomes[suspect] = Outcome(alone.status, str(alone))
                 if any(outcomes[suspect].status != "ok" for suspect in suspects):
-                    return self._measure(station, problem, outcomes, peers, method)
+                    return self._measure(device, problem, outcomes, peers, method)
             outcomes.update(dict.fromkeys(fit, Outcome(lost.status, str(lost))))
 
-    def _ask(self, station: Station, problem: Problem, candidates: list[Candidate], method: Method) -> list[Outcome]:
-        first = self._prepare(station, problem)
+    def _ask(
+        self, device: DeviceWorker, problem: Problem, candidates: list[Candidate], method: Method
+    ) -> list[Outcome]:
+        first = self._prepare(device, problem)
         if not self.machine.arch and problem not in self._cpu_floors:
-            self._cpu_floors[problem] = station.ask(PREPARE_SECONDS, "floors_us")
+            self._cpu_floors[problem] = device.ask(PREPARE_SECONDS, "floors_us")
         seconds = self._timeout or TRIAL_SECONDS + self._flops(problem) / SLOWEST_FLOPS[problem.on_gpu]
         peers_are_ready = problem.op == "linear" and problem.on_gpu and not problem.weight_only
         seconds += FIRST_TRIAL_SECONDS * (first and not peers_are_ready and not self._timeout)
         may_drop = method == SWEEP and not candidates[0].kernel.peer
         best_us = self._best_us.get(problem, 0.0) if may_drop else 0.0
-        outcomes: list[Outcome] = station.ask(seconds, "race", [*map(self._sealed, candidates)], method, best_us)
+        outcomes: list[Outcome] = device.ask(
+            seconds, "time_together", [*map(self._snapshot, candidates)], method, best_us
+        )
         if any(outcome.status == "wrong" for outcome in outcomes):
-            station.distrust()
+            device.invalidate()
         return outcomes
 
     def close(self, keep: bool = False) -> None:
         self._stop.set()
-        self._stations.finish()
+        self._devices.finish()
         self._compilers.finish()
-        measuring = [station.worker for station in self._stations.members]
+        measuring = [device.worker for device in self._devices.members]
         workers = [*self._compilers.workers, *measuring]
         try:
             while keep and workers:
-                spares.keep(workers[-1], holds_operands=workers[-1] in measuring)
+                idle_workers.keep(workers[-1], holds_operands=workers[-1] in measuring)
                 workers.pop()
         finally:
             for worker in workers:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
+from ..backends.torch_private import LIBRARY_FILE
 from ..core.trial import NOISY, spread_of
-from .pulse import beat
+from .heartbeat import beat
 
 Turn = Callable[[], None]
 
@@ -122,7 +123,7 @@ await_idle_cores = _IdleWait()
 
 def release_thread_team() -> None:
     """Ends this thread's OpenMP team until it is next needed. Beside it, another thread's would sleep between calls."""
-    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+    if pause := getattr(ctypes.CDLL(LIBRARY_FILE), "omp_pause_resource_all", None):
         pause(1)
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from . import pulse
+from . import heartbeat
 
 START_SECONDS = 300
 POLL_SECONDS = 0.05
@@ -81,7 +81,7 @@ class Worker:
             )
 
     def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
-        """The `seconds` start again with each `pulse.beat`."""
+        """The `seconds` start again with each `heartbeat.beat`."""
         if self.stop.is_set():
             raise Cancelled
         self.start()
@@ -144,7 +144,7 @@ def _serve(connection: Connection, threads: int) -> None:
     if threads:
         torch.set_num_threads(threads)
     connection.send(True)
-    pulse.beat.connect(lambda: connection.send(None))
+    heartbeat.beat.connect(lambda: connection.send(None))
     while True:
         try:
             function, args = connection.recv()

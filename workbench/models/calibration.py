@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from ..backends.torch_private import tree_map_only
 from .padding import without_padding
 from .quantized_linear import weight_of
 

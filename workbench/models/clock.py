@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..core.machine import machine_of
-from ..measure.contest import graph_of, side_stream
+from ..measure.harness import graph_of, side_stream
 from ..measure.timer import await_idle_cores, time_on_gpu
 from .calibration import Batch, device_of, input_of
 

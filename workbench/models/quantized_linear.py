@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from ..core import Problem
+from ..backends.torch_private import is_any_autocast_enabled, tree_map_only
+from ..core import Epilogue, Operand, Problem
 from ..formats import STORAGE_NAMES, parse
 from ..formats.reference import Quantized
-from ..functional import QTensor, gated_linear, linear, quantize, shortcut
+from ..functional import QTensor, gated_linear, linear, products, quantize
 from ..functional.checks import FLOATS
+from ..functional.dispatch import UNFORCED
+from ..functional.product import Product
+from ..functional.product_checks import check_gated, check_linear
+from ..functional.quantized_library import fused_product
+from ..functional.quantized_operands import goes_with_any_x
 from ..functional.readonly import ADVICE, read_only
+from ..functional.watched import is_trained
 from . import layer_state
 from .layer_state import PARTS
 from .pretrained import route_save_pretrained
@@ -144,7 +150,7 @@ class QuantizedLinear(nn.Module):
         return device
 
     def _as_it_is_taken(self, x: torch.Tensor) -> torch.Tensor:
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             return x.to(torch.get_autocast_dtype(x.device.type))
         # A model that keeps one layer in fp32, as T5 does, widens its input only if the weight is a plain tensor.
         return x.float() if self.dtype is torch.float32 and x.dtype is not torch.float32 and x.dtype in FLOATS else x
@@ -152,46 +158,39 @@ class QuantizedLinear(nn.Module):
     def _operand(self, x: torch.Tensor) -> torch.Tensor | QTensor:
         return quantize(x, self.x_format, self._buffers["x_scale"]) if self.x_format else x
 
-    def _linear(self, x: torch.Tensor) -> torch.Tensor:
-        return linear(self._operand(x), self._weight(), self._parameters["bias"])
-
-    def _gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
-        biases: dict[str, Any] = {"gate_bias": self._parameters["bias"], "up_bias": up._parameters["bias"]}
-        return gated_linear(self._operand(x), self._weight(), up._weight(), activation=activation, **biases)
-
-    def _run(self, x: torch.Tensor, fixed: tuple[Any, ...], activation: str | None, *whole_call: Any) -> Any:
-        """`fixed` are the operands after x, as in `checks.FIELDS`."""
-        if self.x_format is None:
-            if not torch.compiler.is_compiling():
-                present = [each for each in fixed if each is not None]
-                return shortcut.run((self._kind, activation), x, present, *whole_call)
-            # Tracing the public call's checks would triple a model's compile time, and add guards to every step.
-            fits = x.shape[-1] == self.in_features and x.dtype in FLOATS
-            if fits and self.format.startswith("int") and not torch.is_grad_enabled():
-                operands = [x, *fixed], f" {self.format}", activation, x.dtype
-                return torch.ops.workbench.fused_product(*operands, "accurate", None, None, None)
-        return whole_call[0](*whole_call[1:])
-
-    def _fields(self, up: "QuantizedLinear | None" = None) -> tuple[Any, ...]:
+    def _stored_operand(self) -> Operand:
         held = self._buffers
-        own = held["codes"], self._parameters["bias"], None, None, None, held["scales"]
-        if up is None:
-            return *own, None, None, None, None, held["zeros"], None, held["order"]
-        ups = up._buffers
-        return *own, ups["codes"], ups["scales"], up._parameters["bias"], None, held["zeros"], ups["zeros"], None
+        return Operand(held["codes"], held["scales"], held["zeros"], held["order"], self.format, None, self.in_features)
+
+    def _run_as_stored(self, x: torch.Tensor, up: "QuantizedLinear | None", activation: str | None) -> Any:
+        """The weight-only product, with no QTensor made for it. None where it takes the public call."""
+        weight, bias = self._stored_operand(), self._parameters["bias"]
+        up_weight, up_bias = (None, None) if up is None else (up._stored_operand(), up._parameters["bias"])
+        if self.x_format or is_trained(x, bias, up_bias) or not goes_with_any_x(parse(self.format), weight.values):
+            return None
+        epilogue = Epilogue(bias, None, up_bias, None, activation)
+        product = Product(Operand(x), weight, epilogue, up_weight)
+        # Tracing the checks would triple a model's compile time, and add guards to every step.
+        if torch.compiler.is_compiling() and x.shape[-1] == self.in_features and x.dtype in FLOATS:
+            return fused_product(product, x.dtype, UNFORCED)
+        return products.run(product, check_linear if up is None else check_gated)
 
     def forward(self, input: torch.Tensor) -> Any:
         if input.is_nested:
             return _by_rows(self.forward, input)
         x = self._as_it_is_taken(input)
-        return self._run(x, self._fields(), None, self._linear, x)
+        result = self._run_as_stored(x, None, None)
+        return linear(self._operand(x), self._weight(), self._parameters["bias"]) if result is None else result
 
     def gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
         """activation(self(x)) * up(x), in one kernel. The two have one format and shape, and no act-order."""
         if x.is_nested:
             return _by_rows(lambda rows: self.gated(rows, up, activation), x)
         x = self._as_it_is_taken(x)
-        return self._run(x, self._fields(up), activation, self._gated, x, up, activation)
+        if (result := self._run_as_stored(x, up, activation)) is not None:
+            return result
+        biases: dict[str, Any] = {"gate_bias": self._parameters["bias"], "up_bias": up._parameters["bias"]}
+        return gated_linear(self._operand(x), self._weight(), up._weight(), activation=activation, **biases)
 
     def problem(self, m: int) -> Problem:
         dense, sizes = STORAGE_NAMES[self.dtype], (m, self.out_features, self.in_features)

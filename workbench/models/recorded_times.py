@@ -10,11 +10,10 @@ from typing import NamedTuple
 from ..core import Candidate, Machine, Problem, Trial
 from ..core.problem import PRODUCTS
 from ..formats import parse
-from ..formats.names import WHOLE_FORMATS
-from ..measure.bench import floors_us
-from ..measure.catalog import find
-from ..measure.recordings import shipped
-from ..tuning.session import current_choice
+from ..measure.op_harness import floors_us
+from ..selection.catalog import find
+from ..selection.choice import current_choice
+from ..store.recordings import shipped
 
 LAUNCH_US = 2.0
 NEIGHBOURS = 4
@@ -90,7 +89,7 @@ def margin_on(card: Machine) -> float:
 @cache
 def predicted_us(problem: Problem, card: Machine) -> float:
     """An unquantized problem's is cuBLAS's. Quantizing x counts, as a launch and its memory traffic."""
-    correction = None if problem.weight in WHOLE_FORMATS else _correction(problem, samples_on(card))
+    correction = None if parse(problem.weight).is_preset else _correction(problem, samples_on(card))
     if correction is None:
         raise ValueError(f"formats has {problem.x} × {problem.weight}, and nothing like it was recorded on {card.name}")
     total = max(LAUNCH_US, correction * _modelled_us(problem, card, current_choice(problem, card)))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..tuning.shapes.experts import Experts, experts_in
+from ..workloads.experts import Experts, experts_in
 from .quantized_linear import QuantizedLinear, is_conv1d, is_linear
 
 HEADS = ("classifier", "head", "heads", "fc", "score")  # as timm, torchvision and transformers name them

@@ -7,7 +7,7 @@ import torch
 from ..formats import Format, reference
 from ..formats.reference import Quantized
 from ..functional import QTensor
-from ..functional.quantizer import NARROW_RULES
+from ..functional.quantizer import NARROW_OPTIONS
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 COLUMNS_AT_ONCE = 128
@@ -42,12 +42,12 @@ class Moments:
 
 def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor) -> Quantized:
     """The scales and zero points that lose least, with each column's error weighted. Its codes are of no use."""
-    rule = NARROW_RULES[dtype] if form.bits < 8 else reference.PLAIN
-    best = reference.quantize(weight, form, rule=rule)
+    options = NARROW_OPTIONS[dtype] if form.bits < 8 else reference.PLAIN
+    best = reference.quantize(weight, form, options=options)
     least = torch.full(best.scales.shape, torch.inf, device=weight.device)
     for shrink in SHRINKS if form.is_integer else ():
-        _, scales, zeros, _ = reference.quantize(weight * shrink, form, rule=rule)
-        rounded = reference.dequantize(reference.quantize(weight, form, scales, rule, zeros), form, torch.float32)
+        _, scales, zeros, _ = reference.quantize(weight * shrink, form, options=options)
+        rounded = reference.dequantize(reference.quantize(weight, form, scales, options, zeros), form, torch.float32)
         loss = reference.in_blocks((rounded - weight).square_() * importance, form).sum((1, 3))
         better, least = loss < least, loss.minimum(least)
         zeros = None if zeros is None or best.zeros is None else zeros.where(better, best.zeros)
@@ -87,15 +87,16 @@ def round_with_feedback(
 
     columns = target.T[order].contiguous()
     steps = by_column(scales.float() * (1 if tensor_scale is None else tensor_scale))
-    offsets = [0.0] * len(order) if zeros is None else by_column(zeros)
+    offsets = [None] * len(order) if zeros is None else by_column(zeros)
     reaches = reference.reach(steps, weight.dtype)
     codes, shares = torch.empty_like(columns, dtype=form.dtype), factor / factor.diagonal()[:, None]
     for start in range(0, len(order), COLUMNS_AT_ONCE):
         end = min(start + COLUMNS_AT_ONCE, len(order))
         for place in range(start, end):
             column, step, offset = columns[place], steps[place], offsets[place]
-            codes[place] = rounded = reference.encode(column / step, form, offset, reaches[place])
-            column.addcmul_(reference.decode(rounded, form) - offset, step, value=-1)  # now its error
+            codes[place] = rounded = form.element.encode(column / step, offset, reaches[place])
+            values = form.element.decode(rounded)
+            column.addcmul_(values if offset is None else values - offset, step, value=-1)  # now its error
             columns[place + 1 : end].addr_(shares[place, place + 1 : end], column, alpha=-1)
         columns[end:].addmm_(shares[start:end, end:].T, columns[start:end], alpha=-1)
     if not columns.isfinite().all():

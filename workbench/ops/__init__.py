@@ -7,9 +7,19 @@ import importlib
 import pkgutil
 from typing import cast
 
+from ..core import Problem
+from ..core.signature import SIGNATURES
 from .op import Expected, Op
 
-_modules = [importlib.import_module(f".{found.name}", __name__) for found in pkgutil.iter_modules(__path__)]
-OPS = {name: cast(Op, module) for module in _modules for name in getattr(module, "SIGNATURES", ())}
+__all__ = ["OPS", "Expected", "Op", "Problem", "register"]
 
-__all__ = ["OPS", "Expected", "Op"]
+OPS: dict[str, Op] = {}
+
+
+def register(module: object) -> None:
+    for name, signature in getattr(module, "SIGNATURES", {}).items():
+        OPS[name], SIGNATURES[name] = cast(Op, module), signature
+
+
+for _found in pkgutil.iter_modules(__path__):
+    register(importlib.import_module(f".{_found.name}", __name__))

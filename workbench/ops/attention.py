@@ -36,14 +36,15 @@ def _call(problem: Problem) -> PublicCall:
 
 SIGNATURES = {
     name: Signature(
-        {"m": "Queries", "n": "Keys", "k": "Head size", "batch": "All heads"},
+        {"m": "queries", "n": "keys", "k": "head_size", "batch": "all_heads"},
         formats=("bf16", "fp16"),
         options={"causal": False, "group": 1},
-        shaping=("k",),
+        shaping=("head_size",),
+        varying=varying,
         check=_check,
         call=call,
     )
-    for name, call in (("attention", _call), ("attention_backward", None))
+    for name, varying, call in (("attention", "keys", _call), ("attention_backward", "", None))
 }
 
 

@@ -27,7 +27,7 @@ def _call(problem: Problem) -> PublicCall:
 
 SIGNATURES = {
     "gram": Signature(
-        {"m": "Rows", "n": "Columns", "batch": "Batch"},
+        {"m": "rows", "n": "columns", "batch": "batch"},
         formats=("bf16", "fp16", "fp32", "fp64"),
         options={"triangular": None},
         choices={"triangular": TRIANGLES},

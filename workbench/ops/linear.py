@@ -19,13 +19,14 @@ from .bounds import Bounds
 from .quantize import random_operand
 
 DEQUANTIZED_AT_ONCE = 2**20
+BUCKETS = (1, 2, 4, 16, 32, 64, 128, 256, 512, 1024, 2048)
 
 
 def _check(problem: Problem) -> None:
     x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
     if not x.quantized and not weight.quantized and x != weight:
         raise ValueError(f"weight is {problem.weight!r} and x is {problem.x!r}; unquantized, they must be the same")
-    if out.quantized and not (problem.gated and problem.out in ("e4m3/tensor", "e5m2/tensor")):
+    if out.quantized and not (problem.gated and out.is_fp8 and out.per_tensor):
         raise ValueError(f"out is {problem.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
 
 
@@ -43,7 +44,9 @@ def _call(problem: Problem) -> PublicCall:
 
 SIGNATURES = {
     name: Signature(
-        {"m": "M", "n": "N", "k": "K", "batch": "Batch"},
+        {"m": "m", "n": "n", "k": "k", "batch": "batch"},
+        varying="m",
+        buckets=BUCKETS,
         fields=("weight", "out", "layout", "bias", "activation", "accumulate", *more),
         check=_check,
         call=_call,
@@ -213,13 +216,13 @@ def summing_error(element: str, terms: int) -> float:
 
 
 def _summing_error(problem: Problem) -> float:
-    k, element = problem.k, parse(problem.x).element
-    error = summing_error(element, k)
-    if problem.weight_only and problem.on_gpu and element in ("fp16", "bf16"):
-        return error + torch.finfo(parse(problem.x).dtype).eps / 2  # tensor cores take the weights rounded to x's dtype
-    if element == "tf32":
+    k, x = problem.k, parse(problem.x)
+    error = summing_error(x.element.name, k)
+    if problem.weight_only and problem.on_gpu and x.bits == 16:
+        return error + torch.finfo(x.dtype).eps / 2  # tensor cores take the weights rounded to x's dtype
+    if x.name == "tf32":
         return error + 2**-9  # both operands are cut to 11 bits
-    if element in ("e4m3", "e5m2"):
+    if x.is_fp8:
         # Hopper keeps about 14 bits of an FP8 sum: for 128 terms at a time, or for all of K if "fast".
         return error + 2**-11 + (2**-20 * k if problem.accumulate == "fast" else 0)
     return error

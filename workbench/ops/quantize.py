@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..core import Machine, Problem, Signature
-from ..formats import Format, packing, parse, reference
-from ..formats.reference import Quantized, Rule
+from ..formats import Format, ScaleOptions, packing, parse, reference
+from ..formats.reference import Quantized
 
 QUANTIZED_AT_ONCE = 2**24  # the values whose codes are held unpacked
 
@@ -23,7 +23,7 @@ def _check(problem: Problem) -> None:
 
 
 SIGNATURES = dict.fromkeys(
-    ("quantize", "dequantize"), Signature({"m": "M", "k": "K", "batch": "Batch"}, fields=("out",), check=_check)
+    ("quantize", "dequantize"), Signature({"m": "m", "k": "k", "batch": "batch"}, fields=("out",), check=_check)
 )
 
 
@@ -34,7 +34,7 @@ class ScalingArgs(NamedTuple):
     out: torch.Tensor  # codes of fewer than 8 bits are packed
     scales: torch.Tensor  # [..., blocks down, blocks across]; for one scale in all, every stride is 0
     given: torch.Tensor | None  # like `scales`: used in place of dynamic ones
-    rule: Rule
+    options: ScaleOptions
     machine: Machine
     zeros: torch.Tensor | None = None  # like `scales`
 
@@ -101,7 +101,7 @@ def by_definition(problem: Problem, args: ScalingArgs) -> None:
 
 
 def _quantize(args: ScalingArgs, form: Format) -> None:
-    made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.rule)
+    made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.options)
     args.out.copy_(packing.stored(made.codes, form))
     for target, blocks in ((args.scales, made.scales), (args.zeros, made.zeros)):
         if target is not None and blocks is not None:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from ..backends import compiler
-from ..backends.cpp_compiler import lack
+from ..backends.cpp.compiler import lack
 from ..core import Candidate, CppFunction, Kernel, Problem, Resources
 from ..core.machine import chip_machine, machine_of
-from ..measure.bench import launches_of
-from ..measure.recordings import recorded_sweep, shipped
-from .choice import choose
+from ..selection.candidates import launches_of
+from ..selection.choice import choose
+from ..store.recordings import recorded_sweep, shipped
 from .results import Results
 from .search import check_problem
 

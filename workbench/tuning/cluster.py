@@ -17,10 +17,11 @@ import torch
 
 from ..core import Candidate, Machine, Problem, Trial, cdiv
 from ..core.machine import machine_of
-from ..measure.crew import Crew
-from ..measure.runner import LocalRunner, Seals, describe
+from ..measure.pool import Pool
+from ..measure.runner import LocalRunner, Snapshots
 from ..measure.timer import Method
 from ..measure.worker import POLL_SECONDS, Cancelled
+from ..selection.candidates import describe
 
 try:
     import ray
@@ -47,8 +48,8 @@ class _Host:
     def screen(self, problem: Problem, candidates: Sequence[Candidate]) -> list[Trial]:
         return list(self._runner.screen(problem, candidates))
 
-    def race(self, *args: Any) -> list[Trial]:
-        return self._runner.race(*args)
+    def time_together(self, *args: Any) -> list[Trial]:
+        return self._runner.time_together(*args)
 
 
 class _Seat:
@@ -93,10 +94,10 @@ def _get(reference: Any, stop: threading.Event, deadline: float = math.inf) -> A
 class RayRunner:
     def __init__(self, machine: Machine, seats: Sequence[_Seat], stop: threading.Event) -> None:
         self.machine, self._stop = machine, stop
-        self._seats, self._sealed = Crew(seats), Seals()
+        self._seats, self._snapshot = Pool(seats), Snapshots()
 
     def fingerprint(self, problem: Problem, candidate: Candidate) -> str:
-        return describe(problem, self._sealed(candidate), self.machine)[0]
+        return describe(problem, self._snapshot(candidate), self.machine)[0]
 
     def expect(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         """Nothing: which node will need them is not known."""
@@ -104,11 +105,11 @@ class RayRunner:
     def _ask(self, method: str, problem: Problem, candidates: Sequence[Candidate], *more: Any) -> list[Trial]:
         there = replace(problem, device=problem.device.partition(":")[0])
         for _ in range(ATTEMPTS + len(self._seats.members)):
-            with self._seats.member(lambda seat: not seat.lost) as seat:
+            with self._seats.acquire(lambda seat: not seat.lost) as seat:
                 if seat.lost:
                     break
                 try:
-                    job = getattr(seat.actor, method).remote(there, [*map(self._sealed, candidates)], *more)
+                    job = getattr(seat.actor, method).remote(there, [*map(self._snapshot, candidates)], *more)
                     return [replace(trial, problem=problem) for trial in _get(job, self._stop)]
                 except ray.exceptions.RayTaskError as error:
                     raise RuntimeError(f"On {seat.node}: {error.cause}") from error
@@ -124,8 +125,10 @@ class RayRunner:
         for trials in self._seats.map(lambda share: self._ask("screen", problem, share), shares):
             yield from trials
 
-    def race(self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = "") -> list[Trial]:
-        return self._ask("race", problem, candidates, method, peer)
+    def time_together(
+        self, problem: Problem, candidates: Sequence[Candidate], method: Method, peer: str = ""
+    ) -> list[Trial]:
+        return self._ask("time_together", problem, candidates, method, peer)
 
     def close(self, keep: bool = False) -> None:
         self._stop.set()

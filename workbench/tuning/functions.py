@@ -10,13 +10,13 @@ import torch
 
 from ..core import Candidate, Space, Task
 from ..formats import STORAGE_NAMES
-from .definition import Spaces, check_space
+from ..selection.definition import Spaces, check_space
 from .results import Results
 from .search import check_seconds
 from .session import Session
 
 if TYPE_CHECKING:
-    from ..measure.function_bench import Case
+    from ..measure.function_harness import Case
 
 
 def _in_words(value: Any) -> str:
@@ -31,7 +31,7 @@ def _in_words(value: Any) -> str:
 
 
 def _task(case: "Case") -> Task:
-    from ..measure.function_bench import tensors_in
+    from ..measure.function_harness import tensors_in
 
     with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
         inputs = case.make()
@@ -47,7 +47,7 @@ def _task(case: "Case") -> Task:
 
 
 def _autotuned_space(case: "Case") -> Space:
-    from ..backends.triton_launchers import autotuned_among
+    from ..backends.triton.private import autotuned_among
 
     if len(lists := autotuned_among(case.reached)) != 1:
         raise ValueError(f"space is None, and the function reaches {len(lists)} of triton.autotune; give a wb.Space")
@@ -72,8 +72,8 @@ def sweep_function(
     `triton.autotune` is used. The arguments that the reference changes in place are checked too.
     """
     from ..backends.python_code import is_triton
-    from ..backends.triton_launchers import knobs_of
-    from ..measure import function_bench
+    from ..backends.triton.private import knobs_of
+    from ..measure import function_harness
     from ..measure.function_runner import FunctionRunner
 
     for name, given in {"function": function, "inputs": inputs, "reference": reference}.items():
@@ -82,13 +82,13 @@ def sweep_function(
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < tolerance < math.inf):
         raise ValueError(f"tolerance is {tolerance!r}; it must be a positive relative error, or None")
     check_seconds("timeout", timeout)
-    case = function_bench.Case(function, inputs, reference, tolerance)
+    case = function_harness.Case(function, inputs, reference, tolerance)
     configs = check_space(space) or _autotuned_space(case)
     if unknown := [knob for knob in configs.knobs if not case.takes(knob) and knob not in knobs_of(case.reached)]:
         raise ValueError(
             f"space has the knob {unknown[0]!r}, which neither the function nor a Triton kernel of it takes"
         )
-    task, candidates = _task(case), [Candidate(function_bench.function, config) for config in configs]
+    task, candidates = _task(case), [Candidate(function_harness.function, config) for config in configs]
     session = Session(fresh=fresh, timeout=timeout, local=partial(FunctionRunner, case))
-    work = session.rehearse if case.uses_triton and not task.on_gpu else session.search
+    work = session.interpret if case.uses_triton and not task.on_gpu else session.search
     return session.run(lambda _: work(task, candidates))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..core import Candidate, Machine, Problem, Trial
+from ..core import Candidate, Key, Machine, Problem, Trial
+from ..workloads import Workload
 from .results import Results
-from .shapes import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,7 +17,7 @@ class Gains(Results):
     def __init__(
         self,
         results: Results,
-        before: Mapping[tuple[Machine, str], Candidate],
+        before: Mapping[tuple[Machine, Key], Candidate],
         workload: Workload,
         machines: Mapping[Problem, Sequence[Machine]],
     ) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core import Resources, Trial
 from ..core.errors import gist
+from ..core.trial import rank
 from ..ops import OPS
 
 if TYPE_CHECKING:
@@ -17,13 +18,6 @@ MEASURES = ("time_us", "spread", "peer_us", "speedup", "tflops", "roofline_share
 SPEEDS = ("time_us", "peer_us", "speedup", "tflops", "roofline_share")
 RESOURCES = ("registers", "shared_bytes", "spill_bytes")
 SHOWN_ROWS, SHOWN_FAILURES = 12, 3
-
-
-def rank(trial: Trial) -> tuple[bool, bool, bool, float]:
-    """Ours before peers, and finalists, who met head to head, before those that were timed alone."""
-    if trial.method == "sweep" and trial.speedup:
-        return not trial.ok, not trial.ours, True, -trial.speedup
-    return not trial.ok, not trial.ours, trial.method == "sweep", trial.time_us or 0.0
 
 
 def row(trial: Trial) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from typing import Any
 from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal
 from ..core.machine import chip_machine
 from ..core.progress import progress_bar
-from ..measure.catalog import applicable, catalog, contenders, find, rivals
 from ..measure.worker import Cancelled
-from .choice import neighbours_winners, tiers
-from .definition import Spaces, check_space
+from ..selection.catalog import applicable, catalog, contenders, find, timed_peers
+from ..selection.choice import current_choice, neighbours_winners, tiers
+from ..selection.definition import Spaces, check_space
+from ..workloads import Workload, read_shapes
 from .gains import Gains
 from .results import Results
-from .session import USUAL_CHIP, Session, current_choice
-from .shapes import Workload, read_shapes
+from .session import USUAL_CHIP, Session
 
 TUNED_WITHOUT_BUDGET = 32  # configurations of each problem
 UNDERDOG_STEP = 10  # the other kernels each get one try for this many of the favourite's
@@ -52,7 +52,7 @@ def check_seconds(argument: str, seconds: object) -> None:
 
 def candidates_of(problem: Problem, machine: Machine, kernel: str | Kernel | None, space: Spaces) -> list[Candidate]:
     """A given space applies to the kernels that have all its knobs."""
-    kernels = contenders(problem, machine) + rivals(problem, machine) if kernel is None else [find(kernel)]
+    kernels = contenders(problem, machine) + timed_peers(problem, machine) if kernel is None else [find(kernel)]
     space = check_space(space)
     if kernels[0].refusal(problem, machine):
         return [Candidate(kernels[0], Config())]  # its trial will say why
@@ -97,7 +97,7 @@ def sweep(
             and not problem.on_gpu
             and find(kernel).needs_gpu(problem, chip := chip_machine(USUAL_CHIP))
         ):
-            return session.rehearse(problem, candidates_of(problem, chip, kernel, space))
+            return session.interpret(problem, candidates_of(problem, chip, kernel, space))
         for machine in session.machines(problem):
             session.search(problem, candidates_of(problem, machine, kernel, space), machine)
 

@@ -8,16 +8,18 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..backends import compiler
-from ..core import Candidate, Config, Kernel, Machine, Problem, Task, Trial
+from ..core import Candidate, Kernel, Key, Machine, Problem, Task, Trial
 from ..core.machine import chip_machine, gpus_for, machine_of
-from ..measure import spares
-from ..measure.bench import launches_of
+from ..core.trial import rank
+from ..measure import idle_workers
 from ..measure.runner import LocalRunner, Runner
-from ..measure.store import user_store
 from ..measure.timer import COMPARE, FINAL, SWEEP
 from ..measure.worker import Cancelled
-from . import choice
-from .results import Results, rank
+from ..selection import choice
+from ..selection.candidates import launches_of
+from ..selection.choice import current_choice
+from ..store.trials import user_store
+from .results import Results
 
 if TYPE_CHECKING:
     from .cluster import Cluster
@@ -26,18 +28,6 @@ FINALISTS = 6
 USUAL_CHIP = "sm_90"
 # A full disk or memory gives these too, so they are tried again.
 PASSING_TROUBLES = ("compile_error", "out_of_resources")
-
-
-def current_choice(
-    problem: Problem, machine: Machine, kernel: str | Kernel | None = None, config: Config | None = None
-) -> Candidate:
-    """What a call would run now."""
-
-    def accept(candidate: Candidate) -> Candidate:
-        launches_of(problem, candidate, machine)
-        return candidate
-
-    return choice.choose(problem, machine, accept, kernel, config, as_measured=lambda: True)[1]
 
 
 def _compiling_choice(problem: Problem, machine: Machine) -> Candidate:
@@ -68,7 +58,7 @@ class Session:
             )
         self.trials: list[Trial] = []
         self.total = 0  # configurations that it has set out to screen
-        self.before: dict[tuple[Machine, str], Candidate] = {}  # what a call would have run when a final began
+        self.before: dict[tuple[Machine, Key], Candidate] = {}  # what a call would have run when a final began
         self._on_progress, self._fresh, self._timeout = on_progress, fresh, timeout
         self._address, self._local, self._retime_noisy = address, local, retime_noisy
         self._stop = threading.Event()
@@ -93,7 +83,7 @@ class Session:
                 if self._cluster:
                     closing.callback(self._cluster.close)
                 if not finished:
-                    closing.callback(spares.dismiss)
+                    closing.callback(idle_workers.dismiss)
                 for runner in (runner for runners in self._runners.values() for runner in runners):
                     closing.callback(runner.close, finished)
 
@@ -186,10 +176,10 @@ class Session:
         stored = user_store().latest(runner.machine.name, FINAL.name, problem.key)
         if len(held := self._current(runner, problem, stored, entrants)) == len(entrants):
             return list(held.values())
-        heat = runner.race(problem, entrants, FINAL)
-        user_store().add(heat)
+        final = runner.time_together(problem, entrants, FINAL)
+        user_store().add(final)
         choice.forget()
-        return heat
+        return final
 
     def check(self, problem: Problem, candidate: Candidate) -> Trial:
         """Runs it in the worker against float64, unless a stored trial speaks for it. No choice changes."""
@@ -213,23 +203,23 @@ class Session:
         for trial in runner.inspect(problem, candidates, interpret):
             self._report([trial])
 
-    def rehearse(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+    def interpret(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
         """What can be done for GPU code on a CPU: it is compiled, and Triton's is checked in the interpreter."""
         self.inspect(problem, candidates, chip_machine(USUAL_CHIP), interpret=True)
 
     def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> list[list[Trial]]:
-        """Always measures: a ratio means something only within one run. Gives each heat: ours, then the peers."""
+        """Always measures: a ratio means something only within one run. Gives each comparison: ours, then the peers."""
         pairs = [(problem, runner) for problem in problems for runner in self._runners_for(problem)]
         self.total += len(pairs)
         chosen = {pair: [current_choice(pair[0], pair[1].machine, kernel)] for pair in pairs}
         for (problem, runner), ours in chosen.items():
             runner.expect(problem, ours)
-        heats = []
+        comparisons = []
         for (problem, runner), ours in chosen.items():
-            heat = runner.race(problem, ours, COMPARE, peer)
-            if heat[0].status == "compile_error" and kernel is None:  # a call would go on to the next kernel
-                heat = runner.race(problem, [_compiling_choice(problem, runner.machine)], COMPARE, peer)
-            heats.append(heat)
-            user_store().add(heat)
-            self._report(heat[:1])
-        return heats
+            comparison = runner.time_together(problem, ours, COMPARE, peer)
+            if comparison[0].status == "compile_error" and kernel is None:  # a call would go on to the next kernel
+                comparison = runner.time_together(problem, [_compiling_choice(problem, runner.machine)], COMPARE, peer)
+            comparisons.append(comparison)
+            user_store().add(comparison)
+            self._report(comparison[:1])
+        return comparisons

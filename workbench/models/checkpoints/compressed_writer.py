@@ -8,7 +8,8 @@ import torch
 
 from ...core.errors import needed
 from ...formats import Format, parse
-from ...formats.names import WHOLE_FORMATS
+from ...formats.elements.fp8 import E4M3
+from ...formats.elements.integers import INT8
 from ...functional.readonly import plain
 from ...gptq import pack
 from .compressed_layout import PACKED, Scheme
@@ -26,14 +27,14 @@ def _stored_format(form: Format, shape: Sequence[int]) -> Format:
         block = f"{form.block_rows or n}x{form.block_cols or k}"
     else:
         block = f"g{gcd(form.block_cols, k)}" if 0 < form.block_cols <= k else "row"
-    return parse(f"{form.element}/{block}" + "/asym" * form.asym)
+    return form.with_block(block)
 
 
 def scheme_of(name: str, layer: Layer) -> Scheme:
     """Raises a ValueError for a layer that cannot be written."""
     weight, x = parse(layer.weight.format), parse(layer.x_format) if layer.x_format else None
     for part, form in (("weight", weight), ("input", x)):
-        if form and (form.name in WHOLE_FORMATS or not (form.is_integer or form.element == "e4m3")):
+        if form and (form.is_preset or not (form.is_integer or form.element is E4M3)):
             raise ValueError(f"{name} has its {part} in {form.name}; {WRITTEN}")
     if layer.weight.group_index is not None:
         raise ValueError(f"{name} has act-order groups, which compressed-tensors cannot hold; groups must be runs of K")
@@ -42,7 +43,7 @@ def scheme_of(name: str, layer: Layer) -> Scheme:
         raise ValueError(f"{name} has its input in {x.name}; compressed-tensors scales inputs by tensor, row or group")
     if x and static and (x.asym or not x.per_tensor):
         raise ValueError(f"{name} has a static scale for {x.name}; it must be for a symmetric format, per tensor")
-    is_w8a8 = x is not None and weight.element == x.element == "int8"
+    is_w8a8 = x is not None and weight.element is x.element is INT8
     storage = "int-quantized" if is_w8a8 else PACKED if weight.is_integer else "float-quantized"
     x_format = _stored_format(x, layer.weight.shape).name if x else None
     return Scheme(storage, _stored_format(weight, layer.weight.shape), x_format, static, has_order=False)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...core.errors import naming, needed
 from ...functional.checks import FLOATS
-from ...tuning.shapes.skeletons import config_of, skeleton_of
+from ...workloads.skeletons import config_of, skeleton_of
 from ..fusion import fuse
 from ..quantized_linear import QuantizedLinear, is_linear, weight_of
 from ..roles import is_plain_product

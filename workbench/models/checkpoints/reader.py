@@ -9,7 +9,7 @@ import torch
 from ...core.errors import naming
 from ...functional import QTensor
 from ...functional.checks import FLOATS
-from ...tuning.shapes.reader import MODEL_NAME
+from ...workloads.reader import MODEL_NAME
 from . import compressed_layout, gptq_layouts, own_record
 from .fp8_layout import Fp8
 from .settings import CONFIG, GENERATION_CONFIG, SIDE_FILES, Settings, read_settings, section

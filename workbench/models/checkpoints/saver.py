@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ...core.errors import needed
-from ...tuning.shapes.skeletons import config_of, skeleton_of
-from ...tuning.tuned_tables import write_table_for
+from ...store.tuned_tables import write_table_for
+from ...workloads.skeletons import config_of, skeleton_of
 from ..fusion import problems
 from ..quantized_linear import QuantizedLinear
 from ..roles import output_layers, stacked_experts

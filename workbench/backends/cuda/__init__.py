@@ -1,0 +1,1 @@
+"""CUDA: NVRTC, and the launcher of every cubin."""

@@ -1,0 +1,156 @@
+"""Launches a cubin with as little host work as Python allows.
+
+CuPy loads the cubin as a RawKernel. The launch itself goes to the driver, because CuPy has no launch
+attributes, and so no overlapped launch. Parameters are packed once; a call patches only the addresses.
+"""
+
+import ctypes
+import struct
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+from cuda.bindings import driver
+
+from ...core import CompileError, CudaFunction, Launch, Scalar, TensorMap
+from ..binary import Binary
+
+Locate = Callable[[torch.Tensor], tuple[int, int]]  # a stand-in's slot among a call's pointers, and its byte offset
+
+TENSOR_MAP_BYTES = 128
+SUCCESS = driver.CUresult.CUDA_SUCCESS
+
+
+def _checked(result: tuple[Any, ...], doing: str) -> Any:
+    if result[0] != SUCCESS:
+        raise RuntimeError(f"CUDA failed {doing}: {result[0].name}")
+    return result[-1]
+
+
+@cache
+def _load(binary: Binary, device: int) -> Any:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file, cupy.cuda.Device(device):
+        file.write(binary.code)
+        file.flush()
+        raw_kernel = cupy.RawModule(path=file.name).get_function(binary.name)
+        raw_kernel.max_dynamic_shared_size_bytes = binary.dynamic_shared_bytes
+        return raw_kernel, raw_kernel.kernel.ptr
+
+
+def _encode(tensor_map: TensorMap, address: int) -> bytes:
+    tensor, kinds = tensor_map.tensor, driver.CUtensorMapDataType
+    width = tensor.element_size()
+    swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+    encoded = driver.cuTensorMapEncodeTiled(
+        getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * width}"),  # a copy needs only the width
+        tensor.dim(),
+        address,
+        [driver.cuuint64_t(size) for size in reversed(tensor.shape)],
+        [driver.cuuint64_t(stride * width) for stride in reversed(tensor.stride()[:-1])],
+        [driver.cuuint32_t(size) for size in reversed(tensor_map.box)],
+        [driver.cuuint32_t(1)] * tensor.dim(),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{tensor_map.fetched_bytes}B"),
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    tensor_map_object = _checked(encoded, "to encode a tensor map")
+    return ctypes.string_at(tensor_map_object.getPtr(), TENSOR_MAP_BYTES)
+
+
+class _MapParameter:
+    """A tensor map within the packed parameters. Re-addressing one costs a tenth of encoding it."""
+
+    def __init__(self, tensor_map: TensorMap, at: int, slot: int, offset: int) -> None:
+        self.tensor_map, self.at, self.slot, self.offset = tensor_map, at, slot, offset
+        self.handle = driver.CUtensorMap(_ptr=at)
+        self.address = 0
+
+    def point_at(self, address: int) -> None:
+        if self.address:
+            _checked(driver.cuTensorMapReplaceAddress(self.handle, address), "to move a tensor map")
+        else:
+            ctypes.memmove(self.at, _encode(self.tensor_map, address), TENSOR_MAP_BYTES)
+        self.address = address
+
+
+class Launcher:
+    def __init__(self, launch: Launch, binary: Binary, args: Sequence[Any], locate: Locate, device: int) -> None:
+        self._name, self._device, self._locate = binary.name, device, locate
+        self._pointers: list[tuple[int, int, int]] = []  # word of the buffer, slot, byte offset
+        self._scalars: list[tuple[int, int]] = []
+        self._maps: list[_MapParameter] = []
+        self._lock = threading.Lock()
+        self._pack_all(args, binary.parameter_sizes)
+        self._function = driver.CUfunction(_load(binary, device)[1])
+
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        block = launch.block if isinstance(launch.function, CudaFunction) else (binary.threads,)
+        config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
+        config.sharedMemBytes = binary.dynamic_shared_bytes
+        if launch.overlap:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        self._stream = -1
+
+    def _pack_all(self, args: Sequence[Any], sizes: Sequence[int]) -> None:
+        if len(sizes) != len(args):
+            raise CompileError(f"{self._name} has {len(sizes)} parameters, and its launch gives {len(args)}")
+        # Every parameter starts on a boundary that suits a tensor map.
+        room = -(-max(sizes, default=1) // TENSOR_MAP_BYTES) * TENSOR_MAP_BYTES
+        spare = np.zeros(room * len(sizes) + TENSOR_MAP_BYTES, np.uint8)
+        self._buffer = spare[-spare.ctypes.data % TENSOR_MAP_BYTES :][: room * len(sizes)]
+        self._words, self._floats = self._buffer.data.cast("Q"), self._buffer.data.cast("f")
+        self._table = self._buffer.ctypes.data + room * np.arange(len(sizes), dtype=np.int64)
+        self._table_address = self._table.ctypes.data
+        for index, (value, size) in enumerate(zip(args, sizes, strict=True)):
+            try:
+                self._pack(value, index * room, size)
+            except (struct.error, KeyError) as error:
+                raise CompileError(f"argument {index} of {self._name} does not fit its {size} bytes") from error
+
+    def _pack(self, value: Any, at: int, size: int) -> None:
+        if isinstance(value, tuple):
+            width = size // len(value)
+            for index, member in enumerate(value):
+                self._pack(member, at + index * width, width)
+        elif isinstance(value, TensorMap) and size == TENSOR_MAP_BYTES:
+            self._maps.append(_MapParameter(value, self._buffer.ctypes.data + at, *self._locate(value.tensor)))
+        elif isinstance(value, torch.Tensor) and size == 8:
+            self._pointers.append((at // 8, *self._locate(value)))
+        elif isinstance(value, Scalar) and size == 4:
+            self._scalars.append((at // 4, value.slot))
+        elif value is not None:
+            codes = {4: "f", 8: "d"} if isinstance(value, float) else {1: "b", 2: "h", 4: "i", 8: "q"}
+            struct.pack_into(codes[size], self._buffer.data, at, value)
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
+        with self._lock:
+            for word, slot, offset in self._pointers:
+                self._words[word] = pointers[slot] + offset
+            for word, slot in self._scalars:
+                self._floats[word] = scalars[slot]
+            if stream != self._stream:
+                self._config.hStream = self._stream = stream
+            try:
+                self._launch(pointers)
+            except RuntimeError:
+                if int(driver.cuCtxGetCurrent()[1] or 0):
+                    raise
+                # A new thread has no CUDA context until the runtime gives it one.
+                cupy.cuda.runtime.setDevice(self._device)
+                self._launch(pointers)
+
+    def _launch(self, pointers: Sequence[int]) -> None:
+        for tensor_map in self._maps:
+            if (address := pointers[tensor_map.slot] + tensor_map.offset) != tensor_map.address:
+                tensor_map.point_at(address)
+        _checked(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0), "to launch a kernel")

@@ -1,0 +1,1 @@
+"""Triton: compiling ahead of time, steering its JIT, and its interpreter."""

@@ -1,0 +1,1 @@
+"""Every table of docs/performance.md."""

@@ -1,0 +1,87 @@
+"""Whole models: what converting gains, and how well a plan predicts."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..models.checkpoints import load
+from ..models.conversion import convert, converted_sites
+from ..models.generation import generate, speed
+from ..models.planner import USUAL_FORMATS, options_of
+from ..models.reports import as_original
+from ..models.study import Study
+from ..models.texts import USUAL_MODEL, tokenizer_of, windows_of
+
+LLAMA_3_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+PROMPT_TOKENS = 128
+CPU_TURNS = 9
+FARTHEST_CHOICE = 0.5  # deviations of the logits below the best; a token at random lies about four below
+
+
+class Figure(NamedTuple):
+    name: str
+    against: float
+    ours: float
+
+
+def _check_tokens(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> None:
+    """Token by token, it must choose what one plain pass over the whole text ranks at or near the top."""
+    tokens = generate(model, prompt, new_tokens, **options).to(prompt.device)
+    logits = model(torch.cat([prompt, tokens], 1)).logits[0, -new_tokens - 1 : -1].float()
+    if not (gap := float((logits.amax(1) - logits.gather(1, tokens.T)[:, 0]).max() / logits.std())) < FARTHEST_CHOICE:
+        raise RuntimeError(f"a generated token lies {gap:.2f} deviations below the likeliest")
+
+
+def _predictions(model: Any, ids: torch.Tensor, formats: Any, rows: tuple[int, ...]) -> Iterator[Figure]:
+    for m in rows:
+        study = Study(model, ids, options_of(formats), m)
+        list(study.measure())
+        plan = study.within_bits(5.0)
+        yield Figure(f"Linear layers at M = {m}, µs: measured, and a plan's", study.measured_us(plan), plan.time_us)
+
+
+@torch.no_grad()
+def on_gpu(sizes: dict[str, int] = LLAMA_3_8B, new_tokens: int = 128) -> Iterator[Figure]:
+    import transformers
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.LlamaConfig(**sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(1, min(1000, config.vocab_size), (1, PROMPT_TOKENS))
+    before, held = speed(model, prompt, new_tokens, compiled=True), torch.cuda.memory_allocated()
+    yield from _predictions(model, prompt, ("int8/row", "int4/g128"), (1, 64))
+    torch.compiler.reset()
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    convert(model, "int4/g128")
+    yield Figure("GPU memory, GB: bf16, and int4/g128", held / 1e9, torch.cuda.memory_allocated() / 1e9)
+    yield Figure(
+        "Most while converting, GB: at first, and at the peak", start / 1e9, torch.cuda.max_memory_allocated() / 1e9
+    )
+    after = speed(model, prompt, new_tokens, compiled=True)
+    _check_tokens(model, prompt, new_tokens, cache_implementation="static")
+    yield Figure("Tokens/s of the whole call: bf16, and int4/g128", before.overall, after.overall)
+
+
+@torch.no_grad()
+def on_cpu(name: str = USUAL_MODEL, new_tokens: int = 32) -> Iterator[Figure]:
+    model = load(name, dtype=torch.float32)
+    prompt = windows_of(model, None, tokenizer_of(model), 1, PROMPT_TOKENS)
+    yield from _predictions(model, prompt, USUAL_FORMATS, (1, 64))
+    sites, turns = converted_sites(convert(model, "int4/g64/asym")), []
+    _check_tokens(model, prompt, new_tokens)
+    for _ in range(CPU_TURNS):
+        with as_original(sites):
+            before = speed(model, prompt, new_tokens, compiled=False, runs=1).decode
+        turns.append((before, speed(model, prompt, new_tokens, compiled=False, runs=1).decode))
+    middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[CPU_TURNS // 2]
+    yield Figure("Decode tokens/s: fp32, and int4/g64/asym", *middle)

@@ -1,0 +1,1 @@
+"""Which kernel and configuration a call gets. Nothing here measures."""
