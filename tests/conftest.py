@@ -35,8 +35,9 @@ def home(tmp_path, monkeypatch):
     """Every test starts with an empty store."""
     folder = tmp_path / "home"
     folder.mkdir()
-    COMPILED.mkdir(exist_ok=True)
-    (folder / f"compiled-v{binary.CACHE_VERSION}").symlink_to(COMPILED)
+    shared = COMPILED / f"compiled-v{binary.CACHE_VERSION}"
+    shared.mkdir(parents=True, exist_ok=True)
+    (folder / shared.name).symlink_to(shared)
     monkeypatch.setenv("WORKBENCH_HOME", str(folder))
     monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
     user_kernels.clear()

@@ -5,10 +5,11 @@ Only the last blocks of keys, at the diagonal or the ragged end, pay for a mask.
 card, as in decoding, `splits` blocks share a tile's keys, and a second launch joins their states.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
+from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel, scratch
 from workbench.ops.attention import AttentionArgs
 
 from ..common.operands import grid, require
@@ -133,7 +134,7 @@ def triton_attention(problem: Problem, args: AttentionArgs, config: Config) -> l
     constants, parts, join = {"SIZE": problem.k, "HEAD": head, "OVERLAP": overlap}, outs, []
     if splits > 1:
         rows = problem.batch * problem.m
-        parts = args.log_sums.new_empty(splits * rows, problem.k), args.log_sums.new_empty(splits * rows, 2)
+        parts = scratch((splits * rows, problem.k), torch.float32), scratch((splits * rows, 2), torch.float32)
         values = *parts, *outs, splits, problem.m, sizes[-1]
         join.append(Launch(attention_join, grid(rows), values, constants, overlap=overlap))
     forward = Launch(

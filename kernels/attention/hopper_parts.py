@@ -26,7 +26,9 @@ if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
-    return shared.declines(problem, machine) or "TMA stores heads whose size is a multiple of 8" * bool(problem.k % 8)
+    return shared.declines(problem, machine) or (
+        "TMA stores heads whose size is a multiple of 8" if problem.k % 8 else ""
+    )
 
 
 TRAITS: dict[str, Any] = shared.TRAITS | {"archs": (90,), "needs": "an sm_90 GPU", "declines": _declines}

@@ -22,7 +22,7 @@ LONGEST = 2**29  # positions are added in 32 bits
 
 
 def declines(problem: Problem, machine: Machine) -> str:
-    return f"a length may be at most {LONGEST:,}" * (max(problem.m, problem.n) > LONGEST)
+    return f"a length may be at most {LONGEST:,}" if max(problem.m, problem.n) > LONGEST else ""
 
 
 TRAITS: dict[str, Any] = {

@@ -10,7 +10,7 @@ from workbench.core import Config, Machine, Problem, Refusal, Tiling, cdiv
 from workbench.formats import STORAGE_NAMES, Format, parse
 from workbench.ops.linear import LinearArgs
 
-HEADERS = Path(__file__).parent
+HEADERS = tuple(Path(__file__).parent / folder for folder in ("", "ptx", "sm90"))
 MAX_GRID = 2**31 - 1  # along x; the other axes end at 65535, so no kernel uses them
 ABSENT = (None,) * 5
 

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Launch, Machine, cdiv
+from workbench.core import Launch, Machine, cdiv, scratch
 from workbench.ops.linear import LinearArgs
 
 from .operands import grid, matrices, without_broadcast
@@ -66,7 +66,7 @@ class Repacker:
         *batch, count, k = source.shape
         # Rows that start on a cache line load fastest; short ones are not worth that padding.
         padded_k = k + -k % ((128 if k >= 512 else 16) // source.element_size())
-        target = source.new_empty((*batch, count, padded_k))
+        target = scratch((*batch, count, padded_k), source.dtype)
         # Triton cannot make an FP8 zero from an integer, and a copy needs only the bytes.
         moved = (each.view(torch.int8) if each.element_size() == 1 else each for each in (source, target))
         self._terms = 128 if source.element_size() == 1 else 64

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Launch, cdiv
+from workbench.core import Launch, cdiv, scratch
 from workbench.ops.linear import LinearArgs
 
 from .operands import grid, matrices
@@ -52,9 +52,7 @@ def split_k(args: LinearArgs, splits: int, whole: bool = False) -> tuple[LinearA
     if splits == 1:
         return args, []
     outer, inner, m, n = args.out.shape
-    partials = args.out.new_empty(
-        (splits * outer, inner, m, n + -n % 4), dtype=torch.int32 if whole else torch.float32
-    )[..., :n]
+    partials = scratch((splits * outer, inner, m, n + -n % 4), torch.int32 if whole else torch.float32)[..., :n]
     at_once = min(triton.next_power_of_2(splits), 64)
     cols = max(32, min(4096 // at_once, 512, triton.next_power_of_2(n)))
     overlap = args.machine.arch >= 90

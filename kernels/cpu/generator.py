@@ -72,7 +72,7 @@ class Writer:
     def _quad(self, quad: int, vector: int, raised: int = 0) -> str:
         """Unsigned codes, `raised` bits up in their bytes."""
         if self.d.bits == 8:
-            return self._word(quad, vector) + " ^ 0x80808080" * (not self.d.asym)
+            return self._word(quad, vector) + (" ^ 0x80808080" if not self.d.asym else "")
         return " | ".join(
             f"({self._word(word, vector)} >> {start - place - raised} & {_every_byte(2**width - 1 << place + raised)})"
             for word, start, width, place in fields(self.d.bits)[quad]
@@ -85,7 +85,7 @@ class Writer:
 
     def _zeros(self) -> list[str]:
         middle = f"splat<Words>({2 ** (self.d.bits - 1)}u)"
-        spread = " * 0x01010101" * self.lifted
+        spread = " * 0x01010101" if self.lifted else ""
         each = [f"load<Words>(b.zeros + s * COLS + {self._at(0, v)})" if self.d.asym else middle for v in self.across]
         return [f"Ints zero{v} = (Ints)({zero}{spread});" for v, zero in enumerate(each)]
 
@@ -200,7 +200,7 @@ class Writer:
             for r in range(rows):
                 lines.append(f"Ints x{r} = splat<Ints>(load<int>(x + {r * self.d.segment + 4 * quad} + k));")
                 if self.isa.has_byte_dot:
-                    sums = [f"sum{r}_{v}" + f"_up{raised}" * bool(raised) for v in self.across]
+                    sums = [f"sum{r}_{v}" + (f"_up{raised}" if raised else "") for v in self.across]
                     lines += [f"{name} = dot_quads({name}, w{v}, x{r});" for v, name in enumerate(sums)]
                 else:
                     lines += [f"pairs{r}_{v} += dot_pairs(w{v}, x{r});" for v in self.across]

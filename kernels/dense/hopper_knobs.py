@@ -4,14 +4,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from workbench.core import Config, Machine, Problem, Refusal
-from workbench.formats import Format, parse
+from workbench.formats import parse
 
-from ..common.hopper_block import CONSUMERS, Tile
 from ..common.operands import check_whole_sums, require
+from ..common.sm90.block import CONSUMERS, Tile
+from ..common.sm90.direct_loader import scaling
 from ..common.split_k import SPLITS
 
 MAX_CLUSTER = 8
-SCALINGS = {(0, 0): "tensor", (1, 0): "row", (1, 128): "group", (128, 128): "block"}
 
 
 class Knobs(NamedTuple):
@@ -28,11 +28,6 @@ class Knobs(NamedTuple):
     @classmethod
     def of(cls, config: Config) -> "Knobs":
         return cls(*(config[knob] for knob in cls._fields))
-
-
-def scaling(form: Format) -> str:
-    """The device code's `Scaling`; empty if it has none for this format."""
-    return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized or form.block_rows else "none"
 
 
 def declines(problem: Problem, machine: Machine) -> str:

@@ -13,7 +13,7 @@ from workbench.formats import parse
 
 from ..common import cost_model
 from ..common.cost_model import bandwidth_share, clusters_at_once, soft_max
-from ..common.hopper_block import plan_block
+from ..common.sm90.block import plan_block
 from .hopper_knobs import Knobs, tile_of
 
 

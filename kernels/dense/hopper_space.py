@@ -8,7 +8,7 @@ from workbench.core import Machine, Problem, Space, cdiv
 from workbench.formats import parse
 
 from ..common.cost_model import clusters_at_once
-from ..common.hopper_block import CONSUMERS, Tile
+from ..common.sm90.block import CONSUMERS, Tile
 from .hopper_knobs import MAX_CLUSTER, Knobs, can_use_workspace, tile_fault, tile_of
 from .hopper_model import microseconds
 

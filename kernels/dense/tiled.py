@@ -11,7 +11,7 @@ from workbench.ops.linear import LinearArgs
 
 from ..common.operands import HEADERS, four_axes, grid, matrices, require, tiling, type_name
 
-FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "tiled_gemm", (HEADERS,))
+FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "tiled_gemm", HEADERS)
 STATIC_SHARED_BYTES = 48 * 1024
 SPACE = Space(block_m=[64, 128, 16], block_n=[64, 128], block_k=[16, 32])
 

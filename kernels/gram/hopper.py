@@ -1,4 +1,4 @@
-"""xᵀ · x on Hopper, for 16-bit x: the dense kernel's pipeline, over the squares of the lower triangle.
+"""xᵀ · x on Hopper, for 16-bit x: the dense kernel's loader, over the squares of the lower triangle.
 
 A square of `block_n` belongs to one block, or to a cluster of two that load their columns once, by multicast. Every
 chunk of output is stored twice, the second time transposed. Triangular x and split sums are left to triangle.py.
@@ -6,16 +6,18 @@ chunk of output is stored twice, the second time transposed. Triangular x and sp
 
 from pathlib import Path
 
-from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Space, cdiv, kernel
+from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
+from workbench.formats import parse
 from workbench.ops.gram import GramArgs
 
-from ..common.hopper_block import Tile, plan_block
-from ..common.hopper_operands import GROUP_ROWS, operand_map, output_map
-from ..common.operands import HEADERS, batch_steps, grid, matrices, require
+from ..common.operands import matrices, require
 from ..common.repack import Repacker
-from ..common.wgmma import instruction_header
+from ..common.sm90.block import Tile, plan_block
+from ..common.sm90.direct_loader import Direct, direct_loader
+from ..common.sm90.shell import Geometry, Part, output_map, shell_launch
 from . import shared
 
+SOURCE = Path(__file__).with_suffix(".cu")
 DEPTH = 64
 ROWS = {256: 128, 192: 192, 128: 128}  # of a block, by the square's side
 OVER_TRITON = 0.9  # its time for the same tile
@@ -33,7 +35,7 @@ def space(problem: Problem, machine: Machine) -> Space:
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
-    return shared.declines(problem, machine) or "it does not skip a triangle of x" * bool(problem.options)
+    return shared.declines(problem, machine) or ("it does not skip a triangle of x" if problem.options else "")
 
 
 @kernel(
@@ -52,39 +54,24 @@ def cuda_gram(problem: Problem, args: GramArgs, config: Config) -> list[Launch]:
     repacker, rows, side = Repacker(args.machine), config.block_m, config.block_n
     view, k_major = shared.tma_view(args.x, repacker)
     block = plan_block(Tile(rows, side, side, out_width=2, promoted=False), config.stages, 2 * DEPTH)
-    cluster, squares = side // rows, cdiv(problem.n, side)
-    down, across = squares - squares // 2, squares // 2 * 2 + 1
-    units = problem.batch * down * across
-    grid(2 * units * cluster)  # the kernel counts units in 32 bits, one stride past the last
-
-    map_a, a_bytes = operand_map(view, k_major, rows, DEPTH, 1)
-    map_b, b_bytes = operand_map(view, k_major, side, DEPTH, cluster)
-    map_out, output_macros = output_map(args.out, block.chunk_cols)
-    map_mirror, mirror_macros = output_map(args.out.mT, block.chunk_cols)
-    macros = {
-        "ELEMENT": problem.x,
-        "SIDE": side,
-        "CLUSTER": cluster,
-        "TILE_K": DEPTH,
-        "STAGES": config.stages,
-        "K_MAJOR": k_major,
-        "THREADS": block.threads,
-        "MIRROR_TRANSPOSED": mirror_macros["OUT_TRANSPOSED"],
-        **{name.upper(): value for name, value in block._asdict().items()},
-        **output_macros,
-    }
-    outer, inner = args.x.shape[:2]
-    shape = problem.n, a_bytes + b_bytes, *batch_steps(view)
-    schedule = units, down, across, inner, outer, 1, cdiv(problem.m, DEPTH), min(down, GROUP_ROWS // side)
-    generated = (instruction_header(problem.x, problem.x, side),)
-    product = Launch(
-        CudaFunction(Path(__file__).with_suffix(".cu"), "hopper_gram", (HEADERS,), generated),
-        (min(units, args.machine.sms * block.per_sm // cluster) * cluster,),
-        (map_a, map_b, map_out, map_mirror, matrices(args.out), matrices(args.out.mT), shape, schedule),
-        macros,
-        threads=block.threads,
-        shared_bytes=block.shared_bytes,
-        overlap=True,
-        tiling=shared.tiling(problem, rows, side, sharers=cluster),
+    geometry, squares = Geometry(rows, side, DEPTH, config.stages, cluster_rows=side // rows), cdiv(problem.n, side)
+    x = Direct(view, k_major, parse(problem.x))
+    tensor_map, macros = output_map(args.out, block.chunk_cols)
+    mirror_map, mirror_macros = output_map(args.out.mT, block.chunk_cols)
+    mirror = Part(
+        {"map": tensor_map, "mirror_map": mirror_map, "out": matrices(args.out), "mirrored": matrices(args.out.mT)},
+        macros | {"MIRROR_TRANSPOSED": mirror_macros["OUT_TRANSPOSED"]},
+    )
+    product = shell_launch(
+        SOURCE,
+        "hopper_gram",
+        geometry,
+        block,
+        direct_loader(geometry, x, x),
+        mirror,
+        shape=(*args.out.shape, problem.m),
+        units=(squares - squares // 2, squares // 2 * 2 + 1),
+        machine=args.machine,
+        tiling=shared.tiling(problem, rows, side, sharers=geometry.cluster_rows),
     )
     return [*repacker.launches(), product]

@@ -14,7 +14,7 @@ CLOCKS_PER_US = 1400
 
 
 def declines(problem: Problem, machine: Machine) -> str:
-    return f"x may have at most {MAX_EXTENT // 2:,} rows" * (problem.m > MAX_EXTENT // 2)
+    return f"x may have at most {MAX_EXTENT // 2:,} rows" if problem.m > MAX_EXTENT // 2 else ""
 
 
 def tma_view(x: torch.Tensor, repacker: Repacker) -> tuple[torch.Tensor, bool]:

@@ -37,7 +37,7 @@ def _whole(backend: SDPBackend, problem: Problem, args: AttentionArgs) -> None:
 def _declines(problem: Problem, machine: Machine) -> str:
     if problem.option("causal") and problem.m not in (1, problem.n):
         return "torch aligns a causal mask with the first key, not the last"
-    return "it is timed for head sizes that are a multiple of 8" * bool(problem.k % 8)
+    return "it is timed for head sizes that are a multiple of 8" if problem.k % 8 else ""
 
 
 def _cudnn_declines(problem: Problem, machine: Machine) -> str:

@@ -95,7 +95,9 @@ def _whole_humming(problem: Problem, args: LinearArgs) -> None:
 def _humming_declines(problem: Problem, machine: Machine) -> str:
     if not find_spec("humming"):
         return "humming-kernels is not installed"
-    return _not_plain_int4(problem, machine) or "it is timed without zero points" * parse(problem.weight).asym
+    return _not_plain_int4(problem, machine) or (
+        "it is timed without zero points" if parse(problem.weight).asym else ""
+    )
 
 
 @kernel("linear", declines=_humming_declines, bare=_humming, priority=-10, **TRAITS)

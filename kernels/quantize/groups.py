@@ -15,7 +15,7 @@ from workbench.ops.quantize import ScalingArgs, format_of
 from ..common.operands import HEADERS, check_chip, grid, matrices, require
 from .shared import EACH, code_macros, quantizer, with_batch_axes
 
-FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_groups", (HEADERS,))
+FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_groups", HEADERS)
 LOADS = (1, 2, 4, 8)
 MOST_THREADS = 1024
 

@@ -14,7 +14,7 @@ from workbench.ops.quantize import ScalingArgs, format_of
 from ..common.operands import HEADERS, check_chip, require
 from .shared import EACH, code_macros, quantizer
 
-FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_whole", (HEADERS,))
+FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "convert_whole", HEADERS)
 THREADS = 256
 
 

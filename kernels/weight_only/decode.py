@@ -18,10 +18,10 @@ from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Tilin
 from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import HEADERS, batch_steps, four_axes, grid, members, require, type_name
+from ..common.operands import ABSENT, HEADERS, batch_steps, four_axes, grid, members, require, type_name
 from ..common.tma import check_extents
 from .decode_model import cut_of, estimate, space
-from .operands import aligned, code_maps, declines_narrow_groups, format_macros, group_members, weight_only_kernel
+from .operands import aligned, blocks_of, code_maps, declines_narrow_groups, format_macros, weight_only_kernel
 
 MOST_TOKENS = 4
 
@@ -43,7 +43,8 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     count, block_rows = outer * inner * cut.blocks, cut.tiles * config.block_n
     warm_steps = cdiv(config.prefetch << 20, count * config.warps * cut.stage_bytes)
     shape = m, n, k, cut.steps, cut.blocks, block_rows, inner, *batch_steps(map_codes.tensor), warm_steps
-    operands = *members(a.x), *group_members(a), *members(a.bias, a.up_bias, a.residual, a.out), a.out_scale
+    blocks = [member for each in blocks_of(a).values() for part in each.values() for member in part or ABSENT]
+    operands = *members(a.x), *blocks, *members(a.bias, a.up_bias, a.residual, a.out), a.out_scale
     macros = format_macros(problem, a) | {
         "STRIPS": config.block_n * (1 + problem.gated) // 16,
         "TOKENS": triton.next_power_of_2(m),
@@ -55,7 +56,7 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         **{name.upper(): type_name(getattr(a, name)) for name in ("bias", "up_bias", "residual", "out")},
     }
     product = Launch(
-        CudaFunction(Path(__file__).with_suffix(".cu"), "decode_gemm", (HEADERS,)),
+        CudaFunction(Path(__file__).with_suffix(".cu"), "decode_gemm", HEADERS),
         grid(count),
         (map_codes, map_up, operands, shape, a.alpha, a.beta),
         macros,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from workbench.core import Config, OutOfResources, Problem, Refusal, cdiv
 from workbench.formats import parse
 
-from ..common.hopper_block import AFTER_HANDOVER, RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
 from ..common.operands import require
+from ..common.sm90.block import AFTER_HANDOVER, RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
 from .operands import is_grouped
 
 MAX_CLUSTER = 8

@@ -8,7 +8,7 @@ from functools import lru_cache
 from workbench.core import Machine, OutOfResources, Problem, Space, cdiv
 from workbench.formats import parse
 
-from ..common.hopper_block import SM_SHARED_BYTES
+from ..common.sm90.block import SM_SHARED_BYTES
 from .mixed_block import Knobs, depths, stage_bytes
 from .mixed_model import microseconds
 

@@ -8,14 +8,14 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Launch, Machine, Problem, Refusal, TensorMap, cdiv, kernel
+from workbench.core import Launch, Machine, Problem, Refusal, TensorMap, cdiv, kernel, scratch
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.names import BYTES, INTEGERS
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import check_chip, grid, matrices, members, type_name, without_broadcast
+from ..common.operands import check_chip, grid, matrices, type_name, without_broadcast
 from ..common.repack import Repacker
 from ..common.tma import addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
@@ -94,7 +94,7 @@ def in_weight_order(args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
         return args, []
     x, overlap = without_broadcast(args.x), args.machine.arch >= 90
     outer, inner, m, k = x.shape
-    target = x.new_empty((outer, inner, m, k + -k % 64))
+    target = scratch((outer, inner, m, k + -k % 64), x.dtype)
     values = matrices(x), args.order.flatten(), matrices(target), m, inner, k, target.shape[-1]
     blocks = grid(outer * inner * m * cdiv(k, GATHERED))
     gather = Launch(gather_terms, blocks, values, {"TERMS": GATHERED, "OVERLAP": overlap}, overlap=overlap)
@@ -124,12 +124,15 @@ def with_whole_words(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, li
     return (args, []) if whole else _realigned(args, "weight", "up")
 
 
-def group_members(args: LinearArgs) -> list[Any]:
-    """For two `Blocks`."""
-    tensors = args.weight_scales, args.weight_zeros, args.up_scales, args.up_zeros
-    if any(stride >= 2**32 for each in tensors for stride in (matrices(each) or ())[-2:]):
+def blocks_of(args: LinearArgs) -> dict[str, dict[str, Any]]:
+    """Two `Blocks`: the weight's, and the up projection's."""
+    found = {
+        "blocks": {"scales": matrices(args.weight_scales), "zeros": matrices(args.weight_zeros)},
+        "up_blocks": {"scales": matrices(args.up_scales), "zeros": matrices(args.up_zeros)},
+    }
+    if any(max(each[-2:]) >= 2**32 for blocks in found.values() for each in blocks.values() if each):
         raise Refusal("neighbouring scales or zero points lie 2³² elements or more apart")
-    return members(*tensors)
+    return found
 
 
 def code_maps(

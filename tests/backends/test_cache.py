@@ -1,7 +1,7 @@
 import pytest
 
 from workbench.backends import binary, compiler
-from workbench.core import CudaFunction, Launch
+from workbench.core import CompileError, CudaFunction, Launch
 from workbench.core.machine import chip_machine
 
 CHIP = chip_machine("sm_80")
@@ -37,3 +37,19 @@ def test_compiling_works_without_a_writable_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_HOME", str(tmp_path / "file"))
     with pytest.warns(UserWarning, match="cannot be cached"):
         assert compiler.compiled(launch_in(tmp_path / "kernel", "#define VALUE 3\n"), CHIP).registers
+
+
+def test_the_compiler_places_a_structs_members_by_name(tmp_path):
+    (tmp_path / "named.cu").write_text(
+        "struct Inner { short a; double b; }; struct Outer { int c; Inner inner; };\n"
+        'extern "C" __global__ void named(int first, const Outer outer) {}\n'
+    )
+
+    def compiled(members):
+        return compiler.compiled(
+            Launch(CudaFunction(tmp_path / "named.cu", "named"), (1,), (0, members), threads=1), CHIP
+        )
+
+    assert compiled({"inner": {"b": 1.0, "a": 2}, "c": 3}).members == ((16, 8), (8, 2), (0, 4))
+    with pytest.raises(CompileError, match='has no member "d"'):
+        compiled({"d": 1})

@@ -2,7 +2,13 @@
 
 import pytest
 
+import workbench as wb
 from tests.support.cases import Case
+from workbench.backends import compiler
+from workbench.core import Candidate, Config
+from workbench.core.machine import machine_of
+from workbench.selection.candidates import launches_of
+from workbench.selection.catalog import find
 
 
 def knobs(block_m, block_n, **more):
@@ -36,3 +42,17 @@ CALLS = [
 @pytest.mark.parametrize("case", [Case(**call, config=config) for config in CONFIGS for call in CALLS], ids=str)
 def test_every_mechanism_is_right(case):
     case.check("cuda_hopper", "cuda")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("cluster", [{"cluster_m": 2, "cluster_n": 2}, {"cluster_m": 4, "cluster_n": 2}], ids=str)
+def test_a_persistent_grid_has_only_the_clusters_that_can_be_resident(cluster):
+    machine, problem = machine_of("cuda"), wb.Problem(8192, 8192, 256)
+    (launch,) = launches_of(
+        problem, Candidate(find("cuda_hopper"), Config(knobs(128, 256, stages=4, **cluster))), machine
+    )
+    launcher = pytest.importorskip("workbench.backends.cuda.launcher")
+    binary, size = compiler.compiled(launch, machine), launch.persistent_cluster
+    grid = launcher.Launcher(launch, binary, launch.args, lambda _: (0, 0), 0)._config.gridDimX
+    assert grid == size * launcher._resident_clusters(binary, size, 0)
+    assert machine.sms // 2 < grid <= launch.grid[0]

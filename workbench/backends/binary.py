@@ -13,7 +13,7 @@ from pathlib import Path
 from ..core import Machine
 from ..core.home import home
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Binary:
     parameter_sizes: tuple[int, ...] = ()
     # Triton decides each tensor map's box and swizzle, and may split the box that it was given.
     boxes: tuple[tuple[tuple[int, ...], int], ...] = ()
+    members: tuple[tuple[int, int], ...] = ()  # the offset and size of each that a launch's dicts name, in their order
 
 
 def digest(*parts: object) -> str:
@@ -75,6 +76,7 @@ def load(key: str) -> Binary | None:
     facts = json.loads(header)
     facts["boxes"] = tuple((tuple(box), swizzle) for box, swizzle in facts["boxes"])
     facts["parameter_sizes"] = tuple(facts["parameter_sizes"])
+    facts["members"] = tuple(map(tuple, facts["members"]))
     return Binary(code, **facts)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -46,11 +47,16 @@ def is_native(launch: Launch) -> bool:
 
 
 def compiler_of(launch: Launch) -> Compiler:
-    if isinstance(launch.function, CudaFunction):
+    return _compiler_for(type(launch.function))  # type: ignore[arg-type]
+
+
+@cache
+def _compiler_for(kind: type) -> Compiler:
+    if kind is CudaFunction:
         from .cuda import compiler as cuda_compiler
 
         return cuda_compiler
-    if isinstance(launch.function, CppFunction):
+    if kind is CppFunction:
         from .cpp import compiler as cpp_compiler
 
         return cpp_compiler
@@ -59,9 +65,12 @@ def compiler_of(launch: Launch) -> Compiler:
     return triton_compiler
 
 
+_key_of = cache(digest)
+
+
 def cache_key(launch: Launch, machine: Machine) -> str:
     compiler = compiler_of(launch)
-    return digest(compiler.identity(launch, machine), compiler.version())
+    return _key_of(compiler.identity(launch, machine), compiler.version())
 
 
 _binaries: dict[str, Binary] = {}
@@ -126,6 +135,8 @@ def resources_of(made: Binary, tiling: Tiling, launches: int, machine: Machine) 
 def _outline(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_outline(member) for member in value]
+    if isinstance(value, dict):
+        return {name: _outline(member) for name, member in value.items()}
     if isinstance(value, TensorMap):
         return _outline(value.tensor), value.box, value.swizzle, value.fetched_bytes
     if isinstance(value, torch.Tensor):

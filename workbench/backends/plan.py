@@ -21,6 +21,8 @@ ALIGNMENT = 16
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     offset = tensor.data_ptr() % ALIGNMENT // tensor.element_size()
+    if not offset:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     storage = torch.empty(offset + span, dtype=tensor.dtype, device="meta")
     return storage.as_strided(tensor.shape, tensor.stride(), offset)
@@ -32,6 +34,7 @@ class Plan:
     ) -> None:
         self._device, self._index = device, device.index
         self._slots = list(operands)
+        self._slot_of = {each.untyped_storage(): slot for slot, each in enumerate(operands)}
         self._steps = [
             self._launcher(launch, machine) if is_native(launch) else self._python_step(launch) for launch in launches
         ]
@@ -42,11 +45,9 @@ class Plan:
 
     def _locate(self, view: torch.Tensor) -> tuple[int, int]:
         storage = view.untyped_storage()
-        for slot, known in enumerate(self._slots):
-            if known.untyped_storage() is storage:
-                return slot, view.data_ptr() - known.data_ptr()
-        self._slots.append(view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0))
-        return len(self._slots) - 1, view.data_ptr()
+        if (slot := self._slot_of.setdefault(storage, len(self._slots))) == len(self._slots):
+            self._slots.append(view.as_strided((storage.nbytes() // view.element_size(),), (1,), 0))
+        return slot, view.data_ptr() - self._slots[slot].data_ptr()
 
     def _launcher(self, launch: Launch, machine: Machine) -> Callable[..., None]:
         binary = compiled(launch, machine)

@@ -2,7 +2,7 @@
 
 from .errors import CompileError, OutOfResources, Refusal
 from .kernel import Candidate, Kernel, kernel
-from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv
+from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv, scratch
 from .machine import Machine
 from .operands import Epilogue, Operand
 from .problem import Key, Problem, Task
@@ -35,4 +35,5 @@ __all__ = [
     "Trial",
     "cdiv",
     "kernel",
+    "scratch",
 ]

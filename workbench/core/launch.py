@@ -1,6 +1,6 @@
 """Launches as data: the same description is compiled, inspected, timed and replayed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,11 @@ import torch
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def scratch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A stand-in that each call allocates. `new_empty` on a stand-in gives the same, in fifty times as long."""
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,9 @@ class Tiling:
 class Launch:
     """One run of a Triton function, a CudaFunction, a CppFunction or a plain Python function.
 
-    Arguments are tensors, TensorMaps, numbers, None, or tuples of those; a tuple is a struct of equally
-    wide members in CUDA. `constants` are Triton's constexprs and options, or CUDA's macros.
+    Arguments are tensors, TensorMaps, numbers, None, or tuples of those. In CUDA, a tuple is a struct of equally
+    wide members, and a dict is any struct, by its members' names.
+    `constants` are Triton's constexprs and options, or CUDA's macros.
     """
 
     function: Any
@@ -82,6 +88,7 @@ class Launch:
     threads: int | tuple[int, ...] = 0  # CUDA only, like shared_bytes
     shared_bytes: int = 0
     overlap: bool = False  # may start early, and waits for the previous grid itself (sm_90 onward)
+    persistent_cluster: int = 0  # of blocks that loop over the work: the grid is cut to those that can be resident
     tiling: Tiling | None = None
 
     @property

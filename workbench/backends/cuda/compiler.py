@@ -15,6 +15,14 @@ from cuda.pathfinder import find_nvidia_header_directory
 from ...core import CompileError, CudaFunction, Launch, Machine
 from ..binary import Binary, digest, usage
 
+PROBE = b"""
+template <int Place, class Kernel> struct Parameter;
+template <class First, class... Rest> struct Parameter<0, void(First, Rest...)> { using Type = First; };
+template <int Place, class First, class... Rest>
+struct Parameter<Place, void(First, Rest...)> : Parameter<Place - 1, void(Rest...)> {};
+template <int...> __global__ void layout_probe() {}
+"""
+
 
 @cache
 def _read(path: Path) -> str:
@@ -55,8 +63,30 @@ def _toolkit_headers(function: CudaFunction) -> list[str]:
     return [f"-I{folder}"] if function.text and (folder := find_nvidia_header_directory("cudart")) else []
 
 
+def _paths(struct: dict[str, Any]) -> list[str]:
+    return [
+        path
+        for name, member in struct.items()
+        for path in ([f"{name}.{inner}" for inner in _paths(member)] if isinstance(member, dict) else [name])
+    ]
+
+
+def _members(launch: Launch) -> list[tuple[int, str]]:
+    """Those that its dicts name, each after the place of its parameter."""
+    return [(place, path) for place, each in enumerate(launch.args) if isinstance(each, dict) for path in _paths(each)]
+
+
+def _layout_probe(launch: Launch) -> bytes:
+    """A name whose mangled form lists the members' offsets and sizes. So the compiler matches them, not a person."""
+    found = [
+        f"((Parameter<{place}, decltype({launch.function.name})>::Type*)0)->{path}" for place, path in _members(launch)
+    ]
+    return f"layout_probe<{', '.join(f'int(__INTADDR__(&{each})), int(sizeof({each}))' for each in found)}>".encode()
+
+
 def identity(launch: Launch, machine: Machine) -> str:
-    return digest(_code_digest(launch.function), _options(launch, machine), launch.threads, launch.shared_bytes)
+    code = _code_digest(launch.function), _options(launch, machine)
+    return digest(*code, launch.threads, launch.shared_bytes, *_members(launch))
 
 
 @cache
@@ -73,8 +103,12 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
 def build(launch: Launch, machine: Machine) -> Binary:
     function: CudaFunction = launch.function
     names, texts = zip(*((name.encode(), text.encode()) for name, text in _sources(function).items()), strict=True)
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(texts[0], names[0], len(names) - 1, texts[1:], names[1:]))
+    probe, members = _layout_probe(launch) if _members(launch) else b"", []
+    main = texts[0] + PROBE if probe else texts[0]
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(main, names[0], len(names) - 1, texts[1:], names[1:]))
     try:
+        if probe:
+            _checked(nvrtc.nvrtcAddNameExpression(program, probe))
         options = [option.encode() for option in (*_options(launch, machine), *_toolkit_headers(function))]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -82,13 +116,22 @@ def build(launch: Launch, machine: Machine) -> Binary:
             raise CompileError(log.decode(errors="replace").strip("\0\n"))
         output = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, output))
+        if probe:
+            members = [*map(int, re.findall(rb"Li(\d+)E", *_checked(nvrtc.nvrtcGetLoweredName(program, probe))))]
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     cubin = bytes(output)
     if b".text.%b\0" % function.name.encode() not in cubin:
         raise CompileError(f'there is no kernel named {function.name}; declare it extern "C" __global__')
-    threads = math.prod(launch.block)
-    return Binary(cubin, function.name, threads, launch.shared_bytes, *usage(cubin, function.name, machine))
+    threads, used = math.prod(launch.block), usage(cubin, function.name, machine)
+    return Binary(
+        cubin,
+        function.name,
+        threads,
+        launch.shared_bytes,
+        *used,
+        members=tuple(zip(members[::2], members[1::2], strict=True)),
+    )
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

@@ -8,12 +8,13 @@ import ctypes
 import struct
 import tempfile
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import cupy
-import numpy as np
 import torch
 from cuda.bindings import driver
 
@@ -23,6 +24,8 @@ from ..binary import Binary
 Locate = Callable[[torch.Tensor], tuple[int, int]]  # a stand-in's slot among a call's pointers, and its byte offset
 
 TENSOR_MAP_BYTES = 128
+INTEGERS = {struct.calcsize(code): struct.Struct(code) for code in "bhiq"}
+FLOATS = {struct.calcsize(code): struct.Struct(code) for code in "fd"}
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
@@ -40,6 +43,18 @@ def _load(binary: Binary, device: int) -> Any:
         raw_kernel = cupy.RawModule(path=file.name).get_function(binary.name)
         raw_kernel.max_dynamic_shared_size_bytes = binary.dynamic_shared_bytes
         return raw_kernel, raw_kernel.kernel.ptr
+
+
+@cache
+def _resident_clusters(binary: Binary, cluster: int, device: int) -> int:
+    """A cluster must fit in one GPC, so fewer can run at once than the count of SMs suggests."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, binary.threads, binary.dynamic_shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    with cupy.cuda.Device(device):
+        cupy.cuda.runtime.setDevice(device)  # a new thread has no context until then
+        found = driver.cuOccupancyMaxActiveClusters(driver.CUfunction(_load(binary, device)[1]), config)
+    return max(1, int(_checked(found, "to count the clusters that fit")))
 
 
 def _encode(tensor_map: TensorMap, address: int) -> bytes:
@@ -86,6 +101,7 @@ class Launcher:
         self._scalars: list[tuple[int, int]] = []
         self._maps: list[_MapParameter] = []
         self._lock = threading.Lock()
+        self._members = iter(binary.members)
         self._pack_all(args, binary.parameter_sizes)
         self._function = driver.CUfunction(_load(binary, device)[1])
 
@@ -94,6 +110,8 @@ class Launcher:
         block = launch.block if isinstance(launch.function, CudaFunction) else (binary.threads,)
         config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
         config.sharedMemBytes = binary.dynamic_shared_bytes
+        if (cluster := launch.persistent_cluster) > 1:
+            config.gridDimX = min(launch.grid[0], cluster * _resident_clusters(binary, cluster, device))
         if launch.overlap:
             attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -105,32 +123,41 @@ class Launcher:
         if len(sizes) != len(args):
             raise CompileError(f"{self._name} has {len(sizes)} parameters, and its launch gives {len(args)}")
         # Every parameter starts on a boundary that suits a tensor map.
-        room = -(-max(sizes, default=1) // TENSOR_MAP_BYTES) * TENSOR_MAP_BYTES
-        spare = np.zeros(room * len(sizes) + TENSOR_MAP_BYTES, np.uint8)
-        self._buffer = spare[-spare.ctypes.data % TENSOR_MAP_BYTES :][: room * len(sizes)]
-        self._words, self._floats = self._buffer.data.cast("Q"), self._buffer.data.cast("f")
-        self._table = self._buffer.ctypes.data + room * np.arange(len(sizes), dtype=np.int64)
-        self._table_address = self._table.ctypes.data
-        for index, (value, size) in enumerate(zip(args, sizes, strict=True)):
+        starts = list(accumulate((size + -size % TENSOR_MAP_BYTES for size in sizes), initial=0))
+        memory = bytearray(starts[-1] + TENSOR_MAP_BYTES)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        skipped = -address % TENSOR_MAP_BYTES
+        self._buffer, self._address = memoryview(memory)[skipped : skipped + starts[-1]], address + skipped
+        self._words, self._floats = self._buffer.cast("Q"), self._buffer.cast("f")
+        self._table = array("Q", [self._address + start for start in starts])
+        self._table_address = self._table.buffer_info()[0]
+        for index, value in enumerate(args):
             try:
-                self._pack(value, index * room, size)
+                self._pack(value, starts[index], sizes[index])
             except (struct.error, KeyError) as error:
-                raise CompileError(f"argument {index} of {self._name} does not fit its {size} bytes") from error
+                raise CompileError(f"argument {index} of {self._name} does not fit its {sizes[index]} bytes") from error
 
     def _pack(self, value: Any, at: int, size: int) -> None:
-        if isinstance(value, tuple):
+        if value is None:
+            return
+        if isinstance(value, int):
+            INTEGERS[size].pack_into(self._buffer, at, value)
+        elif isinstance(value, dict):
+            for member in value.values():
+                offset, width = (0, 0) if isinstance(member, dict) else next(self._members)
+                self._pack(member, at + offset, width)
+        elif isinstance(value, tuple):
             width = size // len(value)
             for index, member in enumerate(value):
                 self._pack(member, at + index * width, width)
         elif isinstance(value, TensorMap) and size == TENSOR_MAP_BYTES:
-            self._maps.append(_MapParameter(value, self._buffer.ctypes.data + at, *self._locate(value.tensor)))
-        elif isinstance(value, torch.Tensor) and size == 8:
-            self._pointers.append((at // 8, *self._locate(value)))
+            self._maps.append(_MapParameter(value, self._address + at, *self._locate(value.tensor)))
         elif isinstance(value, Scalar) and size == 4:
             self._scalars.append((at // 4, value.slot))
-        elif value is not None:
-            codes = {4: "f", 8: "d"} if isinstance(value, float) else {1: "b", 2: "h", 4: "i", 8: "q"}
-            struct.pack_into(codes[size], self._buffer.data, at, value)
+        elif isinstance(value, torch.Tensor) and size == 8:
+            self._pointers.append((at // 8, *self._locate(value)))
+        else:
+            (FLOATS if isinstance(value, float) else INTEGERS)[size].pack_into(self._buffer, at, value)
 
     def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
-// The scales of quantized operands, laid onto wgmma's accumulator registers (epilogue.cuh has the layout).
+// The scales of quantized operands, laid onto wgmma's accumulator registers (addends.cuh has the layout).
 #pragma once
-#include "epilogue.cuh"
+#include "addends.cuh"
 
 // One in all, one a row, one for 128 terms of a row, or one for 128 terms of 128 rows.
 enum class Scaling { none, tensor, row, group, block };

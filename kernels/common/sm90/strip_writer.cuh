@@ -4,7 +4,7 @@
 // With TMA the chunks drain while the next tile's main loop runs. An output that TMA cannot address
 // is copied out by the warp itself.
 #pragma once
-#include "epilogue.cuh"
+#include "addends.cuh"
 #include "tma.cuh"
 
 // `Transposed`: the output is contiguous along the rows of the accumulator, not its columns.

@@ -1,0 +1,1 @@
+"""The shell that every product on Hopper runs in, and its parts."""

@@ -1,0 +1,60 @@
+"""The host's side of direct_loader.cuh."""
+
+from typing import NamedTuple
+
+import torch
+
+from workbench.core import Refusal, TensorMap
+from workbench.formats import Format
+
+from ..operands import matrices
+from .shell import Geometry, Part, operand_map, steps
+from .wgmma import instruction_header
+
+SCALINGS = {(0, 0): "tensor", (1, 0): "row", (1, 128): "group", (128, 128): "block"}
+
+
+class Direct(NamedTuple):
+    """An operand that TMA can address."""
+
+    view: torch.Tensor
+    k_major: bool  # else the view is [..., K, rows]
+    form: Format
+    scales: torch.Tensor | None = None
+
+
+def scaling(form: Format) -> str:
+    """The device code's `Scaling`; empty if it has none for this format."""
+    return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized or form.block_rows else "none"
+
+
+def direct_loader(geometry: Geometry, a: Direct, b: Direct, up: Direct | None = None, promoted: bool = False) -> Part:
+    map_a, a_bytes = operand_map(a.view, a.k_major, geometry.tile_rows, geometry.tile_k, geometry.cluster_cols)
+    map_b, b_bytes = operand_map(b.view, b.k_major, geometry.tile_cols, geometry.tile_k, geometry.cluster_rows)
+    if up and up.view.shape != b.view.shape:
+        raise Refusal("gate and up are broadcast along different batch axes")
+    halves, k = 2 if up else 1, a.view.shape[-1 if a.k_major else -2]
+    params = {
+        "a": map_a,
+        "b": map_b,
+        "up": TensorMap(up.view, map_b.box, map_b.swizzle) if up else None,
+        "a_scales": matrices(a.scales),
+        "b_scales": matrices(b.scales),
+        "up_scales": matrices(up.scales) if up else None,
+        "a_steps": steps(a.view),
+        "b_steps": steps(b.view),
+        "last_k_block": (k - 1) // 128,
+        "loaded_bytes": a_bytes + halves * b_bytes,
+    }
+    macros = {
+        "ELEMENT": a.form.element.name,
+        "SUM": "int" if a.form.is_integer else "float",
+        "PROMOTED": promoted,
+        "GATED": up is not None,
+        "A_SCALING": scaling(a.form),
+        "B_SCALING": scaling(b.form),
+        "A_K_MAJOR": a.k_major,
+        "B_K_MAJOR": b.k_major,
+    }
+    instruction = instruction_header(a.form.element.name, b.form.element.name, halves * geometry.tile_cols)
+    return Part(params, macros, (instruction,))
