@@ -60,7 +60,7 @@ def _from_safetensors(argument: str, path: Path, name: str) -> torch.Tensor:
         if name in names or (not name and len(names) == 1):
             return file.get_tensor(name or names[0]).clone()  # so that it outlives a change to the file
     listed = sorted(names, key=lambda each: name not in each)[:NAMES_SHOWN]
-    more = f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     raise ValueError(
         f"{argument} names {f'the tensor {name!r}' if name else 'no tensor'}, and {path} holds "
         f"{', '.join(listed) or 'none'}{more}; give one as '{path}:NAME'"
@@ -69,7 +69,7 @@ def _from_safetensors(argument: str, path: Path, name: str) -> torch.Tensor:
 
 def _from_file(argument: str, text: str) -> torch.Tensor:
     stem, named, name = text.partition(".safetensors:")
-    path = Path(os.path.expanduser(stem + ".safetensors" * bool(named)))
+    path = Path(os.path.expanduser(stem + (".safetensors" if named else "")))
     if path.suffix not in (".safetensors", ".npy"):
         raise ValueError(
             f"{argument} is {text!r}; it must be a tensor, 'FILE.npy', 'FILE.safetensors:NAME', "

@@ -178,7 +178,7 @@ class Precision:
     def heading(self) -> str:
         (m, k), n = self.x.shape, self.weight.shape[0]
         dtypes = f"{STORAGE_NAMES[self.x.dtype]} in, {STORAGE_NAMES[self._options['out_dtype']]} out"
-        fast = " fast accumulation," * (self._options["accumulate"] == "fast")
+        fast = " fast accumulation," if self._options["accumulate"] == "fast" else ""
         if self._simulates:
             fast = " fast sums simulated by a model of Hopper, the rest"
         where = self.machine.name if self.machine.arch else f"the CPU, {self.machine.name}"
@@ -192,10 +192,10 @@ class Precision:
                 "format error": f"{row['format_error']:.1e}",
                 "SQNR, dB": f"{row['sqnr_db']:.1f}",
                 "largest": f"{row['largest_format_error']:.3g}",
-                "kernel error": f"{row['kernel_error']:.1e}" + ", simulated" * row["simulated"],
+                "kernel error": f"{row['kernel_error']:.1e}" + (", simulated" if row["simulated"] else ""),
                 "clipped, x / w": f"{_percent(row['x_clipped'])} / {_percent(row['weight_clipped'])}",
                 "flushed, x / w": f"{_percent(row['x_flushed'])} / {_percent(row['weight_flushed'])}",
-                "time, µs": "★ " * row["pareto"] + f"{row['time_us']:,.1f}" if row["timing"] else "",
+                "time, µs": ("★ " if row["pareto"] else "") + f"{row['time_us']:,.1f}" if row["timing"] else "",
                 "ran": "emulated" if row["emulated"] else row["kernel"],
             }
             for row, *_ in self._findings.values()

@@ -1,10 +1,8 @@
 """The speed tables of the docs, and the trials that ship with the package."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 from ..core import Machine, Problem, Trial
@@ -136,19 +134,6 @@ def _finished(work: Callable[[Session], list[Comparisons]]) -> list[Comparisons]
 def measure(tables: Sequence[Table]) -> list[Comparisons]:
     """Each table's trials, all from one worker."""
     return _finished(lambda session: _compare(session, tables))
-
-
-def host_times_us(calls: Sequence[Callable[[], object]], settle: Callable[[], None]) -> list[float]:
-    """The median time that each call keeps the host busy, in turns. Too few are queued to ever wait for the card."""
-    rounds: list[list[float]] = [[] for _ in calls]
-    for _ in range(21):
-        for call, times in zip(calls, rounds, strict=True):
-            settle()
-            start = time.perf_counter()
-            for _ in range(100):
-                call()
-            times.append((time.perf_counter() - start) * 1e6 / 100)
-    return [median(times) for times in rounds]
 
 
 def recorded_problems(tables: Sequence[Table]) -> list[Problem]:

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -12,16 +11,15 @@ import torch
 
 from ..core import Trial
 from ..core.machine import machine_of
-from ..functional import linear, quantize
+from ..functional import quantize
 from ..measure.ceilings import ceilings
 from ..store import recordings
 from ..tuning.results import row
-from . import cpu, kernels
+from . import cpu, host, kernels
 from .sheets import Column, Sheet
 
 FEW_ROWS = 16
-HOST_SHAPES = ((1, 4096, 4096), (16, 512, 512), (128, 128, 65536), (1000, 1001, 1003))
-GPU_TABLES = (*kernels.TABLES, "packing", "host")
+GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes")
 SLOW_TABLES = ("autotune", "workload", "model")  # on a GPU, minutes each
 ANYWHERE = ("search", "cpu", "cpu-model")
 ATTENTION_PEERS = {"torch_flash": "flash", "cudnn": "cuDNN"}
@@ -71,7 +69,7 @@ def attention_sheet(title: str, comparisons: kernels.Comparisons) -> Sheet:
     for peer, name in ATTENTION_PEERS.items():
         columns += [Column(f"{peer}_us", f"{name}, µs", "{:.0f}"), Column(f"over_{peer}", "Ratio", "{:.2f}×")]
     ok = all(comparison[0].ours and comparison[0].speedup for comparison in comparisons)
-    return Sheet(title + ": FAILED" * (not ok), columns, rows, ok)
+    return Sheet(title + (": FAILED" if not ok else ""), columns, rows, ok)
 
 
 def _packing_sheet() -> Sheet:
@@ -88,18 +86,6 @@ def _packing_sheet() -> Sheet:
     columns = [Column("format", "Format"), Column("first_ms", "First call, ms", "{:.1f}")]
     columns += [Column("second_ms", "Second, ms", "{:.1f}"), Column("bits", "Bits a weight", "{:.3f}")]
     return Sheet("Quantizing and packing a 28672×4096 weight", columns, rows)
-
-
-def _host_sheet() -> Sheet:
-    rows = []
-    for m, n, k in HOST_SHAPES:
-        x, weight = (torch.randn(count, k, device="cuda", dtype=torch.bfloat16) for count in (m, n))
-        calls = [partial(linear, x, weight), partial(torch.nn.functional.linear, x, weight)]
-        ours, theirs = kernels.host_times_us(calls, torch.cuda.synchronize)
-        rows.append({"shape": f"{m}×{n}×{k}", "host_us": ours, "torch_us": theirs, "ratio": ours / theirs})
-    columns = [Column("shape", "M×N×K"), Column("host_us", "wb.linear, µs", "{:.1f}")]
-    columns += [Column("torch_us", "F.linear, µs", "{:.1f}"), Column("ratio", "Ours over torch's", "{:.2f}×")]
-    return Sheet("Host time of a repeated eager call", columns, rows)
 
 
 def _cpu_sheet(title: str, peer: str, lines: Sequence[cpu.Line]) -> Sheet:
@@ -195,7 +181,8 @@ def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterato
         yield from _kernel_sheets(of_kernels, folder)
     others: dict[str, Callable[[], list[Sheet]]] = {
         "packing": lambda: [_packing_sheet()],
-        "host": lambda: [_host_sheet()],
+        "host": lambda: [host.repeated_calls()],
+        "new-sizes": lambda: [host.new_sizes()],
         "autotune": lambda: [_tuning_sheet("autotune")],
         "workload": lambda: [_tuning_sheet("workload")],
         "search": lambda: [_search_sheet(folder)],

@@ -121,7 +121,7 @@ def _bench(options: argparse.Namespace) -> Iterator[Sheet]:
         if (results := compare(_workload(options), address=options.address)).interrupted:
             raise KeyboardInterrupt
         for machine in dict.fromkeys(trial.machine for trial in results):
-            title = options.source + f" on {machine.name}" * bool(options.address)
+            title = options.source + (f" on {machine.name}" if options.address else "")
             yield speed_sheet(title, [trial for trial in results if trial.machine == machine])
         return
     if not recording and vars(_parser().parse_args(["bench"])) != vars(options) | {"table": None, "json": False}:
@@ -152,7 +152,7 @@ def _footnote(device: str) -> str:
 def _scoreboard(options: argparse.Namespace) -> Iterator[Sheet]:
     """A table that fails leaves its last figures on the page."""
     names = options.table or (ALL_TABLES if torch.cuda.is_available() else ANYWHERE)
-    _check_gpu("--record" * options.record, names)
+    _check_gpu("--record" if options.record else "", names)
     write_page(options.page, read_page(options.page))  # a bad page should not wait for the first table to say so
     for name, sheets in sheets_by_table(names, recordings.FOLDER if options.record else None):
         if all(sheet.ok for sheet in sheets):

@@ -21,7 +21,7 @@ def likely_limit(trial: "Trial") -> str:
     if time_us is None:
         if trial.method == "interpret":
             return "Right in Triton's interpreter, on the CPU. Nothing was timed."
-        return "Compiled only: nothing was run or timed." + f" {trial.reason}" * bool(trial.reason)
+        return "Compiled only: nothing was run or timed." + (f" {trial.reason}" if trial.reason else "")
     if trial.noisy:
         return f"Too noisy to tell: its rounds differ by ±{(trial.spread or 0) / 2:.0%}. Measure it on an idle machine."
     if trial.problem.op == "function":

@@ -38,7 +38,7 @@ def _figure(found: Points, source: str) -> Figure:
             "line": {"color": COLOURS[mode], "dash": dash},
             "marker": {"symbol": symbol, "size": 8},
         }
-        data.append({"name": mode + f", split-K {splits}" * (splits > 1), **curve, **look})
+        data.append({"name": mode + (f", split-K {splits}" if splits > 1 else ""), **curve, **look})
     machine = escape(found[0].machine)
     where = f"<b>simulated</b> by {machine}, not measured" if found[0].simulated else f"measured here on {machine}"
     across = axis("K, terms in a sum", tickvals=[4**i for i in range(4, 12)], tickformat=",", type="log", showgrid=True)

@@ -13,8 +13,10 @@ def _operand(argument: Argument, device: str) -> str:
     (*batch, rows), form = argument.shape, parse(argument.format)
     shape = (*batch[:-1], rows, batch[-1]) if argument.column_major else argument.shape
     dtype = form.dtype if not form.quantized else DTYPES["bf16" if device != "cpu" else "fp32"]
-    keywords = f", dtype={dtype}" * (dtype != DTYPES["fp32"]) + f', device="{device}"' * (device != "cpu")
-    values = f"torch.randn({', '.join(map(str, shape))}{keywords})" + ".mT" * argument.column_major
+    keywords = (f", dtype={dtype}" if dtype != DTYPES["fp32"] else "") + (
+        f', device="{device}"' if device != "cpu" else ""
+    )
+    values = f"torch.randn({', '.join(map(str, shape))}{keywords})" + (".mT" if argument.column_major else "")
     return f'wb.quantize({values}, "{form.name}")' if form.quantized else values
 
 
@@ -24,7 +26,7 @@ def code_for(trial: Trial) -> str:
     device = Problem(1, 1, 1).device if arch else "cpu"
     kernel, config = f'kernel="{trial.kernel}"', json.dumps(dict(trial.config))
     if machine_of(device).arch != arch:
-        chip = f', chip="sm_{arch}"' * (f"sm_{arch}" != USUAL_CHIP)
+        chip = f', chip="sm_{arch}"' if f"sm_{arch}" != USUAL_CHIP else ""
         return f"wb.resources(wb.Problem({problem.arguments}), {kernel}, config={config}{chip})"
     if not problem.signature.call:  # such as a backward pass
         return f"wb.sweep(wb.Problem({problem.arguments}, device={device!r}), {kernel}, space=wb.Space.of([{config}]))"

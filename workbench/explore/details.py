@@ -33,7 +33,11 @@ def _facts(trial: Trial) -> dict[str, str]:
 
 def _other(trial: Trial, best: Trial) -> str:
     differing = [f"{knob}={value}" for knob, value in trial.config.items() if best.config.get(knob) != value]
-    outcome = f"{trial.speedup:.2f}×" if trial.speedup else trial.verdict + f": {gist(trial.reason)}" * (not trial.ok)
+    outcome = (
+        f"{trial.speedup:.2f}×"
+        if trial.speedup
+        else trial.verdict + (f": {gist(trial.reason)}" if not trial.ok else "")
+    )
     return escape(" ".join([trial.kernel] * (trial.kernel != best.kernel) + differing) + f" → {outcome[:200]}")
 
 
@@ -42,8 +46,8 @@ def describe(heading: str, ranked: Sequence[Standing]) -> str:
     (measured, best), others = ranked[0], [each.shown for each in ranked[1:]]
     named = _facts(best)
     if ranked[0].is_scaled:
-        named["before scaling"] = f"{measured.time_us:.1f} µs" + f", {measured.speedup or 0:.2f}×" * bool(
-            measured.speedup
+        named["before scaling"] = f"{measured.time_us:.1f} µs" + (
+            f", {measured.speedup or 0:.2f}×" if measured.speedup else ""
         )
     facts = "".join(
         f'<div><div style="opacity: .65; font-size: 90%">{escape(name)}</div><b>{escape(value)}</b></div>'
@@ -52,7 +56,7 @@ def describe(heading: str, ranked: Sequence[Standing]) -> str:
     verdict = measured.limit if best.ok else f"{best.status}: {best.reason}"
     # Failures first: they are what the cell's colour hides.
     shown = sorted(others, key=lambda trial: trial.ok)[:OTHERS_SHOWN]
-    also = f"<div>{len(others)} more in this cell: {'; '.join(_other(t, best) for t in shown)}</div>" * bool(others)
+    also = f"<div>{len(others)} more in this cell: {'; '.join(_other(t, best) for t in shown)}</div>" if others else ""
     look = "user-select: all; padding: 6px; white-space: pre-wrap; background: var(--jp-layout-color2, #eee)"
     code = f'<code style="{look}">{escape(code_for(best))}</code>' if best.ok and best.ours else ""
     return (

@@ -65,7 +65,7 @@ def _hover(trial: Trial) -> str:
 
 
 def _label(trial: Trial, metric: Metric, value: float) -> str:
-    text = metric.text.format(value) + "?" * trial.noisy
+    text = metric.text.format(value) + ("?" if trial.noisy else "")
     return f"<b>{text}</b>" if trial.method == "final" else text
 
 

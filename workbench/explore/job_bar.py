@@ -28,7 +28,7 @@ def status_of(progress: Progress) -> str:
         text += f": {progress.done} of {progress.total}"
     if progress.phase == "Running" and progress.seconds_left:
         text += f", about {_time_left(progress.seconds_left)} left"
-    return text + "…" * (progress.running and not progress.total)
+    return text + ("…" if progress.running and not progress.total else "")
 
 
 def _remarks(texts: Sequence[str], role: str, colour: str) -> str:

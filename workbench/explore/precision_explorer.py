@@ -144,7 +144,7 @@ class PrecisionExplorer(Explorer[Studied]):
             self.chart.figure = empty("The formats are timed once their errors are known." if running else "Press Run")
         else:
             is_of_subject = self._subject and GIVEN in (state.asked["x"], state.asked["weight"])
-            title = escape(f"{self._subject}: " * bool(is_of_subject) + answer.study.heading, quote=False)
+            title = escape((f"{self._subject}: " if is_of_subject else "") + answer.study.heading, quote=False)
             rows: Any = answer.table.to_dict("records")
             self.chart.figure = trade_off(rows, title, bool(answer.study.machine.arch))
         if not answer:

@@ -41,7 +41,9 @@ def _name(problem: Problem) -> str:
         return with_rows(problem, 1).label.replace(*(("1×1", "M×M") if is_square(problem) else ("1×", "M×")), 1)
     formats = " × ".join(dict.fromkeys((problem.x, problem.weight)))
     return (
-        f"N={problem.n}, K={problem.k}, {formats}" + " gated" * problem.gated + " fast" * (problem.accumulate == "fast")
+        f"N={problem.n}, K={problem.k}, {formats}"
+        + (" gated" if problem.gated else "")
+        + (" fast" if problem.accumulate == "fast" else "")
     )
 
 

@@ -254,7 +254,8 @@ class TileExplorer(TrialExplorer):
         self.draw_caption(
             state,
             f"No recorded shape has {state.view['find']!r}, so Shape lists them all."
-            * (source == RECORDED and not found),
+            if source == RECORDED and not found
+            else "",
             SCALED * any(each.is_scaled for each in ranked),
             NOISY * (source == LIVE and any(each.shown.noisy for each in ranked)),
         )

@@ -69,7 +69,9 @@ def obstacle(problem: Problem, machine: Machine, kernel: str | None = None) -> s
     """Why no kernel of ours, or not this one, can run the problem there; empty if one can."""
     if kernel is not None:
         needs_gpu = not machine.arch and find(kernel).needs_gpu(problem, machine)
-        return find(kernel).refusal(problem, machine) or f"{kernel} needs a GPU, and this is the CPU" * needs_gpu
+        return find(kernel).refusal(problem, machine) or (
+            f"{kernel} needs a GPU, and this is the CPU" if needs_gpu else ""
+        )
     try:
         if contenders(problem, machine):
             return ""

@@ -117,14 +117,13 @@ _parsed: dict[str, Format] = {}
 
 def parse(given: object, argument: str = "format") -> Format:
     """Takes a name or a torch dtype."""
+    if type(given) is str and not torch.compiler.is_compiling() and given in _parsed:
+        return _parsed[given]
     text = "fp64" if given is torch.float64 else STORAGE_NAMES.get(given) if isinstance(given, torch.dtype) else given
-    if isinstance(text, str):
-        if torch.compiler.is_compiling():
-            found = _parse(text.strip().lower())
-        elif (found := _parsed.get(text) or _parse(text.strip().lower())) is not None:
+    if isinstance(text, str) and (found := _parse(text.strip().lower())) is not None:
+        if not torch.compiler.is_compiling():
             _parsed[text] = found
-        if found is not None:
-            return found
+        return found
     raise ValueError(f"{argument} is {given!r}; it must be one of the formats {VALID}")
 
 

@@ -21,6 +21,7 @@ from ..selection.choice import Choice
 from .layout import Named, span_bytes
 
 MAX_KNOWN = 4096
+_address = torch.Tensor.data_ptr
 
 
 class Forced(NamedTuple):
@@ -80,7 +81,7 @@ class Call:
         self._stand_ins, problem, args, has_scalars = description
         self._device = next(iter(tensors.values())).device
         slots = list(self._stand_ins.values())
-        self._outputs = [(each.shape, each.dtype) for each in slots[len(tensors) :]]
+        self._outputs = [(tuple(each.shape), each.stride(), each.dtype) for each in slots[len(tensors) :]]
         self.plan: Plan | None = None
         if problem is None:
             return
@@ -102,12 +103,13 @@ class Call:
 
     def run(self, tensors: Named, scalars: Sequence[float] = ()) -> list[torch.Tensor]:
         """Returns the outputs that it allocated. Without a plan, they are left unwritten."""
-        outputs = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._outputs]
+        every = [*tensors.values()]
+        for shape, strides, dtype in self._outputs:
+            every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))  # quicker than `empty`
         if self.plan is not None:
-            every = [*tensors.values(), *outputs]
-            self.plan.run(every, [tensor.data_ptr() for tensor in every], scalars)
+            self.plan.run(every, [*map(_address, every)], scalars)
             last.choice = self._choice
-        return outputs
+        return every[len(tensors) :]
 
 
 _known: dict[tuple[Any, ...], Call] = {}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..backends.plan import stand_in
-from ..core import Kernel, Problem, Scalar
+from ..core import Kernel, Problem, Scalar, scratch
 from ..core.machine import machine_of
 from ..core.problem import check_flag
 from ..formats import STORAGE_NAMES
@@ -49,7 +49,7 @@ def _describe(tensors: Named, op: str, causal: bool) -> Description:
     named, device = {name: stand_in(tensor) for name, tensor in tensors.items()}, tensors["q"].device
     q, k, v = named["q"], named["k"], named["v"]
     if op == "attention":
-        named["out"], named["log_sums"] = _empty_outputs(q)
+        named["out"], named["log_sums"] = scratch(q.shape, q.dtype), scratch(q.shape[:-1], torch.float32)
     else:
         named |= zip(GRADIENTS, _empty_gradients(q, k, v), strict=True)
     (sequences, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape

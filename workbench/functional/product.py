@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.plan import stand_in
-from ..core import Epilogue, Operand, Problem, Scalar
+from ..core import Epilogue, Operand, Problem, Scalar, scratch
 from ..core.machine import machine_of
 from ..formats import STORAGE_NAMES, parse
 from ..formats.reference import Quantized
@@ -85,14 +85,14 @@ def _check_codes(product: Product) -> None:
             check_parts(name, form, (*parts.codes.shape[:-1], k), parts, operand.order)
 
 
-def _describe(product: Product, tensors: Named, check: Check | None) -> Description:
+def describe(product: Product, tensors: Named, check: Check | None) -> Description:
     """Only a piece of a larger product has no `check`."""
     if check:
         shape, dtype = check(product)
         _check_codes(product)
     given = {name: stand_in(tensor) for name, tensor in tensors.items()}
     if "out" not in given:
-        given["out"] = torch.empty(shape, dtype=dtype, device="meta")
+        given["out"] = scratch(shape, dtype)
     layout.check_distinct_elements(given["out"])
     if given["out"].numel() == 0 or given["x"].shape[-1] == 0:
         return Description(given)
@@ -138,7 +138,7 @@ def _run_in_pieces(product: Product, tensors: Named, force: Forced) -> None:
 
 def multiply(product: Product, tensors: Named, check: Check | None, force: Forced) -> torch.Tensor:
     """`tensors` are the product's, or a piece of them."""
-    call = dispatch.prepare((check, product.settings()), tensors, lambda: _describe(product, tensors, check), force)
+    call = dispatch.prepare((check, product.settings()), tensors, lambda: describe(product, tensors, check), force)
     out = tensors.get("out")
     if out is not None and _clobbers_input(tensors, call.spans):
         return out.copy_(multiply(product, tensors | {"out": torch.empty_like(out)}, check, force))

@@ -10,7 +10,7 @@ from ..formats import parse, reference
 from ..ops.linear import activate
 from . import library
 from .checks import CODES, FLOATS, Shape, check_tensor
-from .dispatch import UNFORCED, Forced, forced
+from .dispatch import Forced, forced
 from .layout import check_distinct_elements
 from .product import Check, Product, multiply
 from .product_checks import check_gated, check_linear, check_matmul, check_scalars
@@ -59,7 +59,7 @@ def _by_library(product: Product, shape: Shape, dtype: torch.dtype, force: Force
     return result if product.out is None else product.out.copy_(result)
 
 
-def run(product: Product, check: Check, force: Forced = UNFORCED) -> torch.Tensor:
+def _run(product: Product, check: Check, force: Forced) -> torch.Tensor:
     tensors = product.tensors()
     if not is_plain(tensors.values()):
         return _by_library(product, *check(product), force)
@@ -93,7 +93,7 @@ def matmul(
         check_scalars(alpha, beta, c)
     epilogue = Epilogue(residual=c, alpha=float(alpha), beta=float(beta))
     product = Product(Operand(a), Operand(b), epilogue, None, out, out_dtype, tf32=tf32, is_matmul=True)
-    return run(product, check_matmul, forced(kernel, config))
+    return _run(product, check_matmul, forced(kernel, config))
 
 
 def linear(
@@ -115,14 +115,14 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". With `accumulate="fast"`, FP8 sums stay in the tensor
     cores, which keep about 14 bits. The other arguments are as for `matmul`.
     """
-    epilogue, force = Epilogue(bias, residual, activation=activation), forced(kernel, config)
+    epilogue, force = Epilogue(bias, residual, None, None, activation), forced(kernel, config)
     if not (isinstance(x, QTensor) or isinstance(weight, QTensor)):
         product = Product(Operand(x), Operand(weight), epilogue, None, out, out_dtype, accumulate, tf32)
-        return run(product, check_linear, force)
+        return _run(product, check_linear, force)
     (first, second), dequantized = _operands(x_operand(x, weight), x, weight=weight)
     if dequantized and out is None and out_dtype is None:
         out_dtype = x.dtype
-    result = run(Product(first, second, epilogue, None, out, out_dtype, accumulate), check_linear, force)
+    result = _run(Product(first, second, epilogue, None, out, out_dtype, accumulate), check_linear, force)
     note_emulation(dequantized)
     return result
 
@@ -176,7 +176,7 @@ def gated_linear(
         result = linear(x, gate, gate_bias, activation=activation, **both) * linear(x, up, up_bias, **both)
         result = result.to(dtype) if out is None else out.copy_(result)
     else:
-        result = run(product, check_gated, forced(kernel, config))
+        result = _run(product, check_gated, forced(kernel, config))
     note_emulation(dequantized)
     if out_scale is None:
         return result

@@ -127,8 +127,10 @@ class QTensor:
         return reference.Quantized(self._stored, self._scales, self._zeros, self._tensor_scale)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A format is its name, whichever release pickled it."""
-        vars(self).update(state, _form=parse_narrow(state["_form"].name))
+        """Earlier releases pickled the fixed parts under their public names, and a format with other fields."""
+        for name, part in state.items():
+            vars(self)[f"_{name}" if isinstance(vars(QTensor).get(name), property) else name] = part
+        self._form = parse_narrow(self._form.name)
 
     def _standing_for(self, dtype: torch.dtype) -> "QTensor":
         return QTensor(self._parts(), self._form, dtype, self._shape, self._order)

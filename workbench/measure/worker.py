@@ -121,7 +121,7 @@ class Worker:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
         last_words = self._log.read().decode(errors="replace").strip()
         cause = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        return f"the worker {cause}" + f": {last_words}" * bool(last_words)
+        return f"the worker {cause}" + (f": {last_words}" if last_words else "")
 
     def close(self) -> None:
         if process := self._process:

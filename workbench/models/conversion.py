@@ -56,7 +56,7 @@ def _report(reasons: Mapping[str, str], total: int) -> None:
         by_reason.setdefault(reason, []).append(name)
     lines = [
         ", ".join(names[:NAMES_SHOWN])
-        + f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
+        + (f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else "")
         + f": {why}"
         for why, names in by_reason.items()
     ]

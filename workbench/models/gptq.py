@@ -27,7 +27,7 @@ def _chain(model: nn.Module, formats: Mapping[str, str], batch: Batch) -> dict[s
     lists = {name: each for name, each in model.named_modules() if isinstance(each, (nn.ModuleList, nn.Sequential))}
     if not lists:
         return {}
-    path = max(lists, key=lambda name: sum(layer.startswith(f"{name}." * bool(name)) for layer in formats))
+    path = max(lists, key=lambda name: sum(layer.startswith(f"{name}." if name else "") for layer in formats))
     blocks = {f"{path}.{name}".lstrip("."): block for name, block in lists[path].named_children()}
     ran: list[nn.Module] = []
     last: list[Any] = [None]

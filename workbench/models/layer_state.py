@@ -15,7 +15,7 @@ OPTIONAL = ("tensor_scale", "order", "x_scale")
 
 def description(layer: Any) -> str:
     sizes = f"{layer.out_features}x{layer.in_features}"
-    return f"version {STATE_VERSION}: {sizes} {layer.format}" + f", x in {layer.x_format}" * bool(layer.x_format)
+    return f"version {STATE_VERSION}: {sizes} {layer.format}" + (f", x in {layer.x_format}" if layer.x_format else "")
 
 
 def is_same(part: torch.Tensor | None, held: torch.Tensor | None) -> bool:

@@ -10,18 +10,28 @@ from ..backends.torch_private import is_any_autocast_enabled, tree_map_only
 from ..core import Epilogue, Operand, Problem
 from ..formats import STORAGE_NAMES, parse
 from ..formats.reference import Quantized
-from ..functional import QTensor, gated_linear, linear, products, quantize
+from ..functional import QTensor, gated_linear, linear, quantize
 from ..functional.checks import FLOATS
-from ..functional.dispatch import UNFORCED
-from ..functional.product import Product
+from ..functional.dispatch import UNFORCED, Description, prepare
+from ..functional.product import Product, describe
 from ..functional.product_checks import check_gated, check_linear
 from ..functional.quantized_library import fused_product
 from ..functional.quantized_operands import goes_with_any_x
 from ..functional.readonly import ADVICE, read_only
-from ..functional.watched import is_trained
+from ..functional.watched import is_plain
 from . import layer_state
 from .layer_state import PARTS
 from .pretrained import route_save_pretrained
+
+# A layer's parts, and their names in LinearArgs.
+OWN_NAMES = (
+    ("codes", "weight"),
+    ("scales", "weight_scales"),
+    ("zeros", "weight_zeros"),
+    ("order", "order"),
+    ("bias", "bias"),
+)
+UP_NAMES = ("codes", "up"), ("scales", "up_scales"), ("zeros", "up_zeros"), ("bias", "up_bias")
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -162,24 +172,43 @@ class QuantizedLinear(nn.Module):
         held = self._buffers
         return Operand(held["codes"], held["scales"], held["zeros"], held["order"], self.format, None, self.in_features)
 
-    def _run_as_stored(self, x: torch.Tensor, up: "QuantizedLinear | None", activation: str | None) -> Any:
-        """The weight-only product, with no QTensor made for it. None where it takes the public call."""
-        weight, bias = self._stored_operand(), self._parameters["bias"]
-        up_weight, up_bias = (None, None) if up is None else (up._stored_operand(), up._parameters["bias"])
-        if self.x_format or is_trained(x, bias, up_bias) or not goes_with_any_x(parse(self.format), weight.values):
+    def _product(self, x: torch.Tensor, up: "QuantizedLinear | None", activation: str | None) -> Product | None:
+        """None unless x meets the weight as it is stored."""
+        if not goes_with_any_x(parse(self.format), self._buffers["codes"]):
             return None
-        epilogue = Epilogue(bias, None, up_bias, None, activation)
-        product = Product(Operand(x), weight, epilogue, up_weight)
-        # Tracing the checks would triple a model's compile time, and add guards to every step.
-        if torch.compiler.is_compiling() and x.shape[-1] == self.in_features and x.dtype in FLOATS:
-            return fused_product(product, x.dtype, UNFORCED)
-        return products.run(product, check_linear if up is None else check_gated)
+        up_weight, up_bias = (None, None) if up is None else (up._stored_operand(), up._parameters["bias"])
+        epilogue = Epilogue(self._parameters["bias"], None, up_bias, None, activation)
+        return Product(Operand(x), self._stored_operand(), epilogue, up_weight)
+
+    def _run_weight_only(self, x: torch.Tensor, up: "QuantizedLinear | None", activation: str | None) -> Any:
+        """With no QTensor made for it, nor after a first call a Product. None where it takes the public call."""
+        if torch.compiler.is_compiling():
+            # Tracing the checks would triple a model's compile time, and add guards to every step.
+            fits = x.shape[-1] == self.in_features and x.dtype in FLOATS and not torch.is_grad_enabled()
+            product = self._product(x, up, activation) if fits else None
+            return None if product is None else fused_product(product, x.dtype, UNFORCED)
+        tensors = {"x": x}
+        for layer, names in ((self, OWN_NAMES),) if up is None else ((self, OWN_NAMES), (up, UP_NAMES)):
+            for part, name in names:
+                if (tensor := (layer._parameters if part == "bias" else layer._buffers)[part]) is not None:
+                    tensors[name] = tensor
+        if not is_plain(tensors.values()):
+            return None
+
+        def described() -> Description:
+            product = self._product(x, up, activation)
+            return (
+                describe(product, tensors, check_linear if up is None else check_gated) if product else Description({})
+            )
+
+        call = prepare((self._kind, activation), tensors, described)
+        return None if call.plan is None else call.run(tensors, (1.0, 1.0))[0]
 
     def forward(self, input: torch.Tensor) -> Any:
         if input.is_nested:
             return _by_rows(self.forward, input)
         x = self._as_it_is_taken(input)
-        result = self._run_as_stored(x, None, None)
+        result = None if self.x_format else self._run_weight_only(x, None, None)
         return linear(self._operand(x), self._weight(), self._parameters["bias"]) if result is None else result
 
     def gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
@@ -187,7 +216,7 @@ class QuantizedLinear(nn.Module):
         if x.is_nested:
             return _by_rows(lambda rows: self.gated(rows, up, activation), x)
         x = self._as_it_is_taken(x)
-        if (result := self._run_as_stored(x, up, activation)) is not None:
+        if not self.x_format and (result := self._run_weight_only(x, up, activation)) is not None:
             return result
         biases: dict[str, Any] = {"gate_bias": self._parameters["bias"], "up_bias": up._parameters["bias"]}
         return gated_linear(self._operand(x), self._weight(), up._weight(), activation=activation, **biases)
@@ -198,7 +227,7 @@ class QuantizedLinear(nn.Module):
         return Problem(*sizes, x, self.format, out=dense, bias=self.bias is not None, device=self.device.type)
 
     def extra_repr(self) -> str:
-        x = f", x={self.x_format}" * bool(self.x_format)
+        x = f", x={self.x_format}" if self.x_format else ""
         return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.format}{x}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedLinear":

@@ -40,7 +40,11 @@ class Truth:
         if shapes != wanted:
             return math.inf, f"its outputs have the shapes {shapes}, and the reference's {wanted}"
         found = [self._judge_one(*each) for each in zip(outputs, self.exact, self.plain, strict=True)]
-        faults = [f"in output {place}, " * (len(found) > 1) + fault for place, (_, fault) in enumerate(found) if fault]
+        faults = [
+            (f"in output {place}, " if len(found) > 1 else "") + fault
+            for place, (_, fault) in enumerate(found)
+            if fault
+        ]
         return max(error for error, _ in found), next(iter(faults), "")
 
     def _judge_one(self, output: torch.Tensor, exact: torch.Tensor, plain: torch.Tensor) -> tuple[float, str]:
@@ -61,4 +65,6 @@ class Truth:
             first = tuple(int(i) for i in torch.unravel_index(outside.flatten().byte().argmax(), outside.shape))
             values = f"{list(first)} is {float(given[first]):.6g}, not {float(truth[first]):.6g}"
             return error, f"{count} of {outside.numel()} values are wrong; {values}"
-        return error, f"the relative error is {error:.2g}, and {allowed:.2g} is allowed" * (not error <= allowed)
+        return error, (
+            f"the relative error is {error:.2g}, and {allowed:.2g} is allowed" if not error <= allowed else ""
+        )

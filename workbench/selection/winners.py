@@ -32,6 +32,8 @@ class _Relatives(NamedTuple):
     """The problems of one family that have had a final."""
 
     keys: list[Key]
+    sizes: set[object]
+    has_own: bool
     doublings: Any  # [problems, sizes]
     trait_distances: Any
     is_own: Any
@@ -90,6 +92,8 @@ class Winners:
             }
             self._relatives[kind] = _Relatives(
                 list(distances),
+                {key.sizes for key in distances},
+                any(key in self._own for key in distances),
                 np.log2([[size for _, size in key.sizes] for key in distances]),
                 np.array(list(distances.values())),
                 np.array([key in self._own for key in distances]),
@@ -98,8 +102,8 @@ class Winners:
 
     def near(self, problem: Problem, recorded_sizes: bool = True) -> Iterator[Neighbour]:
         """The nearest first. Without `recorded_sizes`, other sizes count only where the user has tuned them."""
-        keys, doublings, trait_distances, is_own = self._relatives_of(problem)
-        if not keys:
+        keys, sizes, has_own, doublings, trait_distances, is_own = self._relatives_of(problem)
+        if not keys or not (recorded_sizes or has_own or problem.key.sizes in sizes):
             return
         by_size = np.abs(doublings - [math.log2(size) for _, size in problem.key.sizes]).sum(1).round(9)
         distances = by_size + trait_distances

@@ -97,8 +97,8 @@ class Results:
         failed = sum(not trial.ok for trial in self.trials)
         return (
             f"{len(self)} trial{'s' * (len(self) != 1)} {where}"
-            + f"; {failed} failed" * bool(failed)
-            + "; interrupted" * self.interrupted
+            + (f"; {failed} failed" if failed else "")
+            + ("; interrupted" if self.interrupted else "")
         )
 
     def _summary(self) -> "pd.DataFrame":

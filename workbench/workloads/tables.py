@@ -174,7 +174,9 @@ class Table:
         if ways and self._may_be_shifted(row, given):
             ways |= self._valid(self._with_thousands(given))
         if len(ways) > 1:
-            first, second = (f"{problem.label}" + f", {calls} times" * (calls > 1) for problem, calls in [*ways][:2])
+            first, second = (
+                f"{problem.label}" + (f", {calls} times" if calls > 1 else "") for problem, calls in [*ways][:2]
+            )
             raise ValueError(f"it may mean {first} or {second}; fill every cell, and write numbers with digits alone")
         return next(iter(ways.values()), given)
 

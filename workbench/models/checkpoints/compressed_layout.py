@@ -50,7 +50,7 @@ def _format(arguments: Settings, strategies: tuple[str, ...]) -> Format:
         block = tile_block(arguments, "block_structure")
     else:
         block = group_block(arguments) if strategy == "group" else "tensor" if strategy == "tensor" else "row"
-    return parse(f"{'e4m3' if is_float else f'int{bits}'}/{block}" + "/asym" * (not symmetric))
+    return parse(f"{'e4m3' if is_float else f'int{bits}'}/{block}" + ("/asym" if not symmetric else ""))
 
 
 def _scheme(group: Settings, storage: str | None) -> Scheme:

@@ -66,7 +66,7 @@ def _unclaimed(files: TensorFiles, settings: Settings) -> dict[str, torch.Tensor
     tensors = {name: files.take(name) for name in list(files.remaining)}
     for name, tensor in tensors.items():
         if name.endswith(".weight") and (tensor.itemsize == 1 or not tensor.is_floating_point()):
-            scale = f"{name}_scale" + "_inv" * (settings.get("quant_method") == "fp8")
+            scale = f"{name}_scale" + ("_inv" if settings.get("quant_method") == "fp8" else "")
             raise ValueError(f"{name} has dtype {tensor.dtype}, but {f'{scale} is missing' if settings else said}")
     return tensors
 
