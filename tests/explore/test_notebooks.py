@@ -6,7 +6,7 @@ from tests.support.lab import NOTEBOOKS
 from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
-PATHS = pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
 PRESS_RUN = """
@@ -41,7 +41,10 @@ if "steps" in globals():
 """
 
 
-@PATHS
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "04-cpu")) for path in EVERY],
+)
 def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
     monkeypatch.delenv("WORKBENCH_IDLE_SECONDS")  # as for a user; the workers end with the notebook
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -55,7 +58,7 @@ def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
     assert not [each for each in complaints if not each.get("text", "").startswith("Left ")]  # wb.convert's report
 
 
-@PATHS
+@pytest.mark.parametrize("path", EVERY, ids=lambda path: path.stem)
 def test_it_is_saved_small_and_with_pictures_that_say_what_they_are(path):
     assert path.stat().st_size < 1e6
     cells = json.loads(path.read_text(encoding="utf-8"))["cells"]

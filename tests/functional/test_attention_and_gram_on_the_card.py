@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.support.ops import plain_attention
 from tests.support.targets import takers
 from workbench.benchmarks import kernels
 from workbench.ops import attention
@@ -82,3 +83,12 @@ def test_both_peers_pass_the_check_and_are_timed():
 def test_a_single_key_is_timed_against_flash():
     (trial,) = wb.compare(wb.Problem(1, 1, 128, op="attention", batch=128, options={"causal": True}))
     assert (trial.status, trial.peer) == ("ok", "torch_flash")
+
+
+def test_attention_is_right_as_its_cache_grows():
+    q, cache = (torch.randn(2, heads, length, 64, device="cuda").half() for heads, length in ((8, 1), (2, 1200)))
+    for n in range(3, 1200, 41):
+        keys = cache[:, :, :n]
+        right = plain_attention(q, keys, keys, False, 64**-0.5)
+        torch.testing.assert_close(wb.attention(q, keys, keys).double(), right, atol=2e-3, rtol=2e-3)
+    assert wb.last_choice().source.startswith("shared with")

@@ -160,13 +160,27 @@ def test_bad_input_is_named(call, error, message):
         call()
 
 
-def test_importing_loads_nothing_heavy_and_a_first_use_can_be_compiled():
+def test_importing_loads_nothing_heavy_a_first_use_can_be_compiled_and_a_call_loads_only_the_engine():
     script = """
 import sys
 import workbench as wb
 assert not {"torch", "triton", "cupy", "pandas", "plotly"} & set(sys.modules)
 import torch
 assert torch.compile(lambda a: wb.matmul(a, a), fullgraph=True, backend="eager")(torch.ones(2, 2)).sum() == 8
-assert not {"cupy", "pandas", "plotly", "kernels"} & set(sys.modules)
+wb.linear(torch.ones(2, 64), wb.quantize(torch.ones(2, 64), "int4/g32"))
+assert not {"cupy", "pandas", "plotly", "ipywidgets", "kernels"} & set(sys.modules)
+engine = {"formats", "core", "backends", "ops", "kernels", "store", "selection", "functional"}
+assert {name.split(".")[1] for name in sys.modules if name.startswith("workbench.")} == engine
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("format", [None, "int4/g128"])
+def test_a_layer_is_right_at_every_m_also_where_it_shares_a_buckets_binary(device, format):
+    x, weight = (torch.randn(rows, 256, device=device).bfloat16() for rows in (300, 200))
+    operand = wb.quantize(weight, format) if format else weight
+    right, sources = x.float() @ (operand.dequantize(torch.float32) if format else weight.float()).T, set()
+    for m in [*range(1, 24), *range(24, 300, 23)]:
+        assert (wb.linear(x[:m], operand) - right[:m]).norm() < 2**-7 * right[:m].norm()
+        sources.add(wb.last_choice().source.partition(" ")[0])
+    assert ("shared" in sources) == wb.last_choice().ours

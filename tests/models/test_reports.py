@@ -89,6 +89,7 @@ def test_the_benchmark_notices_wrong_tokens(monkeypatch):
 
 
 @pytest.mark.skipif(not WIKITEXT.exists(), reason="needs WikiText-2, which is not part of the project")
+@pytest.mark.slow
 def test_rounding_to_nearest_gives_the_known_loss():
     model = wb.load(real_model(), dtype=torch.float32)
     ids, exact = windows_of(model, WIKITEXT.read_text(), tokenizer_of(model), 4, 512), []

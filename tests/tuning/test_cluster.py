@@ -63,6 +63,7 @@ def actors():
     return [each for each in processes if each.status() != "zombie" and each.name().startswith("ray::_Host")]
 
 
+@pytest.mark.slow
 def test_models_are_kept_apart_and_a_killed_workers_trials_are_done_again(cluster, monkeypatch):
     import ray
 
@@ -109,5 +110,5 @@ def test_it_never_starts_a_cluster(address):
 def test_without_ray_the_install_command_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "workbench.tuning.cluster", raising=False)
-    with pytest.raises(ImportError, match=r"pip install .*\[ray\]"):
+    with pytest.raises(ImportError, match="pip install ray"):
         wb.sweep(PROBLEM, address="auto")

@@ -147,7 +147,7 @@ def test_what_is_compiled_ahead_is_what_the_jit_of_another_process_asks_for(tmp_
     triton_compiler.precompile(pickle.loads(packed(requests, "requests")), hopper)
     script = """
 import pickle, sys, torch, triton
-from workbench.backends.triton.launchers import absent_card
+from workbench.backends.triton.private import absent_card
 triton.runtime.driver.set_active(absent_card(90))
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
 pickle.load(sys.stdin.buffer).warmup(torch.ones(100), 100, 64, grid=(1,))

@@ -66,7 +66,7 @@ def test_a_slow_kernel_is_measured_though_its_whole_trial_outlasts_the_timeout()
 
 
 def test_a_peer_that_raises_costs_only_its_own_trial(monkeypatch):
-    monkeypatch.setattr(runner, "rivals", lambda *_: [modes.raising_peer, catalog()["pytorch"]])
+    monkeypatch.setattr(runner, "timed_peers", lambda *_: [modes.raising_peer, catalog()["pytorch"]])
     ours, peer, _ = kernels.measure([kernels.Table("", [PROBLEM], faulty)])[0][0]
     assert (ours.status, ours.peer) == ("ok", "pytorch")
     assert (peer.status, peer.reason) == ("crashed", "RuntimeError: as requested")
@@ -237,5 +237,7 @@ def test_a_problem_too_large_for_the_memory_costs_only_its_own_trials():
 def test_a_trial_that_a_full_disk_failed_is_tried_again():
     first = wb.sweep(PROBLEM, faulty, wb.Space(mode=[modes.RIGHT]))
     stored = user_store().trials(first.best.machine.name, "sweep", PROBLEM)
-    user_store().add([replace(trial, status="compile_error", reason="No space left on device") for trial in stored])
+    user_store().add(
+        [replace(trial, status="compile_error", reason="No space left on device", times_us=()) for trial in stored]
+    )
     assert wb.sweep(PROBLEM, faulty, wb.Space(mode=[modes.RIGHT])).best.ok

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
+from tests.selection.test_choice import TILE, chosen, remember
 from tests.support import faulty as modes
 from tests.support.trials import H100, made_up
 from workbench.core.machine import machine_of
@@ -15,8 +16,6 @@ from workbench.selection import choice
 from workbench.selection.catalog import catalog
 from workbench.selection.choice import current_choice
 from workbench.store.trials import user_store
-
-from .test_choice import TILE, chosen, remember
 
 PROBLEM, OTHER = wb.Problem(100, 100, 100, device="cuda"), wb.Problem(900, 100, 900, device="cuda")
 ELSEWHERE = replace(H100, name="a card that no test machine has")
@@ -138,9 +137,9 @@ def test_another_file_is_neither_read_nor_overwritten(path, text, message):
 
 
 def test_a_table_of_format_1_still_opens_whole(tmp_path):
-    """The file is frozen: never regenerate it."""
-    frozen = Path(__file__).with_name("tuned-format-1.json")
-    wb.import_tuned(shutil.copy(frozen, tmp_path))
+    """The file is released: never regenerate it."""
+    released = Path(__file__).with_name("tuned-format-1.json")
+    wb.import_tuned(shutil.copy(released, tmp_path))
     assert stored() == [
         made_up(problem=PROBLEM, machine=ELSEWHERE, method="final", measured_at=5.0, config=config, times_us=times)
         for config, times in ((TILE, (1.0, 2.0, 3.0)), (TILE | {"block_k": 16}, (9.0,)))

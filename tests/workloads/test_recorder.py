@@ -58,3 +58,10 @@ def test_experts_count_as_a_product_for_each_group_that_has_rows():
     with wb.record_shapes() as workload:
         torch._grouped_mm(x, weights.mT, offs=torch.tensor([8, 8, 12], dtype=torch.int32))
     assert [(each.mnk, workload.calls[each]) for each in workload] == [((6, 16, 32), 2)]
+
+
+def test_torch_s_integer_product_is_recorded_without_scales():
+    x = torch.ones(32, 16, dtype=torch.int8)
+    with wb.record_shapes() as found:
+        torch._int_mm(x, x.T)
+    assert [(each.mnk, each.x) for each in found] == [((32, 32, 16), "int8/tensor")]

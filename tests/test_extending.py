@@ -1,0 +1,130 @@
+"""What docs/architecture.md promises a contributor, tried on a copy of the source."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import cells
+
+ROOT = Path(__file__).parents[1]
+ELEMENT = """
+import torch
+
+from ..element import Element
+
+
+class _Squares(Element):
+    last_step = 13.0
+
+    def encode(self, scaled, zeros=None, most=None):
+        return (scaled.nan_to_num(0).abs().sqrt().round().clamp(max=7) + 8 * scaled.signbit()).to(torch.uint8)
+
+    def decode(self, codes):
+        return (codes & 7).float().square() * (1 - (codes & 8) / 4)
+
+
+SQUARES = _Squares("squares", torch.uint8, 4, 49)
+"""
+OP = """
+from typing import Any, NamedTuple
+
+import torch
+
+from ..core import Signature
+from .bounds import Bounds
+
+SIGNATURES = {"double": Signature({"m": "lines", "k": "width"}, formats=("fp32",), options={"negated": False})}
+
+
+class Args(NamedTuple):
+    x: Any
+    out: Any
+    machine: Any
+
+
+def inputs(problem, machine, device, seed=0):
+    x = torch.randn(problem.size("lines"), problem.size("width"), device=device)
+    return Args(x, torch.empty_like(x), machine)
+
+
+def by_definition(problem, args):
+    torch.mul(args.x, -2 if problem.option("negated") else 2, out=args.out)
+
+
+def expected(problem, args):
+    return Bounds.around(args.x.double() * (-2 if problem.option("negated") else 2), 0 * args.x, args.x.dtype)
+
+
+outputs, flops, traffic = lambda _: ("out",), lambda p: p.m * p.k, lambda p: 8 * p.m * p.k
+"""
+OPS_KERNEL = """
+import torch
+
+from workbench.core import Launch, Space, kernel
+
+
+def _add(x, out, sign):
+    torch.add(x, x, out=out).mul_(sign)
+
+
+@kernel("double", Space(first=[1, 2], second=1))
+def by_adding(problem, args, config):
+    return [Launch(_add, (), (args.x, args.out, -1 if problem.option("negated") else 1))]
+"""
+USE = """
+import workbench as wb
+from workbench.selection.catalog import catalog
+
+problem = wb.Problem(32, 32, 32, device="cpu")
+assert "mine" in catalog() and wb.resources(problem, "mine").registers
+assert {(trial.status, trial.method) for trial in wb.sweep(problem, "mine", wb.Space(BM=16))} == {("ok", "interpret")}
+
+explorer = wb.explore.tiles(wb.Problem(op="double", x="fp32", sizes={"lines": 64, "width": 64}, device="cpu"))
+assert {"Lines", "Width", "Negated"} <= {control.description for control in explorer.shape.values()}
+explorer.shape["negated"].value = True
+assert explorer.run_now(), explorer.bar.error.value
+assert explorer.results.best.kernel == "by_adding" and explorer.chart.figure["data"]
+
+assert "squares/g128" in wb.explore.precision().state.asked["formats"]
+(error,) = wb.precision("gaussian", "gaussian", "squares/g128").frame().format_error
+assert 0.05 < error < 0.3
+
+import pytest
+raise SystemExit(pytest.main(["-q", "tests/formats/test_elements.py", "-k", "squares"]))
+"""
+
+
+@pytest.fixture
+def copy(tmp_path):
+    folder, ignored = tmp_path / "copy", shutil.ignore_patterns("__pycache__")
+    for name in ("workbench", "kernels", "tests"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    return folder
+
+
+def run(folder, *command):
+    environment = os.environ | {"PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_a_cells_kernel_an_element_and_an_op_each_need_only_their_own_files(copy):
+    pytest.importorskip("ipywidgets")
+    cell = cells.IMPORTS + cells.TRITON.replace("return [wb.Launch", "return wb.Launch").replace("config)]", "config)")
+    files = {"kernels/dense/mine.py": cell, "workbench/formats/elements/squares.py": ELEMENT}
+    for name, text in (files | {"workbench/ops/double.py": OP, "kernels/dense/double.py": OPS_KERNEL}).items():
+        (copy / name).write_text(text)
+    ran = run(copy, sys.executable, "-c", USE)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def test_the_import_linter_sees_the_kernels(copy):
+    pytest.importorskip("importlinter")
+    (copy / "kernels/dense/upward.py").write_text("import workbench.tuning\n")
+    ran = run(copy, str(Path(sys.executable).with_name("lint-imports")), "--no-cache")
+    assert ran.returncode == 1
+    assert "kernels.dense.upward -> workbench.tuning" in ran.stdout
