@@ -28,6 +28,12 @@ CELLS = [
     "wb.explore.tiles(wb.Problem(256, 4096, 4096))",
     'wb.explore.model(model, "a few words " * 9, tokenizer=Letters(), windows=2, length=32, run=True)',
 ]
+GPTQ = """
+import torch
+layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(500)))
+wb.convert(layers, "int4/g128", method="gptq", calibration=torch.randn(8, 256))
+"""
+WITHIN_A_CELL = 'wb.explore.tiles(wb.Problem(64, 4096, 4096, "fp32", "int3/g128")).run_now()'
 OPEN_WIDGETS = "len(ipywidgets.widgets.widget._instances)"
 
 
@@ -115,3 +121,15 @@ def test_the_start_page(tmp_path):
         run.click()
         expect(page.get_by_role("alert").filter(has_text="M is 0")).to_be_visible()
         expect(page.get_by_text("Saved trials-1.csv")).to_have_count(0)
+
+        lab.run_instead(page, 2, WITHIN_A_CELL)
+        expect(page.get_by_text(re.compile("^Running"))).to_be_visible()
+        page.locator(".jupyter-button:not(.lm-Widget)", has_text="Cancel").click()
+        expect(page.get_by_text("Cancelled, since the kernel was interrupted")).to_be_visible()
+
+        lab.run_instead(page, 2, GPTQ)
+        expect(page.get_by_text(re.compile(r"[1-9]\d*/500\s+\[.*<\d"))).to_be_visible()
+        button(page, "Cancel").click()
+        expect(page.locator(".jp-OutputArea").get_by_text("KeyboardInterrupt").first).to_be_visible()
+        expect(button(page, "Cancel")).to_have_count(0)
+        assert not lab.in_kernel(page, "assert {type(layer) for layer in layers} == {torch.nn.Linear}")

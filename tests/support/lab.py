@@ -64,6 +64,15 @@ def run_cell(page, index):
     command(page, "notebook:run-cell")
 
 
+def run_instead(page, index, code):
+    """Once the kernel has answered: it drops what is queued behind a cell that fails."""
+    while page.evaluate(f"async () => (await {KERNEL}.requestExecute({{code: ''}}).done).content.status") != "ok":
+        pass
+    change = "([index, code]) => jupyterapp.shell.currentWidget.model.cells.get(index).sharedModel.setSource(code)"
+    page.evaluate(change, [index, code])
+    run_cell(page, index)
+
+
 def run_all(page):
     command(page, "notebook:clear-all-cell-outputs")
     command(page, "notebook:run-all-cells")

@@ -253,7 +253,8 @@ class Explorer(widgets.VBox, Generic[Answer]):
             self._shown_by = notebook.current_run()
         (button or self.bar.run_button).click()
         try:
-            self.wait()
+            with self.bar.within_cell():
+                self.wait()
         except KeyboardInterrupt:
             self.cancel("the kernel was interrupted")
             self.wait()  # it may have the user's model in its hands

@@ -1,19 +1,32 @@
 """Run, Cancel, and how a job is going."""
 
-import _thread
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from html import escape
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
+from IPython.display import HTML, display
 
 from .job import Progress
 
 NARROW = {"width": "96px", "flex": "none"}
 
 
-def _cancel_button() -> widgets.Button:
-    return widgets.Button(description="Cancel", icon="stop", layout=NARROW)
+class InterruptButton(anywidget.AnyWidget):
+    """Cancel, for work within a cell. An ordinary button's click would wait for that cell to end."""
+
+    _esm = """
+    function render({ model, el }) {
+      el.innerHTML = `<button class="jupyter-widgets jupyter-button widget-button" style="width: 96px">
+        <i class="fa fa-stop"></i>Cancel</button>`;
+      el.firstChild.onclick = (event) => {
+        event.currentTarget.disabled = true;
+        model.widget_manager.kernel.interrupt();
+      };
+    }
+    export default { render };"""
 
 
 def _time_left(seconds: float) -> str:
@@ -39,11 +52,22 @@ def _remarks(texts: Sequence[str], role: str, colour: str) -> str:
 class JobBar(widgets.VBox):
     def __init__(self) -> None:
         self.run_button = widgets.Button(description="Run", button_style="primary", icon="play", layout=NARROW)
-        self.cancel_button = _cancel_button()
+        self.cancel_button = widgets.Button(description="Cancel", icon="stop", layout=NARROW)
         self.gauge = widgets.FloatProgress(max=1, layout={"width": "160px", "flex": "none"})
         self.status, self.error, self.warnings = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        first = widgets.HBox([self.run_button, self.cancel_button, self.gauge, self.status])
-        super().__init__([first, self.error, self.warnings])
+        self._row = widgets.HBox([self.run_button, self.cancel_button, self.gauge, self.status])
+        super().__init__([self._row, self.error, self.warnings])
+
+    @contextmanager
+    def within_cell(self) -> Iterator[None]:
+        usual, button = self._row.children, InterruptButton()
+        self._row.children = [button if each is self.cancel_button else each for each in usual]
+        try:
+            yield
+        finally:
+            self._row.children = usual
+            button.layout.close()
+            button.close()
 
     def draw(self, progress: Progress, error: str) -> None:
         self.status.value = escape(status_of(progress))
@@ -55,13 +79,16 @@ class JobBar(widgets.VBox):
 
 
 def add_cancel_button(bar: Any) -> None:
-    """To a tqdm in a notebook. It does what Interrupt Kernel does."""
+    """Under a tqdm in a notebook, until that closes."""
+    if getattr(bar, "container", None) is None:
+        return
+    button, close_bar = InterruptButton(), bar.close
+    shown = display(button, display_id=True)  # apart, since tqdm counts on its own box's children
 
-    def cancel(_: object) -> None:
-        if not bar.disable:  # as a closed one is
-            _thread.interrupt_main()
+    def close() -> None:
+        if button.comm is not None:
+            shown.update(HTML(""))
+            button.close()
+        close_bar()
 
-    if box := getattr(bar, "container", None):
-        box.children += (button := _cancel_button(),)
-        button.on_click(cancel)
-        bar.container.observe(lambda _: button.close(), "comm")
+    bar.close = close
