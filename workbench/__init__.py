@@ -55,8 +55,7 @@ __all__ = [
 
 _HOMES = {
     "analysis": ("precision",),
-    "ops": ("Problem",),  # which registers the ops that a Problem may name
-    "core": ("Launch", "Space", "Trial"),
+    "core": ("Launch", "Problem", "Space", "Trial"),
     "functional": (
         "QTensor",
         "attention",
@@ -87,6 +86,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Loads a name when it is first used, so that the import itself costs nothing."""
+    if name in __all__:
+        importlib.import_module(".ops", __name__)  # registers those that a Problem may name
     if name in ("explore", "fp8", "gptq"):
         return importlib.import_module(f".{name}", __name__)
     for module, names in _HOMES.items():

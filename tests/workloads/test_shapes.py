@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -201,3 +203,9 @@ def test_a_nested_config_gets_its_own_family_s_defaults(read):
     text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 2}
     found = layers(read({"model_type": "gemma3", "text_config": text}, "config.json"))
     assert (found["q+k+v"], found["o"]) == (((8 + 2 * 4) * 256, 2560, 2), (2560, 8 * 256, 2))
+
+
+def test_reading_shapes_can_be_a_programs_first_use(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n1,2,3\n")
+    script = "import sys, workbench as wb; print(wb.read_shapes(sys.argv[1])[0].label)"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "shapes.csv"], text=True) == "1×2×3 bf16\n"

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ..backends.torch_private import is_intercepted
 
@@ -13,7 +14,7 @@ PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 def is_plain(tensors: Iterable[Any]) -> bool:
     """Whether they are real tensors, and neither autograd, the compiler nor a mode is watching."""
-    if torch.compiler.is_compiling() or is_intercepted():
+    if is_compiling() or is_intercepted():
         return False
     recording = torch.is_grad_enabled()
     for tensor in tensors:
@@ -27,7 +28,7 @@ def is_trained(*tensors: Any) -> bool:
 
 
 def refuse_tangents(tensors: Iterable[torch.Tensor]) -> None:
-    if not torch.compiler.is_compiling() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
+    if not is_compiling() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):
         raise TypeError("an operand has a forward-mode tangent; only reverse-mode gradients are supported")
 
 

@@ -7,11 +7,10 @@ import importlib
 import pkgutil
 from typing import cast
 
-from ..core import Problem
 from ..core.signature import SIGNATURES
 from .op import Expected, Op
 
-__all__ = ["OPS", "Expected", "Op", "Problem", "register"]
+__all__ = ["OPS", "Expected", "Op", "register"]
 
 OPS: dict[str, Op] = {}
 
