@@ -6,6 +6,7 @@ from tests.support.lab import NOTEBOOKS
 from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
+SLOW = ("04-cpu", "06-model")  # one tunes many products, and the other studies a real model
 EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
@@ -43,7 +44,7 @@ if "steps" in globals():
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem == "04-cpu")) for path in EVERY],
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW)) for path in EVERY],
 )
 def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
     monkeypatch.delenv("WORKBENCH_IDLE_SECONDS")  # as for a user; the workers end with the notebook
