@@ -119,3 +119,8 @@ Q = wb.QTensor.from_codes(X.to(torch.int8), 1.0, "int8")
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_missing_up_weight_is_named():
+    with pytest.raises(TypeError, match="up is a NoneType"):
+        wb.gated_linear(torch.ones(2, 32), wb.quantize(torch.ones(4, 32), "int4/g32"), None)

@@ -35,12 +35,13 @@ def weight_operand(weight: QTensor) -> Operand:
     return Operand(weight._stored, weight._scales, weight._zeros, weight._order, weight._form.name, None, length)
 
 
-def x_operand(x: Any, weight: Any, up: Any = None) -> Operand | None:
+def x_operand(x: Any, weight: Any, *others: Any) -> Operand | None:
     """x as a kernel takes it beside these quantized weights. None if they have to be dequantized."""
     if not isinstance(weight, QTensor):
         return None
-    if up is not None and not (isinstance(up, QTensor) and up.format == weight.format and up._order is weight._order):
-        return None
+    for up in others:
+        if not (isinstance(up, QTensor) and up.format == weight.format and up._order is weight._order):
+            return None
     any_x = is_weight_only(weight)
     meets_bytes = _takes_as_bytes(weight) or (any_x and weight._stored.is_cpu)
     if _takes_as_bytes(x) and x._form.is_integer == weight._form.is_integer and meets_bytes:  # noqa: SIM102

@@ -192,7 +192,7 @@ class QuantizedLinear(nn.Module):
             for part, name in names:
                 if (tensor := (layer._parameters if part == "bias" else layer._buffers)[part]) is not None:
                     tensors[name] = tensor
-        if not is_plain(tensors.values()):
+        if not is_plain(tensors.values()) or x.layout is not torch.strided:
             return None
 
         def described() -> Description:
