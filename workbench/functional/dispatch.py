@@ -38,6 +38,10 @@ class Forced(NamedTuple):
         name = self.kernel if self.kernel is None or isinstance(self.kernel, str) else self.kernel.name
         return name, self.knobs, None if self.knobs is None else list(self.values)
 
+    @classmethod
+    def from_library(cls, kernel: str | None, knobs: str | None, values: list[int] | None) -> "Forced":
+        return cls(kernel, knobs, tuple(values or ()))
+
 
 UNFORCED = Forced()
 

@@ -85,7 +85,7 @@ def forward_op(
     knobs: str | None,
     values: list[int] | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    out, log_sums = _forward(q, k, v, causal, scale, Forced(forced, knobs, tuple(values or ())))
+    out, log_sums = _forward(q, k, v, causal, scale, Forced.from_library(forced, knobs, values))
     return out, log_sums
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..backends.plan import stand_in
-from ..core import Kernel, Problem
+from ..core import Kernel, Problem, scratch
 from ..core.machine import machine_of
 from ..core.problem import check_one_of
 from ..formats import format_name
@@ -22,7 +22,7 @@ from .watched import is_plain, refuse_tangents
 def _describe(x: torch.Tensor, triangular: str | None) -> Description:
     (outer, inner, m, n), element, options = x.shape, format_name(x.dtype, "x"), {"triangular": triangular}
     problem = Problem(m, n, x=element, op="gram", batch=outer * inner, device=x.device.type, options=options)
-    args = GramArgs(stand_in(x), x.new_empty((outer, inner, n, n), device="meta"), machine_of(str(x.device)))
+    args = GramArgs(stand_in(x), scratch((outer, inner, n, n), x.dtype), machine_of(str(x.device)))
     return Description({"x": args.x, "out": args.out}, problem, args)
 
 
@@ -38,9 +38,8 @@ def _gram(x: torch.Tensor, triangular: str | None, force: Forced) -> torch.Tenso
     if not x.numel():
         return _empty_output(x).zero_()
     tensors = {"x": _four_axes(x)}
-    (out,) = dispatch.prepare(("gram", triangular), tensors, lambda: _describe(tensors["x"], triangular), force).run(
-        tensors
-    )
+    call = dispatch.prepare(("gram", triangular), tensors, lambda: _describe(tensors["x"], triangular), force)
+    (out,) = call.run(tensors)
     # Not as a view, which autograd would refuse to let anyone change in place.
     return out.resize_(*x.shape[:-2], *out.shape[-2:])
 
@@ -49,7 +48,7 @@ def _gram(x: torch.Tensor, triangular: str | None, force: Forced) -> torch.Tenso
 def gram_op(
     x: torch.Tensor, triangular: str | None, forced: str | None, knobs: str | None, values: list[int] | None
 ) -> torch.Tensor:
-    return _gram(x, triangular, Forced(forced, knobs, tuple(values or ())))
+    return _gram(x, triangular, Forced.from_library(forced, knobs, values))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ def product(
 ) -> torch.Tensor:
     """activation(alpha · a @ b + bias + beta · residual), for a and b of two axes or more."""
     given = product_of(a, b, bias, residual, alpha, beta, activation, out_dtype, tf32)
-    return multiply(given, given.tensors(), check_matmul, Forced(forced, knobs, tuple(values or ())))
+    return multiply(given, given.tensors(), check_matmul, Forced.from_library(forced, knobs, values))
 
 
 @product.register_fake

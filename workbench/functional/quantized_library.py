@@ -54,7 +54,7 @@ def _fused_product(
     values: list[int] | None,
 ) -> torch.Tensor:
     product = fused_product_of(x, x_format, weight, up, weight_format, epilogue, activation, out_dtype, accumulate)
-    return multiply(product, product.tensors(), _output, Forced(forced, knobs, tuple(values or ())))
+    return multiply(product, product.tensors(), _output, Forced.from_library(forced, knobs, values))
 
 
 @_fused_product.register_fake
@@ -95,7 +95,7 @@ def weight_only_product(
 ) -> torch.Tensor:
     """x @ weight.T, in fp32, with a gradient for x."""
     product = weight_only_product_of(x, codes, scales, zeros, order, format)
-    return multiply(product, product.tensors(), _output, Forced(forced, knobs, tuple(values or ())))
+    return multiply(product, product.tensors(), _output, Forced.from_library(forced, knobs, values))
 
 
 @torch.library.custom_op("workbench::weight_only_gradient", mutates_args=())

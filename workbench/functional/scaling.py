@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..backends.plan import stand_in
-from ..core import Problem
+from ..core import Problem, scratch
 from ..core.machine import machine_of
 from ..formats import STORAGE_NAMES, Format, ScaleOptions, packing, parse, reference
 from ..ops.quantize import ScalingArgs
@@ -47,7 +47,7 @@ def _describe(tensors: Named, form: Format, options: ScaleOptions, wide: torch.d
         named |= _empty_outputs(named["x"], form, named.get("given"), options.scale_dtype)
         op, x, out = "quantize", STORAGE_NAMES[named["x"].dtype], form.name
     else:
-        named["out"] = named["x"].new_empty(named["x"].shape, dtype=wide)
+        named["out"] = scratch(named["x"].shape, wide)
         op, x, out = "dequantize", form.name, STORAGE_NAMES[wide]
     views: dict[str, Any] = {"given": None} | dict(zip(named, _views(list(named.values()), form), strict=True))
     *batch, m, k = views["x"].shape
