@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel, scratch
+from workbench.core import Config, Launch, Machine, Problem, Space, kernel, scratch
 from workbench.ops.attention import AttentionArgs
 
 from ..common.operands import grid, require
@@ -46,17 +46,17 @@ def attend(
     return sums, largest, divisor
 
 
-@triton.jit(do_not_specialize=["splits", "span", "m", "n", "heads", "group", "shift"])
+@triton.jit(do_not_specialize=["splits", "m", "n", "heads", "group", "lag"])
 def attention_forward(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, splits: tl.tensor,
-    span: tl.tensor, m: tl.tensor, n: tl.tensor, heads: tl.tensor, group: tl.tensor, shift: tl.tensor,
+    m: tl.tensor, n: tl.tensor, heads: tl.tensor, group: tl.tensor, lag: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr, SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """If SPLIT, `out` takes each split's sums, and `log_sums` its largest scores and its divisors."""
     matrix, first = query_tile(tl.program_id(0) // splits, m, BLOCK_M)
     sequence, head, rows = matrix // heads, matrix % heads, first + tl.arange(0, BLOCK_M)
-    split = tl.program_id(0) % splits
+    split, span, shift = tl.program_id(0) % splits, tl.cdiv(n, splits * BLOCK_N) * BLOCK_N, n - lag
     whole, end = keys_seen(first, n, shift, BLOCK_M, BLOCK_N)
     begin, end = split * span, min(end, (split + 1) * span)
     whole = max(begin, min(whole, end))
@@ -83,14 +83,14 @@ def attention_forward(
         tl.store(log_sums + matrix.to(tl.int64) * m + rows, logs, mask=rows < m)
 
 
-@triton.jit(do_not_specialize=["splits", "m", "shift"])
+@triton.jit(do_not_specialize=["splits", "m", "n", "lag"])
 def attention_join(
     all_sums: tl.tensor, facts: tl.tensor, out: tl.tensor, log_sums: tl.tensor, splits: tl.tensor, m: tl.tensor,
-    shift: tl.tensor,
+    n: tl.tensor, lag: tl.tensor,
     SIZE: tl.constexpr, HEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     query, each, cols = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_SPLITS), tl.arange(0, HEAD)
-    places, there, blind = (query // m * splits + each) * m + query % m, each < splits, query % m + shift < 0
+    places, there, blind = (query // m * splits + each) * m + query % m, each < splits, query % m + n < lag
     follow_previous_grid(OVERLAP)
     largest = tl.load(facts + 2 * places, mask=there, other=LOWEST)
     divisors = tl.load(facts + 2 * places + 1, mask=there, other=0.0)
@@ -129,18 +129,24 @@ def triton_attention(problem: Problem, args: AttentionArgs, config: Config) -> l
     repacker, head, overlap = Repacker(args.machine), shared.padded_head(problem), args.machine.arch >= 90
     sides = (args.q, config.block_m), (args.k, config.block_n), (args.v, config.block_n)
     operands = [shared.source(shared.aligned(repacker, tensor), rows, head, args.machine) for tensor, rows in sides]
-    splits, sizes, outs = config.splits, shared.sizes_of(problem, args), (args.out, args.log_sums)
+    splits, outs = config.splits, (args.out, args.log_sums)
+    m, n, heads, group, shift = shared.sizes_of(problem, args)
+    lag = n - shift
+    if args.open_keys:
+        # A tensor map holds its tensor's length and strides, so these go by pointer.
+        n, *strides = args.open_keys
+        operands[1:] = [(each, *own, each.stride(2), 1) for each, own in zip((args.k, args.v), strides, strict=True)]
     tiles = shared.tiling(problem, config.block_m, config.block_n, splits)
     constants, parts, join = {"SIZE": problem.k, "HEAD": head, "OVERLAP": overlap}, outs, []
     if splits > 1:
         rows = problem.batch * problem.m
         parts = scratch((splits * rows, problem.k), torch.float32), scratch((splits * rows, 2), torch.float32)
-        values = *parts, *outs, splits, problem.m, sizes[-1]
+        values = *parts, *outs, splits, m, n, lag
         join.append(Launch(attention_join, grid(rows), values, constants, overlap=overlap))
     forward = Launch(
         attention_forward,
         grid(tiles.tiles),
-        (*operands, *parts, args.scale, splits, cdiv(problem.n, splits * config.block_n) * config.block_n, *sizes),
+        (*operands, *parts, args.scale, splits, m, n, heads, group, lag),
         {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "SPLIT": splits > 1, **constants}
         | {"num_warps": config.num_warps, "num_stages": config.num_stages},
         overlap=overlap,

@@ -7,7 +7,9 @@ import workbench as wb
 from tests.support.ops import plain_attention
 from tests.support.targets import takers
 from workbench.benchmarks import kernels
+from workbench.functional import dispatch
 from workbench.ops import attention
+from workbench.selection import buckets
 
 from .test_on_the_card import normal, seeded_and_tidy  # noqa: F401
 
@@ -92,3 +94,17 @@ def test_attention_is_right_as_its_cache_grows():
         right = plain_attention(q, keys, keys, False, 64**-0.5)
         torch.testing.assert_close(wb.attention(q, keys, keys).double(), right, atol=2e-3, rtol=2e-3)
     assert wb.last_choice().source.startswith("shared with")
+
+
+@pytest.mark.parametrize(("queries", "causal"), [(1, False), (5, True)])
+def test_growing_keys_share_a_plan_whatever_their_strides(monkeypatch, queries, causal):
+    monkeypatch.setattr(buckets, "SPECIALIZED", 0)
+    q, k, v = normal(2, 6, queries, 64), normal(2, 2, 1100, 64), normal(2, 1100, 2, 64).transpose(1, 2)
+    for n in (1099, 1025, 1023, 700, 513, 3):
+        k[:, :, n:] = v[:, :, n:] = torch.nan
+        for keys, values in ((k[:, :, :n], v[:, :, :n]), (k[:, :, :n].contiguous(), v[:, :, :n].contiguous())):
+            out = wb.attention(q, keys, values, causal=causal)
+            assert wb.last_choice().source.startswith("shared with")
+            torch.testing.assert_close(out.double(), plain_attention(q, keys, values, causal, 1 / 8), atol=0.02, rtol=0)
+    monkeypatch.setattr(dispatch, "Plan", None)
+    assert wb.attention(q, k[:, :, :600], v[:, :, :600], causal=causal).shape == q.shape

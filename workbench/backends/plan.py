@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..core import CppFunction, Launch, Machine, Scalar
+from ..core import CppFunction, Launch, Machine, Scalar, Size
 from .compiler import check_fits, compiled, compiler_of, is_native
 from .cpp.caller import Caller
 from .torch_private import current_device, current_raw_stream, raw_alloc, raw_delete
@@ -64,7 +64,7 @@ class Plan:
             slot, offset = self._locate(value)
             layout, skip = (value.shape, value.stride()), offset // value.element_size()
             return lambda tensors, _: tensors[slot].as_strided(*layout, tensors[slot].storage_offset() + skip)
-        if isinstance(value, Scalar):
+        if isinstance(value, Scalar | Size):
             return lambda _, scalars: scalars[value.slot]
         if isinstance(value, tuple):
             members, rebuild = [self._binder(member) for member in value], getattr(value, "_make", tuple)

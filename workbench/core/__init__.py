@@ -2,7 +2,7 @@
 
 from .errors import CompileError, OutOfResources, Refusal
 from .kernel import Candidate, Kernel, kernel
-from .launch import CppFunction, CudaFunction, Launch, Scalar, TensorMap, Tiling, cdiv, scratch
+from .launch import CppFunction, CudaFunction, Launch, Scalar, Size, TensorMap, Tiling, cdiv, scratch
 from .machine import Machine
 from .operands import Epilogue, Operand
 from .problem import Key, Problem, Task
@@ -28,6 +28,7 @@ __all__ = [
     "Resources",
     "Scalar",
     "Signature",
+    "Size",
     "Space",
     "Task",
     "TensorMap",

@@ -62,6 +62,18 @@ class Scalar(float):
         return scalar
 
 
+class Size(int):
+    """As a Scalar, for a whole number. Triton takes its width and alignment from the `example`."""
+
+    slot: int
+
+    @classmethod
+    def at(cls, slot: int, example: int) -> "Size":
+        size = cls(example)
+        size.slot = slot
+        return size
+
+
 @dataclass(frozen=True)
 class Tiling:
     """How a launch cuts up its product; read only to explain its speed."""

@@ -228,7 +228,7 @@ class Problem:
         usual = self._usual() | {"x": "", "device": self.device, "options": {}}
         return ", ".join(f"{name}={value!r}" for name, value in given.items() if value != usual[name])
 
-    @property
+    @cached_property
     def label(self) -> str:
         """A short name for tables and plots."""
         extras = {
@@ -274,6 +274,6 @@ class Task(Problem):
     def arguments(self) -> str:
         return f"call={self.call!r}"
 
-    @property
+    @cached_property
     def label(self) -> str:
         return self.call

@@ -83,7 +83,7 @@ def _layouts(args: Any) -> dict[str, object]:
 class Call:
     def __init__(self, tensors: Named, description: Description, force: Forced) -> None:
         self._stand_ins, problem, args, has_scalars = description
-        self._device = next(iter(tensors.values())).device
+        self.problem, self._device = problem, next(iter(tensors.values())).device
         slots = list(self._stand_ins.values())
         self._outputs = [(tuple(each.shape), each.stride(), each.dtype) for each in slots[len(tensors) :]]
         self.plan: Plan | None = None
@@ -97,7 +97,7 @@ class Call:
             return not has_scalars and _layouts(args) == _layouts(OPS[problem.op].inputs(problem, args.machine, "meta"))
 
         buckets = buckets_for_call(problem) if force.kernel is None else ()
-        self._choice, self.plan = choice.choose(
+        self.choice, self.plan = choice.choose(
             problem, args.machine, make, force.kernel, force.config(), as_measured, buckets
         )
 
@@ -112,7 +112,7 @@ class Call:
             every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))  # quicker than `empty`
         if self.plan is not None:
             self.plan.run(every, [*map(_address, every)], scalars)
-            last.choice = self._choice
+            last.choice = self.choice
         return every[len(tensors) :]
 
 
@@ -121,8 +121,17 @@ last = threading.local()
 choice.on_change.append(_known.clear)
 
 
-def prepare(settings: Hashable, tensors: Named, describe: Callable[[], Description], force: Forced = UNFORCED) -> Call:
-    """`settings` hold all that `describe` depends on, beside the tensors' names and layouts. It checks the call."""
+def prepare(
+    settings: Hashable,
+    tensors: Named,
+    describe: Callable[[], Description],
+    force: Forced = UNFORCED,
+    shared: Callable[[], Call | None] | None = None,
+) -> Call:
+    """`settings` hold all that `describe` depends on, beside the tensors' names and layouts. It checks the call.
+
+    `shared` may give a Call that serves other layouts too.
+    """
     try:
         parts: list[Any] = [settings, force]
         for name, each in tensors.items():
@@ -132,7 +141,7 @@ def prepare(settings: Hashable, tensors: Named, describe: Callable[[], Descripti
         describe()  # says what is wrong in the user's terms
         raise
     if call is None:
-        call = Call(tensors, describe(), force)
+        call = (shared and shared()) or Call(tensors, describe(), force)
         if len(_known) >= MAX_KNOWN:
             _known.clear()
         _known[key] = call

@@ -2,24 +2,34 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
 import torch
 
-from ..backends.plan import stand_in
-from ..core import Kernel, Problem, Scalar, scratch
+from ..backends.plan import ALIGNMENT, stand_in
+from ..core import Kernel, Problem, Scalar, Size, scratch
 from ..core.machine import machine_of
 from ..core.problem import check_flag
 from ..formats import STORAGE_NAMES
-from ..ops.attention import GRADIENTS, LARGEST_HEAD, AttentionArgs
+from ..ops.attention import GRADIENTS, LARGEST_HEAD, AttentionArgs, OpenKeys
+from ..selection.buckets import buckets_for_call
+from ..selection.catalog import find
+from ..selection.choice import is_untuned
 from . import dispatch
 from .checks import check_alike
-from .dispatch import Description, Forced
+from .dispatch import Call, Description, Forced
 from .layout import Named
 from .watched import is_plain, refuse_tangents
 
 Three = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+FEW_QUERIES = 16
+OPEN_KERNEL = "triton_attention"
+_strides = [Size.at(slot, 2**32 + 8) for slot in range(2, 6)]
+OPEN_KEYS = OpenKeys(Size.at(1, 3), (_strides[0], _strides[1]), (_strides[2], _strides[3]))
 
 
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: Any) -> None:
@@ -45,23 +55,61 @@ def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scal
         raise ValueError(f"scale is {scale}; it must be finite")
 
 
-def _describe(tensors: Named, op: str, causal: bool) -> Description:
-    named, device = {name: stand_in(tensor) for name, tensor in tensors.items()}, tensors["q"].device
+@lru_cache(maxsize=256)
+def _with_one_key(op: str, causal: bool, q: torch.Size, key_heads: int, dtype: torch.dtype, device: str) -> Problem:
+    sequences, heads, queries, size = q
+    sizes = {"queries": queries, "keys": 1, "head_size": size, "all_heads": sequences * heads}
+    options = {"causal": causal, "group": heads // key_heads}
+    return Problem(x=STORAGE_NAMES[dtype], op=op, device=device, sizes=sizes, options=options)
+
+
+def _problem(tensors: Named, op: str, causal: bool) -> Problem:
+    q, (_, key_heads, keys, _) = tensors["q"], tensors["k"].shape
+    return _with_one_key(op, causal, q.shape, key_heads, q.dtype, q.device.type).resized("keys", keys)
+
+
+def _describe(tensors: Named, problem: Problem, open_keys: OpenKeys | None = None) -> Description:
+    named = {name: stand_in(tensor) for name, tensor in tensors.items()}
     q, k, v = named["q"], named["k"], named["v"]
-    if op == "attention":
+    if problem.op == "attention":
         named["out"], named["log_sums"] = scratch(q.shape, q.dtype), scratch(q.shape[:-1], torch.float32)
     else:
         named |= zip(GRADIENTS, _empty_gradients(q, k, v), strict=True)
-    (sequences, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
-    sizes = {"queries": queries, "keys": keys, "head_size": size, "all_heads": sequences * heads}
-    options = {"causal": causal, "group": heads // key_heads}
-    problem = Problem(x=STORAGE_NAMES[q.dtype], op=op, device=device.type, sizes=sizes, options=options)
-    args = AttentionArgs(**named, scale=Scalar.at(0), machine=machine_of(str(device)))
+    machine = machine_of(str(tensors["q"].device))
+    args = AttentionArgs(**named, scale=Scalar.at(0), machine=machine, open_keys=open_keys)
     return Description(named, problem, args, has_scalars=True)
 
 
+def _is_aligned(tensor: torch.Tensor) -> bool:
+    *strides, last = tensor.stride()
+    return last == 1 and math.gcd(tensor.data_ptr(), *(2 * stride for stride in strides)) % ALIGNMENT == 0
+
+
+def _call_of_bucket(tensors: Named, causal: bool) -> Call | None:
+    """In decoding, every call has one more key. Those of a bucket share a plan, which takes the length as it runs."""
+    q, k, v = tensors.values()
+    if q.shape[2] > FEW_QUERIES or not (_is_aligned(k) and _is_aligned(v)):
+        return None
+    problem, machine = _problem(tensors, "attention", causal), machine_of(str(q.device))
+    buckets = buckets_for_call(problem)
+    if not buckets or not is_untuned(problem, machine) or find(OPEN_KERNEL).refusal(buckets[0], machine):
+        return None
+    rows = {
+        name: each.as_strided((1, 1, 1, q.shape[3]), (0, 0, each.stride(2), 1)) for name, each in (("k", k), ("v", v))
+    }
+    rows = {"q": q, **rows}
+    call = dispatch.prepare(buckets[0], rows, lambda: _describe(rows, buckets[0], OPEN_KEYS), Forced(OPEN_KERNEL))
+    call.choice = replace(call.choice, source=f"shared with {buckets[0].label}")
+    return call
+
+
 def _run(tensors: Named, op: str, causal: bool, scale: float, force: Forced) -> list[torch.Tensor]:
-    return dispatch.prepare((op, causal), tensors, lambda: _describe(tensors, op, causal), force).run(tensors, (scale,))
+    shared = partial(_call_of_bucket, tensors, causal) if op == "attention" and force == dispatch.UNFORCED else None
+    call = dispatch.prepare(
+        (op, causal), tensors, lambda: _describe(tensors, _problem(tensors, op, causal)), force, shared
+    )
+    k, v = tensors["k"], tensors["v"]
+    return call.run(tensors, (scale, k.shape[2], *k.stride()[:2], *v.stride()[:2]))
 
 
 def _empty_outputs(q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core import Machine, Problem, Signature
+from ..core import Machine, Problem, Signature, Size
 from ..core.signature import Argument, PublicCall
 from ..formats import parse
 from .bounds import Bounds, SeveralBounds
@@ -48,6 +48,14 @@ SIGNATURES = {
 }
 
 
+class OpenKeys(NamedTuple):
+    """What each call supplies to a plan that serves a whole bucket. Strides are multiples of 16 bytes."""
+
+    length: Size
+    k_strides: tuple[Size, Size]  # of sequences and of heads
+    v_strides: tuple[Size, Size]
+
+
 class AttentionArgs(NamedTuple):
     """Tensors are [sequences, heads, length, size]. Outputs and `log_sums` are contiguous; the rest have any strides.
 
@@ -65,6 +73,7 @@ class AttentionArgs(NamedTuple):
     q_gradient: Any = None
     k_gradient: Any = None
     v_gradient: Any = None
+    open_keys: OpenKeys | None = None  # only ever for `triton_attention`
 
 
 def outputs(problem: Problem) -> tuple[str, ...]:

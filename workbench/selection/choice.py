@@ -151,6 +151,11 @@ def _best_of(kernel: Kernel, problem: Problem, machine: Machine) -> Iterator[Opt
         yield _as_candidate(trial, kernel, problem, machine), "tuned here"
 
 
+def is_untuned(problem: Problem, machine: Machine) -> bool:
+    """Whether no winner goes before the buckets' choices."""
+    return next(_winners(machine).near(problem, recorded_sizes=False), None) is None
+
+
 def neighbours_winners(problem: Problem, machine: Machine) -> Iterator[Candidate]:
     """The nearest first, however slow a cost model thinks them, unless it rules them out."""
     by_name = {each.name: each for each in applicable(problem, machine)}

@@ -18,7 +18,7 @@ import cupy
 import torch
 from cuda.bindings import driver
 
-from ...core import CompileError, CudaFunction, Launch, Scalar, TensorMap
+from ...core import CompileError, CudaFunction, Launch, Scalar, Size, TensorMap
 from ..binary import Binary
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]  # a stand-in's slot among a call's pointers, and its byte offset
@@ -99,6 +99,7 @@ class Launcher:
         self._name, self._device, self._locate = binary.name, device, locate
         self._pointers: list[tuple[int, int, int]] = []  # word of the buffer, slot, byte offset
         self._scalars: list[tuple[int, int]] = []
+        self._sizes: list[tuple[struct.Struct, int, int]] = []  # with the byte of the buffer, and the slot
         self._maps: list[_MapParameter] = []
         self._lock = threading.Lock()
         self._members = iter(binary.members)
@@ -140,7 +141,9 @@ class Launcher:
     def _pack(self, value: Any, at: int, size: int) -> None:
         if value is None:
             return
-        if isinstance(value, int):
+        if isinstance(value, Size):
+            self._sizes.append((INTEGERS[size], at, value.slot))
+        elif isinstance(value, int):
             INTEGERS[size].pack_into(self._buffer, at, value)
         elif isinstance(value, dict):
             for member in value.values():
@@ -165,6 +168,8 @@ class Launcher:
                 self._words[word] = pointers[slot] + offset
             for word, slot in self._scalars:
                 self._floats[word] = scalars[slot]
+            for width, at, slot in self._sizes:
+                width.pack_into(self._buffer, at, scalars[slot])
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             try:
