@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
-    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize
-    from .models import convert, layers, load, plan, read_weights, report, restore, save
+    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize, rms_norm
+    from .models import convert, decoder, generate, layers, load, plan, read_weights, report, restore, save
     from .selection.definition import kernel
     from .tuning import compare, export_tuned, import_tuned, recorded, resources, source, sweep, sweep_function, tune
     from .workloads import read_shapes
@@ -23,10 +23,12 @@ __all__ = [
     "attention",
     "compare",
     "convert",
+    "decoder",
     "explore",
     "export_tuned",
     "fp8",
     "gated_linear",
+    "generate",
     "gptq",
     "gram",
     "import_tuned",
@@ -46,6 +48,7 @@ __all__ = [
     "report",
     "resources",
     "restore",
+    "rms_norm",
     "save",
     "source",
     "sweep",
@@ -65,11 +68,12 @@ _HOMES = {
         "linear",
         "matmul",
         "quantize",
+        "rms_norm",
     ),
     "selection.definition": ("kernel",),
     "workloads": ("read_shapes",),
     "workloads.recorder": ("record_shapes",),
-    "models": ("convert", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
+    "models": ("convert", "decoder", "generate", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
     "tuning": (
         "compare",
         "export_tuned",

@@ -31,11 +31,6 @@ def matrices(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     return tensor, *(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def members(*tensors: torch.Tensor | None) -> list[Any]:
-    """For a struct of several `Matrices`. An absent one has a null pointer."""
-    return [member for tensor in tensors for member in matrices(tensor) or ABSENT]
-
-
 def type_name(tensor: torch.Tensor | None) -> str:
     return "fp32" if tensor is None else STORAGE_NAMES[tensor.dtype]
 

@@ -1,10 +1,11 @@
 """The instruction sets. Each says only what the compiler's generic vector operators cannot."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from workbench.core import Machine
+from workbench.core import CppFunction, Machine
 
-from .sources import header
+from .sources import constants, header
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +138,16 @@ def prelude(isa: Isa) -> str:
     lines = [f"// Vectors for {isa.name}.", *[header("intrinsics.h")] * bool(isa.needs)]
     lines.append(f"constexpr int LANES = {isa.lanes};")
     lines += [f"typedef {lane} {name} __attribute__((vector_size(4 * LANES)));" for name, lane in types.items()]
+    lines.append(f"constexpr Ints LANE_INDICES = {{{', '.join(map(str, range(isa.lanes)))}}};")
+    lines.append(f"#define BYTE_DOT {int(isa.has_byte_dot)}")
     for name, body in isa.expressions.items():
         lines.append(f"INLINE {SIGNATURES[name]} {{ return ({SIGNATURES[name].split()[0]})({body}); }}")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, "", header("vectors.h")])
+
+
+def vector_function(
+    name: str, isa: Isa, numbers: Mapping[str, int], types: Mapping[str, int], *headers: str
+) -> CppFunction:
+    """From headers that use this instruction set's vectors, and these constants."""
+    parts = header("numbers.h"), prelude(isa), constants(numbers, types), *map(header, headers)
+    return CppFunction(name, "\n".join(parts), isa.flags, joins_team=True)

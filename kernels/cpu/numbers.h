@@ -43,6 +43,16 @@ template <Type Kind> INLINE u32 from_float(float value) {
   return (size > 0x7f800000 ? 0x7e00 : size < 0x38800000 ? subnormal : normal) | (bits >> 16 & 0x8000);
 }
 
+// Within two units of the last place, and 0 where it would be subnormal. Loops over it vectorize, as libm's do not.
+INLINE float exp_of(float x) {
+  float shifted = x * 1.44269504f + 0x1.8p23f, twos = shifted - 0x1.8p23f;  // the addition does the rounding
+  float rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  float series = 1.f / 6 + rest * (1.f / 24 + rest * (1.f / 120 + rest * (1.f / 720 + rest * (1.f / 5040))));
+  series = 1 + (rest + rest * rest * (0.5f + rest * series));
+  float value = bits_as<float>(bits_as<u32>(series) + (bits_as<u32>(shifted) << 23));
+  return x < -87.f ? 0.f : x < 88.7f ? value : x * __builtin_inff();
+}
+
 template <Type Kind> struct Held { using Bits = u16; };
 template <> struct Held<FP32> { using Bits = u32; };
 
@@ -102,6 +112,23 @@ template <class T> struct Buffer {
 // leaves out, and start them again for torch, so a team is one thread or all that the affinity mask allows.
 INLINE int team_size(int torch_threads, i64 wanted) {
   return wanted <= 1 ? 1 : lesser(torch_threads, omp_get_num_procs());
+}
+
+// Runs `work` in every thread of a team, and says whether any failed. In a running team, all its threads come here.
+template <class Work> INLINE int on_team(int torch_threads, i64 wanted, Work work) {
+  if (omp_get_level()) return work();
+  int failed = 0;
+#pragma omp parallel reduction(| : failed) num_threads(team_size(torch_threads, wanted))
+  failed = work();
+  return failed;
+}
+
+struct Share { i64 first, end; };
+
+// This thread's run of `count` items, in whole `grain`s, if at most `threads` work. The first thread never has none.
+INLINE Share share_of(i64 count, i64 threads = 1 << 20, i64 grain = 1) {
+  i64 me = omp_get_thread_num(), working = lesser<i64>(omp_get_num_threads(), threads), grains = ceil_div(count, grain);
+  return {lesser(ceil_div(grains * me, working) * grain, count), lesser(ceil_div(grains * (me + 1), working) * grain, count)};
 }
 
 constexpr i64 VALUES_WORTH_A_THREAD = 16384;  // for the elementwise kernels

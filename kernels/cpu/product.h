@@ -78,51 +78,53 @@ struct Worker {
         const Sum* from = sums + (half * a.block_m + row) * a.block_n;
         if (WHOLE_SUMS) a.weights[half].scales.transposed().read(0, col, cols, side);
         for (i64 i = 0; i < cols; ++i) to[i] = float(from[i]) * factor * (WHOLE_SUMS ? side[i] : 1.f);
-        add_row(to, a.weights[half].bias, 0, col, cols, 1.f, side);
       }
-      add_row(values, a.residual, first_row + row, col, cols, a.beta, side);
-      activate(a.activation, cols, values);
-      if (a.halves() == 2) for (i64 i = 0; i < cols; ++i) values[i] *= values[a.block_n + i];
-      a.out.write(first_row + row, col, cols, values);
+      finish_row(a, first_row + row, col, cols, values, values + a.block_n, side);
     }
   }
 };
 
-// Returns whether memory ran out.
-extern "C" int product(const Arguments& all, int torch_threads) {
-  i64 segments = ceil_div(all.k, SEGMENT), tasks = ceil_div(all.n, all.block_n);
-  Buffer<Term> terms(all.block_m * segments * SEGMENT);
-  Buffer<Summary> summaries(all.block_m * segments);
-  Buffer<float> factors(all.block_m);
-  int failed = !terms || !summaries || !factors;
+// What the threads have in common.
+struct Staging {
+  Buffer<Term> terms;
+  Buffer<Summary> summaries;
+  Buffer<float> factors;
   alignas(64) i64 unclaimed;
-#pragma omp parallel num_threads(team_size(torch_threads, lesser(all.threads, tasks)))
-  {
-    Worker worker(all);
-    i64 me = omp_get_thread_num(), working = lesser<i64>(omp_get_num_threads(), all.threads);
-    if (!worker.allocated()) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
-    for (i64 matrix = 0; matrix < all.outer_batch * all.inner_batch; ++matrix) {
-      Arguments a = all.one(matrix / all.inner_batch, matrix % all.inner_batch);
-      for (i64 first_row = 0; first_row < a.m; first_row += a.block_m) {
-        Activations x{lesser(a.block_m, a.m - first_row), terms, summaries, factors};
-        if (matrix > 0 || first_row > 0) {
+
+  Staging(i64 rows, i64 segments) : terms(rows * segments * SEGMENT), summaries(rows * segments), factors(rows) {}
+};
+
+// Returns whether memory ran out.
+static int work(const Arguments& all, i64 tasks) {
+  Worker worker(all);
+  i64 me = omp_get_thread_num(), working = lesser<i64>(omp_get_num_threads(), all.threads);
+  Staging own(all.block_m, ceil_div(all.k, SEGMENT)), *common;
+#pragma omp single copyprivate(common)
+  common = &own;
+  bool failed = !worker.allocated() || !common->terms || !common->summaries || !common->factors;
+  for (i64 matrix = 0; matrix < all.outer_batch * all.inner_batch; ++matrix) {
+    Arguments a = all.one(matrix / all.inner_batch, matrix % all.inner_batch);
+    for (i64 first_row = 0; first_row < a.m; first_row += a.block_m) {
+      Activations x{lesser(a.block_m, a.m - first_row), common->terms, common->summaries, common->factors};
+      if (me == 0) common->unclaimed = working;
+      for (auto [row, end] = share_of(x.rows, working); row < end && !failed; ++row)
+        x.stage(a.x, a.x_scales, a.order, a.k, first_row + row, row, worker.line);
 #pragma omp barrier
-        }
-        if (me == 0) unclaimed = working;
-        if (me < working && !__atomic_load_n(&failed, __ATOMIC_RELAXED))
-          for (i64 row = x.rows * me / working; row < x.rows * (me + 1) / working; ++row)
-            x.stage(a.x, a.x_scales, a.order, a.k, first_row + row, row, worker.line);
-#pragma omp barrier
-        // Tasks go to whoever is free, so a slow core holds nobody up. Each is claimed one early, to prefetch it.
-        for (i64 task = me < working && !failed ? me : tasks, next; task < tasks; task = next) {
-          next = __atomic_fetch_add(&unclaimed, 1, __ATOMIC_RELAXED);
-          i64 col = task * a.block_n, cols = lesser(a.block_n, a.n - col);
-          if (a.halves() == 2) worker.multiply(a, x, 0, col, cols, a.weights[1], col);
-          worker.multiply(a, x, a.halves() - 1, col, cols, a.weights[0], (next < tasks ? next : task) * a.block_n);
-          worker.finish(a, x, first_row, col, cols);
-        }
+      // Tasks go to whoever is free, so a slow core holds nobody up. Each is claimed one early, to prefetch it.
+      for (i64 task = me < working && !failed ? me : tasks, next; task < tasks; task = next) {
+        next = __atomic_fetch_add(&common->unclaimed, 1, __ATOMIC_RELAXED);
+        i64 col = task * a.block_n, cols = lesser(a.block_n, a.n - col);
+        if (a.halves() == 2) worker.multiply(a, x, 0, col, cols, a.weights[1], col);
+        worker.multiply(a, x, a.halves() - 1, col, cols, a.weights[0], (next < tasks ? next : task) * a.block_n);
+        worker.finish(a, x, first_row, col, cols);
       }
+#pragma omp barrier
     }
   }
   return failed;
+}
+
+extern "C" int product(const Arguments& a, int torch_threads) {
+  i64 tasks = ceil_div(a.n, a.block_n);
+  return on_team(torch_threads, lesser(a.threads, tasks), [&] { return work(a, tasks); });
 }

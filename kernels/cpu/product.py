@@ -57,10 +57,12 @@ def _declines(problem: Problem, machine: Machine) -> str:
 )
 def cpu_generated(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     isa, knobs = checked(config, args.machine)
-    function = CppFunction("product", generate(isa, design(problem, isa, knobs)), isa.flags + KEEP_ORDER)
+    function = CppFunction(
+        "product", generate(isa, design(problem, isa, knobs)), isa.flags + KEEP_ORDER, joins_team=True
+    )
     a = four_axes(args)
     weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
-    tensors = [member for each in (a.x, a.x_scales, *weights, a.out, a.residual) for member in described(each)]
+    tensors = described(a.x, a.x_scales, *weights, a.out, a.residual)
     outer, inner, m, k = a.x.shape
     n = a.out.shape[-1]
     block_m = min(m, cdiv(knobs.block_m, knobs.tile_m) * knobs.tile_m)

@@ -41,15 +41,11 @@ static void quantize_group(const Arguments& a, i64 row, i64 group, const float* 
 // Returns whether memory ran out.
 extern "C" int quantize(const Arguments& all, int torch_threads) {
   i64 rows = all.outer_batch * all.inner_batch * all.m;
-  int failed = 0;
-#pragma omp parallel reduction(| : failed) num_threads(team_size(torch_threads, lesser(rows, rows * all.k / VALUES_WORTH_A_THREAD)))
-  {
+  return on_team(torch_threads, lesser(rows, rows * all.k / VALUES_WORTH_A_THREAD), [&] {
     Buffer<float> values(all.k);
     Buffer<u8> codes(BITS < 8 ? all.k : 0);
-    failed = !values || !codes;
-#pragma omp for nowait
-    for (i64 line = 0; line < rows; ++line) {
-      if (failed) continue;
+    if (!values || !codes) return 1;
+    for (auto [line, end] = share_of(rows); line < end; ++line) {
       i64 row = line % all.m, matrix = line / all.m;
       Arguments a = all;
       Matrices* each[] = {&a.x, &a.out, &a.scales, &a.zeros, &a.given};
@@ -60,6 +56,6 @@ extern "C" int quantize(const Arguments& all, int torch_threads) {
         quantize_group(a, row, group, values + start, lesser(a.group, a.k - start), (BITS < 8 ? codes : out) + start);
       if (BITS < 8) pack_row(codes, a.k, -LOWEST, out);
     }
-  }
-  return failed;
+    return 0;
+  });
 }

@@ -24,7 +24,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
 def _function(bits: int, asym: bool, flags: tuple[str, ...]) -> CppFunction:
     mode = f"constexpr bool ASYM = {int(asym)};"
     source = "\n".join([header("numbers.h"), mode, unit_functions(bits, packing.lanes), header("quantizer.h")])
-    return CppFunction("quantize", source, (*flags, "-ffp-contract=off"))  # a fused step would round otherwise
+    flags += ("-ffp-contract=off",)  # a fused step would round otherwise
+    return CppFunction("quantize", source, flags, joins_team=True)
 
 
 @kernel("quantize", formats=INTEGERS, any_integers=True, archs=(CPU,), needs="the CPU", declines=_declines)
@@ -32,6 +33,6 @@ def cpu_quantizer(problem: Problem, args: ScalingArgs, config: Config) -> list[L
     args, form = with_batch_axes(args), format_of(problem)
     if args.out.shape[-1] > 1 and args.out.stride(-1) != 1:
         raise Refusal("cpu_quantizer writes contiguous rows")
-    tensors = [member for each in (args.x, args.out, args.scales, args.zeros, args.given) for member in described(each)]
+    tensors = described(args.x, args.out, args.scales, args.zeros, args.given)
     values = *tensors, args.options.floor, CEILINGS[args.x.dtype], *args.x.shape, form.block_cols or problem.k
     return [Launch(_function(form.bits, form.asym, widest(args.machine).flags), (), values)]

@@ -1,5 +1,6 @@
 """What the CPU kernels share on the host."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,18 @@ def header(name: str) -> str:
     return (Path(__file__).parent / name).read_text(encoding="utf-8")
 
 
-def described(tensor: torch.Tensor | None) -> tuple[Any, ...]:
-    """A tensor of four axes as numbers.h's `Matrices`."""
+def _members(tensor: torch.Tensor | None) -> tuple[Any, ...]:
     if tensor is None:
         return (None,) * 6
-    _, *strides = matrices(tensor) or ()
+    _, *strides = matrices(tensor[(None,) * (4 - tensor.dim())]) or ()
     return tensor, *(stride * tensor.element_size() for stride in strides), TYPES.get(tensor.dtype, BYTE)
+
+
+def described(*tensors: torch.Tensor | None) -> list[Any]:
+    """Each as numbers.h's `Matrices`."""
+    return [member for tensor in tensors for member in _members(tensor)]
+
+
+def constants(numbers: Mapping[str, int], types: Mapping[str, int]) -> str:
+    lines = [f"constexpr int {name} = {int(value)};\n" for name, value in numbers.items()]
+    return "".join(lines + [f"constexpr Type {name} = Type({value});\n" for name, value in types.items()])

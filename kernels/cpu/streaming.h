@@ -102,29 +102,20 @@ static void run_task(const Arguments& a, const float* x, i64 units, i64 first, i
   for (int row = 0; row < ROWS; ++row) {
     float *values = sums[0] + row * MOST_TASK_COLS, *ups = sums[1] + row * MOST_TASK_COLS;
     for (i64 i = 0; i < cols; ++i) values[i] *= float(a.alpha);
-    add_row(values, a.weights[0].bias, 0, first, cols, 1.f, side);
-    add_row(values, a.residual, row, first, cols, a.beta, side);
-    activate(a.activation, cols, values);
-    if (halves == 2) {
-      add_row(ups, a.weights[1].bias, 0, first, cols, 1.f, side);
-      for (i64 i = 0; i < cols; ++i) values[i] *= ups[i];
-    }
-    a.out.write(row, first, cols, values);
+    finish_row(a, row, first, cols, values, ups, side);
   }
 }
 
 // Returns whether memory ran out.
 extern "C" int streaming(const Arguments& a, int torch_threads) {
-  i64 units = ceil_div(a.k, 32), tasks = ceil_div(a.n, a.task_cols);
-  Buffer<float> x((ROWS + 2) * 32 * units);
-  if (!x) return 1;
-  for (int row = 0; row < ROWS; ++row) stage(a, row, units, x + ROWS * 32 * units, x + 32 * row);
-#pragma omp parallel num_threads(team_size(torch_threads, lesser(a.threads, tasks)))
-  {
+  return on_team(torch_threads, lesser(a.threads, ceil_div(a.n, a.task_cols)), [&] {
+    i64 units = ceil_div(a.k, 32);
+    Buffer<float> x((ROWS + 2) * 32 * units);
+    if (!x) return 1;
+    for (int row = 0; row < ROWS; ++row) stage(a, row, units, x + ROWS * 32 * units, x + 32 * row);
     // Each thread has one run of columns, so that the hardware's prefetcher follows it.
-    i64 me = omp_get_thread_num(), working = lesser<i64>(omp_get_num_threads(), a.threads);
-    for (i64 task = tasks * me / working; me < working && task < tasks * (me + 1) / working; ++task)
-      run_task(a, x, units, task * a.task_cols, lesser(a.task_cols, a.n - task * a.task_cols));
-  }
-  return 0;
+    for (auto [col, end] = share_of(a.n, a.threads, a.task_cols); col < end; col += a.task_cols)
+      run_task(a, x, units, col, lesser(a.task_cols, end - col));
+    return 0;
+  });
 }

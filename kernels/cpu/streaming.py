@@ -17,7 +17,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import four_axes, require
 from .isa import AVX512, supported
 from .product import ALL_THREADS
-from .sources import TYPES, described, header
+from .sources import TYPES, constants, described, header
 
 MOST_ROWS = 2
 
@@ -66,11 +66,10 @@ def cpu_streaming(problem: Problem, args: LinearArgs, config: Config) -> list[La
         "COLS": config.cols,
         "PREFETCH": config.prefetch,
     }
-    constants = [f"constexpr int {name} = {int(value)};" for name, value in numbers.items()]
-    constants.append(f"constexpr Type SCALE_TYPE = Type({TYPES[a.weight_scales.dtype]});\n")
-    parts = header("numbers.h"), header("intrinsics.h"), *constants, header("epilogue.h"), header("streaming.h")
+    chosen = constants(numbers, {"SCALE_TYPE": TYPES[a.weight_scales.dtype]})
+    parts = header("numbers.h"), header("intrinsics.h"), chosen, header("epilogue.h"), header("streaming.h")
     weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
-    tensors = [member for each in (a.x, *weights, a.out, a.residual) for member in described(each)]
+    tensors = described(a.x, *weights, a.out, a.residual)
     sizes = problem.n, problem.k, config.task_cols, config.threads or ALL_THREADS
     values = *tensors, a.order, a.alpha, a.beta, ACTIVATIONS.index(a.activation), *sizes
-    return [Launch(CppFunction("streaming", "\n".join(parts), AVX512.flags), (), values)]
+    return [Launch(CppFunction("streaming", "\n".join(parts), AVX512.flags, joins_team=True), (), values)]

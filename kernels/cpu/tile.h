@@ -32,6 +32,4 @@ struct Block {
   i64 fetch_step;
 };
 
-template <class Vector, class Lane> INLINE Vector splat(Lane value) { return value - Vector{}; }
-INLINE Floats as_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 template <class Vector> INLINE void add_to(void* at, Vector more) { store(at, load<Vector>(at) + more); }

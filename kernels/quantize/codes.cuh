@@ -8,13 +8,6 @@ constexpr u32 kInfinityBits = 0x7f800000;
 template <class T> struct alignas(sizeof(T) * kEach > 16 ? 16 : sizeof(T) * kEach) Eight { T values[kEach]; };
 using Loaded = Eight<WIDE>[LOADS];
 
-DEVICE void follow_previous_grid() {
-#if __CUDA_ARCH__ >= 900
-  wait_for_previous_grid();
-  let_next_grid_start();
-#endif
-}
-
 // Magnitudes are kept as bits, which are ordered as integers are, with NaN above infinity.
 DEVICE u32 largest_up_to(u32 bound, const Loaded& loaded) {
   u32 bits = 0;

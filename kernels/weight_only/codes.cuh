@@ -4,9 +4,6 @@
 #pragma once
 #include "numbers.cuh"
 
-template <class A, class B> constexpr bool kSame = false;
-template <class A> constexpr bool kSame<A, A> = true;
-
 constexpr bool kBf16 = kSame<ELEMENT, bf16>, kInteger = kSame<CODE, int8>;
 constexpr u32 kSigns = 0x80008000;
 
@@ -99,7 +96,7 @@ struct Pair {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       int shift = BITS != 3 ? (2 * odd + later) * BITS % 8 : odd ? 5 : 3 * later;
-      masks[odd] = ((1 << BITS) - 1) * 0x10001 << shift;
+      masks[odd] = ((1u << BITS) - 1) * 0x10001 << shift;
       factors[odd] = pair_of_powers((kBf16 ? 133 : 0) + kShrink - shift);
     }
   }

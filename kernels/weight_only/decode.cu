@@ -1,32 +1,40 @@
-// A few rows of x by a quantized weight. decode.py explains the design and defines the macros.
+// A few rows of x by a weight of any width. decode.py explains the design and defines the macros.
 //
 // The weight's rows lie on mma's 16-row axis. A sum does not care for the order of K, so each of the four lanes that
 // share a row takes 32 neighbouring terms, of the weight and of x alike. mma's 8 columns hold two rows of x for each
 // quarter of a step. So x is loaded just once a step, and each quarter's sums land in the lane that has its scale.
 #include "activation.cuh"
 #include "blocks.cuh"
+#include "mma.cuh"
 #include "wgmma.cuh"
 
-constexpr int kStep = 512;  // terms of K
+// An unquantized weight has half as many quarters, and its lanes take turns by eight terms.
+constexpr bool kDense = BITS == 16;
+constexpr int kQuarters = kDense ? 2 : 4, kStep = 128 * kQuarters;  // terms of K
+constexpr int kLaneTerms = kDense ? 8 : 32, kOctetTerms = kDense ? 32 : 8;  // from one to the next
 constexpr int kHalves = 1 + GATED, kTileRows = 16 * STRIPS / kHalves, kPasses = (TOKENS + 1) / 2;
 // Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
 
-// Shared memory: each warp's stages, then their barriers, then the partial sums. A stage is boxes side by side.
+// Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x. A stage is boxes side by side.
 constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
 constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
 constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 16;
 using Partials = float[WARPS][MOST_ROWS / kTileRows][TOKENS][16 * STRIPS];
-static_assert(kPartialsAt + sizeof(Partials) == SHARED_BYTES, "the host laid shared memory out otherwise");
+constexpr int kNormedAt = kPartialsAt + sizeof(Partials);
+constexpr int kNormedBytes = NORMED_TERMS ? TOKENS * (2 * NORMED_TERMS + 4 * WARPS) : 0;
+static_assert(kNormedAt + kNormedBytes == SHARED_BYTES, "the host laid shared memory out otherwise");
 
 struct Operands {
   Matrices<const ELEMENT> x;
-  Blocks blocks[2];  // of the weight and the up projection
+  const ELEMENT* norm_weight;
+  Blocks blocks, up_blocks;
   Matrices<const BIAS> bias;
   Matrices<const UP_BIAS> up_bias;
   Matrices<const RESIDUAL> residual;
   Matrices<OUT> out;
   const float* out_scale;
+  float alpha, beta, norm_eps;
 };
 
 struct Shape {
@@ -62,16 +70,6 @@ struct Cursor {
 // Which of eight rows a lane takes. With its bits reversed, neighbouring lanes read different banks.
 DEVICE int own_row() { return __brev(lane_index() / 4) >> 29; }
 
-DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(type)                                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                                       \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                               \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kBf16) MMA("bf16");
-  else MMA("f16");
-}
-
 // Where a lane's loads start.
 struct Sources {
   const uint4* x[kPasses];
@@ -80,18 +78,20 @@ struct Sources {
   int row, term;
   u32 codes;  // in a stage
 
-  DEVICE Sources(const Operands& in, const Shape& shape, const Share& share) {
-    int lane = lane_index(), first = lane / 8 * 128 + lane % 4 * 32;
+  DEVICE Sources(const Operands& in, const Shape& shape, const Share& share, const ELEMENT* normed) {
+    int lane = lane_index(), first = lane / 8 * 128 + lane % 4 * kLaneTerms;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       int token = 2 * pass + lane / 4 % 2;
-      x[pass] = kept(reinterpret_cast<const uint4*>(in.x.at(share.outer, share.inner, token, 0) + first));
-      terms[pass] = kept(token < shape.m ? shape.k - first : 0);
+      const ELEMENT* start = NORMED_TERMS ? normed + token * NORMED_TERMS : in.x.at(share.outer, share.inner, token, 0);
+      x[pass] = reinterpret_cast<const uint4*>(start + first);
+      if (!NORMED_TERMS) x[pass] = kept(x[pass]);
+      terms[pass] = kept(token < shape.m && first < kStep ? shape.k - first : 0);
     }
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) blocks[half] = in.blocks[half].of(share.outer, share.inner);
+    for (int half = 0; half < kHalves; ++half) blocks[half] = (half ? in.up_blocks : in.blocks).of(share.outer, share.inner);
     row = kept(share.row + own_row()), term = kept(lane % 4 * (kScaled ? 32 : 128));
-    codes = own_row() * kLineBytes + lane % 4 * sizeof(Codes);
+    codes = own_row() * kLineBytes + lane % 4 * kLaneTerms * BITS / 8;
     codes = kept(BITS == 3 ? codes : swizzled<128>(codes));
   }
 
@@ -99,7 +99,15 @@ struct Sources {
     int first = quarter * 16 * BITS, row = 8 * eight_rows;
     const u8* lines =
         stage + (row / kTileRows * kBoxes + first / kLineBytes) * kBoxBytes + row % kTileRows * kLineBytes;
-    return Codes::read(lines, BITS == 3 ? codes + first % kLineBytes : codes ^ first % kLineBytes);
+    if constexpr (!kDense) return Codes::read(lines, BITS == 3 ? codes + first % kLineBytes : codes ^ first % kLineBytes);
+    Codes values;
+#pragma unroll
+    for (int word = 0; word + 4 <= BITS; word += 4) {
+      uint4 octet = *reinterpret_cast<const uint4*>(lines + word / 8 * kBoxBytes + (codes ^ word % 8 * 16));
+      values.words[word] = octet.x, values.words[word + 1] = octet.y;
+      values.words[word + 2] = octet.z, values.words[word + 3] = octet.w;
+    }
+    return values;
   }
 };
 
@@ -108,16 +116,20 @@ struct Inputs {
   uint4 x[kPasses][4];
   StoredGroup groups[2 * STRIPS][kScaled ? 4 : 1];
 
-  DEVICE void load(const Sources& from, const Shape& shape, Cursor at) {
+  DEVICE void load_x(const Sources& from, Cursor at) {
     int start = at.step * kStep;
 #pragma unroll
     for (int i = 0; i < 4 * kPasses; ++i) {
-      const uint4* terms = from.x[i / 4] + u32(start) / 8 + i % 4;
-      __builtin_assume(__isGlobal(terms));
-      x[i / 4][i % 4] = from.terms[i / 4] - start > i % 4 * 8 ? *terms : uint4{};
+      const uint4* terms = from.x[i / 4] + u32(start) / 8 + i % 4 * kOctetTerms / 8;
+      if constexpr (!NORMED_TERMS) __builtin_assume(__isGlobal(terms));
+      x[i / 4][i % 4] = from.terms[i / 4] - start > i % 4 * kOctetTerms ? *terms : uint4{};
     }
+  }
+
+  DEVICE void load_groups(const Sources& from, const Shape& shape, Cursor at) {
+    int start = at.step * kStep;
 #pragma unroll
-    for (int i = 0; i < 2 * STRIPS; ++i) {
+    for (int i = 0; !kDense && i < 2 * STRIPS; ++i) {
       int row = min(from.row + at.tile * kTileRows + 8 * i % kTileRows, shape.n - 1);
 #pragma unroll
       for (int quarter = 0; quarter < (kScaled ? 4 : 1); ++quarter) {
@@ -149,6 +161,7 @@ struct Inputs {
 
   // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
   DEVICE Group group(int eight_rows, int quarter, Range range) const {
+    if constexpr (kDense) return {1.f, 0};
     if constexpr (kScaled) return groups[eight_rows][quarter].ready(range);
     Group own = groups[eight_rows][0].ready();
     if (ZEROS) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
@@ -163,7 +176,7 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
   for (int i = 0; i < 2 * STRIPS; ++i) ranges[i / 2][i % 2] = inputs.range(i);
 #pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
+  for (int quarter = 0; quarter < kQuarters; ++quarter) {
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       Codes codes[] = {from.read_codes(stage, 2 * strip, quarter), from.read_codes(stage, 2 * strip + 1, quarter)};
@@ -175,11 +188,12 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
         u32 a[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          a[i] = decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
+          a[i] = kDense ? codes[i % 2].words[(pair + i / 2) % BITS]
+                        : decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const uint4& x = inputs.x[pass][pair / 4];
-          mma(part[pass], a, pair % 4 ? x.z : x.x, pair % 4 ? x.w : x.y);
+          mma<ELEMENT>(part[pass], a, pair % 4 ? x.z : x.x, pair % 4 ? x.w : x.y);
         }
       }
 #pragma unroll
@@ -214,8 +228,7 @@ template <class T> DEVICE void store(T* target, float value) {
 }
 
 // Adds the warps' sums in a fixed order, and runs the epilogue.
-DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, const Partials& partials,
-                   float alpha, float beta) {
+DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, const Partials& partials) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < share.rows * TOKENS; i += 32 * WARPS) {
     int token = i % TOKENS, tile = i / TOKENS / kTileRows, row = share.row + i / TOKENS;
@@ -227,10 +240,10 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
       for (int half = 0; half < kHalves; ++half)
         totals[half] += partials[warp][tile][token][half * kTileRows + i / TOKENS % kTileRows];
     }
-    float value = alpha * totals[0] + addend(in.bias, share, token, row) +
-                  beta * addend(in.residual, share, token, row);
+    float value = in.alpha * totals[0] + addend(in.bias, share, token, row) +
+                  in.beta * addend(in.residual, share, token, row);
     value = activate<Activation::ACTIVATION>(value);
-    if constexpr (GATED) value *= alpha * totals[GATED] + addend(in.up_bias, share, token, row);
+    if constexpr (GATED) value *= in.alpha * totals[GATED] + addend(in.up_bias, share, token, row);
     store(in.out.at(share.outer, share.inner, token, row), for_output<OUT>(value, in.out_scale));
   }
 }
@@ -241,17 +254,57 @@ DEVICE void warm_side_inputs(const Operands& in, const Sources& from, const Shap
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < share.rows * sectors; i += 32 * WARPS) {
     int row = share.row + i / sectors;
-    for (int half = 0; half < kHalves; ++half) from.blocks[half].warm(row, i % sectors * Blocks::kWarmTerms);
+    for (int half = 0; !kDense && half < kHalves; ++half) from.blocks[half].warm(row, i % sectors * Blocks::kWarmTerms);
     if (in.bias.data) warm(in.bias.at(0, 0, 0, row));
     if (in.up_bias.data) warm(in.up_bias.at(0, 0, 0, row));
   }
   u32 token = threadIdx.x % TOKENS, term = (blockIdx.x % shape.blocks + threadIdx.x / TOKENS * shape.blocks) * 16;
   if (token < shape.m && term < shape.k) warm(in.x.at(share.outer, share.inner, token, 0) + term);
+  if (NORMED_TERMS && token == 0 && term < shape.k) warm(in.norm_weight + term);
+}
+
+// Every block norms all of x for itself, while its first stages load. That saves a launch, and a trip through L2.
+DEVICE void norm_x(const Operands& in, const Shape& shape, const Share& share, ELEMENT* normed) {
+  using Octet = Packed<ELEMENT, 8>;
+  constexpr int kOctets = NORMED_TERMS ? ceil_div(NORMED_TERMS, 8 * 32 * WARPS) : 1;  // of each thread
+  auto term_of = [](int octet) { return 8 * (octet * 32 * WARPS + int(threadIdx.x)); };
+  float* squares = reinterpret_cast<float*>(normed + TOKENS * NORMED_TERMS);  // [token][warp]
+  Octet weights[kOctets] = {}, x[TOKENS][kOctets] = {};
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    if (term_of(octet) >= shape.k) continue;
+#pragma unroll
+    for (int token = 0; token < TOKENS; ++token)
+      if (token < shape.m) x[token][octet] = Octet::read(in.x.at(share.outer, share.inner, token, 0) + term_of(octet));
+    weights[octet] = Octet::read(in.norm_weight + term_of(octet));
+  }
+#pragma unroll
+  for (int token = 0; token < TOKENS; ++token) {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < 8 * kOctets; ++i) sum += x[token][i / 8][i % 8] * x[token][i / 8][i % 8];
+    sum = sum_over_lanes(sum);
+    if (lane_index() == 0) squares[token * WARPS + threadIdx.x / 32] = sum;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int token = 0; token < TOKENS; ++token) {
+    float sum = 0.f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) sum += squares[token * WARPS + warp];
+    float factor = rsqrtf(__fdividef(sum, shape.k) + in.norm_eps);
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      Octet made = Octet::of([&](int i) { return x[token][octet][i] * factor * weights[octet][i]; });
+      if (term_of(octet) < shape.k) made.write(normed + token * NORMED_TERMS + term_of(octet));
+    }
+  }
+  __syncthreads();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
 decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
-            const __grid_constant__ Operands in, const Shape shape, float alpha, float beta) {
+            const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
   Share share(shape);
   int warp = warp_index(), steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
@@ -290,14 +343,23 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   for (int i = lane_index(); i < sizeof(Partials) / WARPS / 16; i += 32)
     reinterpret_cast<float4*>(partials[warp])[i] = {};
   __syncwarp();
-  Sources sources(in, shape, share);
+  ELEMENT* normed = reinterpret_cast<ELEMENT*>(shared + kNormedAt);
+  Sources sources(in, shape, share, normed);
   warm_side_inputs(in, sources, shape, share);
   wait_for_previous_grid();
 
   Inputs coming;
-  if (count > 0) fetch(0), coming.load(sources, shape, next);
+  if (count > 0) {
+    fetch(0);
+    if (!NORMED_TERMS) coming.load_x(sources, next);
+    coming.load_groups(sources, shape, next);
+  }
 #pragma unroll 1
   for (int slot = 1; slot < min(count, STAGES); ++slot) fetch(slot);
+  if constexpr (NORMED_TERMS > 0) {
+    norm_x(in, shape, share, normed);
+    if (count > 0) coming.load_x(sources, next);
+  }
 
   Sums sums = {};
 #pragma unroll 1
@@ -306,7 +368,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     Inputs inputs = coming.paired();
     int tile = next.tile;
     next.advance(shape);
-    if (left > 1) coming.load(sources, shape, next);
+    if (left > 1) coming.load_x(sources, next), coming.load_groups(sources, shape, next);
     landed(slot).wait(phase);
     multiply(sums, ring + slot * kStageBytes, sources, inputs);
 #pragma unroll
@@ -317,5 +379,5 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile]);
   }
   __syncthreads();
-  finish(in, shape, share, partials, alpha, beta);
+  finish(in, shape, share, partials);
 }

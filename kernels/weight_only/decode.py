@@ -3,6 +3,7 @@
 Each SM owns a share of the weight's rows, so no sum ever crosses blocks. The share is cut into tiles, and those into
 steps of 512 terms, of which each warp takes a run. It streams them by TMA, decodes them in registers and multiplies
 with `mma.sync`. With groups of 128 or more, the codes go in unscaled, and the result is as exact as fp32 sums are.
+A 16-bit weight needs no decoding, and has steps of 256. For a `normed` problem, each block norms x into shared memory.
 
 block_n    the rows of a tile
 warps      of a block
@@ -14,11 +15,11 @@ from pathlib import Path
 
 import triton
 
-from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Tiling, cdiv
+from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Tiling, cdiv
 from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import ABSENT, HEADERS, batch_steps, four_axes, grid, members, require, type_name
+from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, require, type_name
 from ..common.tma import check_extents
 from .decode_model import cut_of, estimate, space
 from .operands import aligned, blocks_of, code_maps, declines_narrow_groups, format_macros, weight_only_kernel
@@ -28,27 +29,37 @@ MOST_TOKENS = 4
 
 def _declines(problem: Problem, machine: Machine) -> str:
     too_tall = f"cuda_decode takes up to {MOST_TOKENS} rows of x, not {problem.m}" if problem.m > MOST_TOKENS else ""
-    return declines_narrow_groups(problem, machine) or too_tall
+    if parse(problem.weight).quantized:
+        return declines_narrow_groups(problem, machine) or too_tall
+    in_place = problem.layout == "nt" and problem.k % 8 == 0 and problem.batch == 1
+    return too_tall or ("" if in_place else "cuda_decode takes one unquantized weight, with aligned rows along K")
 
 
-@weight_only_kernel(space, archs=(90,), needs="an sm_90 GPU", priority=30, declines=_declines, estimate=estimate)
+@weight_only_kernel(
+    space, archs=(90,), needs="an sm_90 GPU", priority=30, folds_norm=True, declines=_declines, estimate=estimate
+)
 def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     require(config, block_n=(8, 16, 32) if problem.gated else (16, 32, 64))
     require(config, warps=range(1, 17), stages=range(2, 17), prefetch=range(65))
     check_extents(args)
+    if args.norm_weight is not None and args.order is not None:
+        raise Refusal("cuda_decode does not norm x for a weight with act-order")
     cut = cut_of(problem, args.machine, config)
     a, before = aligned(four_axes(args))
     (outer, inner, m, k), n = a.x.shape, a.weight.shape[-2]
     map_codes, map_up = code_maps(a, config.block_n, 96 if parse(problem.weight).bits == 3 else 128)
     count, block_rows = outer * inner * cut.blocks, cut.tiles * config.block_n
     warm_steps = cdiv(config.prefetch << 20, count * config.warps * cut.stage_bytes)
-    shape = m, n, k, cut.steps, cut.blocks, block_rows, inner, *batch_steps(map_codes.tensor), warm_steps
-    blocks = [member for each in blocks_of(a).values() for part in each.values() for member in part or ABSENT]
-    operands = *members(a.x), *blocks, *members(a.bias, a.up_bias, a.residual, a.out), a.out_scale
+    shape = {"m": m, "n": n, "k": k, "steps": cut.steps, "blocks": cut.blocks, "block_rows": block_rows}
+    shape |= zip(("outer_step", "inner_step"), batch_steps(map_codes.tensor), strict=True)
+    shape |= {"inner_batch": inner, "warm_steps": warm_steps}
+    operands = {name: matrices(getattr(a, name)) for name in ("x", "bias", "up_bias", "residual", "out")} | blocks_of(a)
+    operands |= {name: getattr(a, name) for name in ("norm_weight", "out_scale", "alpha", "beta", "norm_eps")}
     macros = format_macros(problem, a) | {
         "STRIPS": config.block_n * (1 + problem.gated) // 16,
         "TOKENS": triton.next_power_of_2(m),
         "MOST_ROWS": cut.most_rows,
+        "NORMED_TERMS": cut.normed_terms,
         "WARPS": config.warps,
         "STAGES": config.stages,
         "PER_SM": cut.per_sm,
@@ -58,7 +69,7 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     product = Launch(
         CudaFunction(Path(__file__).with_suffix(".cu"), "decode_gemm", HEADERS),
         grid(count),
-        (map_codes, map_up, operands, shape, a.alpha, a.beta),
+        (map_codes, map_up, operands, shape),
         macros,
         threads=32 * config.warps,
         shared_bytes=cut.shared_bytes,

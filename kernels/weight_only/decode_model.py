@@ -16,7 +16,8 @@ from ..common import cost_model
 from ..common.cost_model import bandwidth_share, soft_max
 from .operands import decoding_steps
 
-STEP = 512  # terms of K
+STEP = 512  # terms of K; half as many of a 16-bit weight
+MOST_OCTETS = 20  # of x and the norm's weight, in one thread's registers
 MOST_ROWS = 512  # of one block, whose partial sums wait in shared memory
 
 
@@ -25,9 +26,14 @@ class Cut(NamedTuple):
     tiles: int  # of one block
     steps: int  # of one tile
     most_rows: int  # that the block has room for; rounded up, so that most shapes share a binary
+    normed_terms: int  # of each row of x in shared memory
     stage_bytes: int
     shared_bytes: int
     per_sm: int  # with room for two, the next kernel's block can set up and prefetch beside this one
+
+
+def _step(problem: Problem) -> int:
+    return STEP if parse(problem.weight).quantized else STEP // 2
 
 
 def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
@@ -36,13 +42,18 @@ def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
     waves = cdiv(problem.batch * cdiv(problem.n, most_rows), machine.sms)
     tiles = cdiv(cdiv(problem.n, config.block_n), waves * machine.sms // problem.batch)
     most_rows = cdiv(tiles * config.block_n, 64) * 64
-    stage_bytes = config.block_n * halves * STEP * parse(problem.weight).bits // 8
+    step = _step(problem)
+    stage_bytes = config.block_n * halves * step * parse(problem.weight).bits // 8
     shared_bytes = config.warps * (config.stages * (stage_bytes + 16) + 4 * most_rows * halves * tokens)
+    if normed_terms := cdiv(problem.k, step) * step * problem.option("normed"):
+        shared_bytes += tokens * (2 * normed_terms + 4 * config.warps)
+        if cdiv(normed_terms, 8 * 32 * config.warps) * (tokens + 1) > MOST_OCTETS:
+            raise OutOfResources(f"the registers of {config.warps} warps cannot hold x to norm it")
     if shared_bytes > (room := machine.shared_bytes_per_block()):
         raise OutOfResources(f"it needs {shared_bytes:,} bytes of shared memory, and a block can have {room:,}")
     fits_twice = shared_bytes <= machine.shared_bytes_per_block(2) and config.warps <= (8 if tokens < 4 else 6)
     blocks = cdiv(problem.n, tiles * config.block_n)
-    return Cut(blocks, tiles, cdiv(problem.k, STEP), most_rows, stage_bytes, shared_bytes, 1 + fits_twice)
+    return Cut(blocks, tiles, cdiv(problem.k, step), most_rows, normed_terms, stage_bytes, shared_bytes, 1 + fits_twice)
 
 
 class Coefficients(NamedTuple):
@@ -71,7 +82,8 @@ LONG_RUN = 14  # steps
 def _step_us(problem: Problem, config: Config, c: Coefficients) -> float:
     """The arithmetic of one step of every warp."""
     strips, scaled = config.block_n * (1 + problem.gated) / 16, parse(problem.weight).block_cols % 128 > 0
-    step = c.step + strips * (c.decoding * decoding_steps(problem, 0.25, scaled) + c.product * cdiv(problem.m, 2))
+    strip = c.decoding * decoding_steps(problem, 0.25, scaled) + c.product * cdiv(problem.m, 2)
+    step = c.step + strips * strip * _step(problem) / STEP
     return step * (cdiv(config.warps, 4) + c.lone_warp) / MHZ
 
 

@@ -53,6 +53,8 @@ def is_grouped(problem: Problem) -> bool:
 def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
     """The instructions that codes.cuh spends on a pair of codes. Pairs that a thread takes together share permutes."""
     form = parse(problem.weight)
+    if not form.quantized:
+        return 0
     if not form.is_integer:
         return 2 + 3 * (scaled or problem.x == "bf16") + 2 * scaled
     return 2 + {2: permutes / 2, 3: permutes + 0.75 * permutes**0.5, 4: permutes, 8: permutes**0.5}[form.bits] + scaled
@@ -112,7 +114,7 @@ def _realigned(args: LinearArgs, *names: str) -> tuple[LinearArgs, list[Launch]]
 
 def aligned(args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
     """x and the codes with rows that can be read in whole pieces of 16 bytes, and the launches that come first."""
-    args, for_x = _realigned(args, "x") if args.order is None else in_weight_order(args)
+    args, for_x = _realigned(args, "x", "norm_weight") if args.order is None else in_weight_order(args)
     args, for_codes = _realigned(args, "weight", "up")
     return args, [*for_x, *for_codes]
 
@@ -139,7 +141,7 @@ def code_maps(
     args: LinearArgs, rows: int, line_bytes: int, fetched_bytes: int = 128
 ) -> tuple[TensorMap, TensorMap | None]:
     """Of the weight and the up projection, once they are `aligned`."""
-    views = [addressed(each) for each in (args.weight, args.up) if each is not None]
+    views = [addressed(each).view(torch.uint8) for each in (args.weight, args.up) if each is not None]
     if views[0].shape != views[-1].shape:
         raise Refusal("gate and up are broadcast along different batch axes")
     swizzle = line_bytes * (line_bytes in (32, 64, 128))

@@ -7,13 +7,13 @@ scratch, allocated afresh for each call, so that no state is shared between call
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..core import CppFunction, Launch, Machine, Scalar, Size
 from .compiler import check_fits, compiled, compiler_of, is_native
-from .cpp.caller import Caller
+from .cpp.caller import BoundCall, Caller
 from .torch_private import current_device, current_raw_stream, raw_alloc, raw_delete
 
 ALIGNMENT = 16
@@ -39,6 +39,7 @@ class Plan:
             self._launcher(launch, machine) if is_native(launch) else self._python_step(launch) for launch in launches
         ]
         self._in_python = {step for step, launch in zip(self._steps, launches, strict=True) if not is_native(launch)}
+        self._joins_team = all(getattr(launch.function, "joins_team", False) for launch in launches)
         # One allocation holds all scratch, to save host time.
         ends = list(accumulate(slot.nbytes + -slot.nbytes % 512 for slot in self._slots[len(operands) :]))
         self._scratch_starts, self._scratch_bytes = [0, *ends][:-1], max(ends, default=0)
@@ -83,6 +84,12 @@ class Plan:
             else:
                 stream = 0 if self._index is None else torch.cuda.current_stream().cuda_stream
                 step([tensor.data_ptr() for tensor in tensors], scalars, stream)
+
+    def for_team(self, pointers: Sequence[int], scalars: Sequence[float]) -> list[BoundCall] | None:
+        """Its calls, if a running team of CPU threads can make them all."""
+        if not self._joins_team or self._scratch_bytes:
+            return None
+        return [cast(Caller, step).bound(pointers, scalars) for step in self._steps]
 
     def run(self, tensors: list[torch.Tensor], pointers: list[int], scalars: Sequence[float] = ()) -> None:
         """Runs on torch's current stream. `pointers` are the tensors' addresses, which callers have at hand."""

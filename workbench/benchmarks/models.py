@@ -32,10 +32,19 @@ class Figure(NamedTuple):
     ours: float
 
 
-def _check_tokens(model: Any, prompt: torch.Tensor, new_tokens: int, **options: Any) -> None:
-    """Token by token, it must choose what one plain pass over the whole text ranks at or near the top."""
-    tokens = generate(model, prompt, new_tokens, **options).to(prompt.device)
-    logits = model(torch.cat([prompt, tokens], 1)).logits[0, -new_tokens - 1 : -1].float()
+def random_llama(sizes: dict[str, int]) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.LlamaConfig(**sizes, max_position_embeddings=2**17)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def check_tokens(model: Any, prompt: torch.Tensor, tokens: torch.Tensor) -> None:
+    """Each must be what one plain pass over the whole text ranks at or near the top."""
+    tokens = tokens.to(prompt.device)
+    logits = model(torch.cat([prompt, tokens], 1), logits_to_keep=tokens.shape[1] + 1).logits[0, :-1].float()
     if not (gap := float((logits.amax(1) - logits.gather(1, tokens.T)[:, 0]).max() / logits.std())) < FARTHEST_CHOICE:
         raise RuntimeError(f"a generated token lies {gap:.2f} deviations below the likeliest")
 
@@ -50,13 +59,8 @@ def _predictions(model: Any, ids: torch.Tensor, formats: Any, rows: tuple[int, .
 
 @torch.no_grad()
 def on_gpu(sizes: dict[str, int] = LLAMA_3_8B, new_tokens: int = 128) -> Iterator[Figure]:
-    import transformers
-
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        config = transformers.LlamaConfig(**sizes)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompt = torch.randint(1, min(1000, config.vocab_size), (1, PROMPT_TOKENS))
+    model = random_llama(sizes)
+    prompt = torch.randint(1, min(1000, model.config.vocab_size), (1, PROMPT_TOKENS), device="cuda")
     before, held = speed(model, prompt, new_tokens, compiled=True), torch.cuda.memory_allocated()
     yield from _predictions(model, prompt, ("int8/row", "int4/g128"), (1, 64))
     torch.compiler.reset()
@@ -68,7 +72,7 @@ def on_gpu(sizes: dict[str, int] = LLAMA_3_8B, new_tokens: int = 128) -> Iterato
         "Most while converting, GB: at first, and at the peak", start / 1e9, torch.cuda.max_memory_allocated() / 1e9
     )
     after = speed(model, prompt, new_tokens, compiled=True)
-    _check_tokens(model, prompt, new_tokens, cache_implementation="static")
+    check_tokens(model, prompt, generate(model, prompt, new_tokens, cache_implementation="static"))
     yield Figure("Tokens/s of the whole call: bf16, and int4/g128", before.overall, after.overall)
 
 
@@ -78,7 +82,7 @@ def on_cpu(name: str = USUAL_MODEL, new_tokens: int = 32) -> Iterator[Figure]:
     prompt = windows_of(model, None, tokenizer_of(model), 1, PROMPT_TOKENS)
     yield from _predictions(model, prompt, USUAL_FORMATS, (1, 64))
     sites, turns = converted_sites(convert(model, "int4/g64/asym")), []
-    _check_tokens(model, prompt, new_tokens)
+    check_tokens(model, prompt, generate(model, prompt, new_tokens))
     for _ in range(CPU_TURNS):
         with as_original(sites):
             before = speed(model, prompt, new_tokens, compiled=False, runs=1).decode

@@ -20,8 +20,8 @@ from .sheets import Column, Sheet
 
 FEW_ROWS = 16
 GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes")
-SLOW_TABLES = ("autotune", "workload", "model")  # on a GPU, minutes each
-ANYWHERE = ("search", "cpu", "cpu-model")
+SLOW_TABLES = ("autotune", "workload", "model", "decoder")  # on a GPU, minutes each
+ANYWHERE = ("search", "cpu", "cpu-model", "cpu-decoder")
 ATTENTION_PEERS = {"torch_flash": "flash", "cudnn": "cuDNN"}
 PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
 ROOFLINE = Column("roofline_share", "Roofline", "{:.0%}")
@@ -123,6 +123,12 @@ def _model_sheet(on_gpu: bool) -> Sheet:
     return Sheet(title, [*columns, Column("ratio", "Ratio", "{:.2f}×")], rows)
 
 
+def _decoder_sheet(on_gpu: bool) -> Sheet:
+    from . import decoding as decoding
+
+    return decoding.on_gpu() if on_gpu else decoding.on_cpu()
+
+
 def _search_sheet(folder: Path | None) -> Sheet:
     """A replay of recorded sweeps. With a folder, it records them first."""
     from . import tuning as tuning
@@ -189,5 +195,7 @@ def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterato
         "model": lambda: [_model_sheet(on_gpu=True)],
         "cpu": lambda: list(_cpu_sheets()),
         "cpu-model": lambda: [_model_sheet(on_gpu=False)],
+        "decoder": lambda: [_decoder_sheet(on_gpu=True)],
+        "cpu-decoder": lambda: [_decoder_sheet(on_gpu=False)],
     }
     yield from ((name, make()) for name, make in others.items() if name in names)

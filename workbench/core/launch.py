@@ -38,6 +38,7 @@ class CppFunction:
     name: str
     source: str
     flags: tuple[str, ...] = ()
+    joins_team: bool = False  # every thread of a running OpenMP team may call it, and then it starts none
 
 
 @dataclass(frozen=True, eq=False)

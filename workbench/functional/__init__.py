@@ -3,6 +3,7 @@
 from .dispatch import last_choice
 from .fused_attention import attention
 from .gram_matrix import gram
+from .norms import rms_norm
 from .products import gated_linear, linear, matmul
 from .qtensor import QTensor
 from .quantizer import quantize
@@ -16,4 +17,5 @@ __all__ = [
     "linear",
     "matmul",
     "quantize",
+    "rms_norm",
 ]

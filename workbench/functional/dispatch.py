@@ -5,7 +5,8 @@ A repeated call reads its tensors' metadata, finds that Call, and launches.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -110,14 +111,46 @@ class Call:
         every = [*tensors.values()]
         for shape, strides, dtype in self._outputs:
             every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))  # quicker than `empty`
+        if last.tape is not None:
+            every = last.tape.note(self, every, len(tensors), scalars)
         if self.plan is not None:
             self.plan.run(every, [*map(_address, every)], scalars)
             last.choice = self.choice
         return every[len(tensors) :]
 
 
+class Tape:
+    """Keeps calls with their tensors, to be run again.
+
+    Each run of one Call gets the same outputs, which so stay in the cache. They must have been read before its next.
+    """
+
+    def __init__(self) -> None:
+        self._outputs: dict[Call, list[torch.Tensor]] = {}
+        self._made: list[tuple[Call, list[torch.Tensor], Sequence[float]]] = []
+
+    def note(self, call: Call, every: list[torch.Tensor], given: int, scalars: Sequence[float]) -> list[torch.Tensor]:
+        every = every[:given] + self._outputs.setdefault(call, every[given:])
+        self._made.append((call, every, scalars))
+        return every
+
+    @contextmanager
+    def recording(self) -> Iterator[list[tuple[Call, list[torch.Tensor], Sequence[float]]]]:
+        """This thread's calls."""
+        self._made, last.tape = [], self
+        try:
+            yield self._made
+        finally:
+            last.tape = None
+
+
+class _OfThread(threading.local):
+    choice: Choice | None = None
+    tape: Tape | None = None
+
+
 _known: dict[tuple[Any, ...], Call] = {}
-last = threading.local()
+last = _OfThread()
 choice.on_change.append(_known.clear)
 
 
@@ -150,4 +183,4 @@ def prepare(
 
 def last_choice() -> Choice | None:
     """The kernel and configuration that this thread's latest call ran, and why they were chosen."""
-    return getattr(last, "choice", None)
+    return last.choice

@@ -34,16 +34,20 @@ def _is_layer(module: nn.Module) -> bool:
     return is_linear(module) or isinstance(module, QuantizedLinear)
 
 
-def _activation(module: nn.Module, node: fx.Node) -> str | None:
+def activation_of(function: Any, *args: Any, **kwargs: Any) -> str | None:
     """Found by its values, since every library has classes of its own for these."""
-    function: Any = module.get_submodule(str(node.target)) if node.op == "call_module" else node.target
     if isinstance(function, nn.Module):
         function = None if function.state_dict() else function.forward
     if not callable(function):
         return None
     probe = torch.cat([torch.linspace(-8, 8, 65, device="cpu"), torch.tensor([-1e4, 1e4], device="cpu")]).double()
-    values = function(probe.clone(), *node.args[1:], **node.kwargs)
+    values = function(probe.clone(), *args, **kwargs)
     return next((name for name in ACTIVATIONS if name and values.allclose(activate(probe.clone(), name))), None)
+
+
+def _activation(module: nn.Module, node: fx.Node) -> str | None:
+    function = module.get_submodule(str(node.target)) if node.op == "call_module" else node.target
+    return activation_of(function, *node.args[1:], **node.kwargs)
 
 
 def _traced(module: nn.Module) -> Gating | None:

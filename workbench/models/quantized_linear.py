@@ -100,6 +100,8 @@ class QuantizedLinear(nn.Module):
     """With an `x_format`, it quantizes its input in each call, by `x_scale` if that is given."""
 
     x_scale: torch.Tensor | None
+    tensor_scale: torch.Tensor | None
+    order: torch.Tensor | None
     _buffers: dict[str, Any]
 
     def __init__(

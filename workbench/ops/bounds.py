@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..formats import Format, reference
+
 OUTLIER = 8  # one element's error, over its typical one
 PEER_ROOM = 4  # for the extra roundings of a peer's unfused steps
 
@@ -28,6 +30,10 @@ class Bounds:
     def judge(self, args: Any, *, peer: bool = False) -> tuple[float, str]:
         return self.judge_tensor(args.out, peer)
 
+    def values_in(self, args: Any, name: str) -> torch.Tensor:
+        values: torch.Tensor = getattr(args, name)
+        return values
+
     def judge_tensor(self, out: torch.Tensor, peer: bool) -> tuple[float, str]:
         """A peer is judged by norm alone."""
         difference = (out.double() - self.value).abs_()
@@ -44,13 +50,36 @@ class Bounds:
 
 
 @dataclass(frozen=True)
+class CodeBounds(Bounds):
+    """Of an output that is computed, and then quantized to 8 bits. A last bit can move a code, or its block's scale."""
+
+    form: Format
+    scales: str  # their field
+
+    @classmethod
+    def of(cls, before: Bounds, form: Format, scales: str) -> "CodeBounds":
+        made = reference.quantize(before.value.float(), form)
+        steps = reference.spread(made.scales, form, tuple(before.value.shape))
+        if not form.is_integer:
+            number = torch.finfo(form.dtype)
+            steps = torch.maximum(before.value.abs(), steps * number.tiny) * number.eps
+        rounding = steps * (0.5 + 2**-7)
+        norm_bound = before.norm_bound + float(torch.linalg.vector_norm(rounding.expand_as(before.value)))
+        return cls(before.value, before.element_bound + rounding, norm_bound, form, scales)
+
+    def values_in(self, args: Any, name: str) -> torch.Tensor:
+        parts = reference.Quantized(getattr(args, name), getattr(args, self.scales))
+        return reference.dequantize(parts, self.form, torch.float64)
+
+
+@dataclass(frozen=True)
 class SeveralBounds:
     by_name: Mapping[str, Bounds]
     internal: tuple[str, ...] = ()  # only our own kernels read these, so a peer need not give them
 
     def judge(self, args: Any, *, peer: bool = False) -> tuple[float, str]:
         """The largest error, and the first fault."""
-        names = [name for name in self.by_name if not (peer and name in self.internal)]
-        found = {name: self.by_name[name].judge_tensor(getattr(args, name), peer) for name in names}
+        judged = {name: each for name, each in self.by_name.items() if not (peer and name in self.internal)}
+        found = {name: each.judge_tensor(each.values_in(args, name), peer) for name, each in judged.items()}
         faults = [f"in {name}, {fault}" for name, (_, fault) in found.items() if fault]
         return max(error for error, _ in found.values()), next(iter(faults), "")

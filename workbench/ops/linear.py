@@ -2,6 +2,8 @@
 
 linear         out = activation(alpha · x · weightᵀ + bias + beta · residual)
 gated_linear   out = activation(x · weightᵀ + bias) · (x · upᵀ + up_bias) / out_scale
+
+If a problem is `normed`, x first goes through `rms_norm`.
 """
 
 import math
@@ -17,6 +19,7 @@ from ..formats import packing, parse
 from ..formats.reference import Quantized, dequantize
 from .bounds import Bounds
 from .quantize import random_operand
+from .rms_norm import normalized
 
 DEQUANTIZED_AT_ONCE = 2**20
 BUCKETS = (1, 2, 4, 16, 32, 64, 128, 256, 512, 1024, 2048)
@@ -26,6 +29,8 @@ def _check(problem: Problem) -> None:
     x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
     if not x.quantized and not weight.quantized and x != weight:
         raise ValueError(f"weight is {problem.weight!r} and x is {problem.x!r}; unquantized, they must be the same")
+    if x.quantized and problem.option("normed"):
+        raise ValueError(f"x is {problem.x!r}; only an unquantized x can be normed")
     if out.quantized and not (problem.gated and out.is_fp8 and out.per_tensor):
         raise ValueError(f"out is {problem.out!r}; it must be fp16, bf16 or fp32, or for gated_linear e4m3 or e5m2")
 
@@ -48,6 +53,7 @@ SIGNATURES = {
         varying="m",
         buckets=BUCKETS,
         fields=("weight", "out", "layout", "bias", "activation", "accumulate", *more),
+        options={"normed": False},
         check=_check,
         call=_call,
     )
@@ -80,6 +86,8 @@ class LinearArgs(NamedTuple):
     weight_zeros: torch.Tensor | None = None  # like the scales, in uint8
     up_zeros: torch.Tensor | None = None
     order: torch.Tensor | None = None  # [k], int32, contiguous: the term of x that each of the weight's meets
+    norm_weight: torch.Tensor | None = None  # [k], of x's dtype, if the problem is normed
+    norm_eps: float = 1e-2
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -125,6 +133,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
     bias, residual = addend(n) if problem.bias else None, addend(*batch, m, n) if problem.residual else None
     args = LinearArgs(x, weight, out, bias, residual, 1.0, 1.0, problem.activation, machine, x_scales, weight_scales)
     args = args._replace(weight_zeros=zeros)
+    if problem.option("normed"):
+        args = args._replace(norm_weight=random_operand((k,), parse(problem.x), device, generator, k**-0.25)[0])
     if not problem.gated:
         return args
     up, up_scales, up_zeros = operand(n, problem.weight, problem.layout[1] == "t")
@@ -136,6 +146,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
 def x_values(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
     """In the weight's order of K."""
     x = args.x if args.x_scales is None else dequantize(Quantized(args.x, args.x_scales), parse(problem.x), dtype)
+    if args.norm_weight is not None:
+        x = normalized(x.to(dtype), args.norm_weight, args.norm_eps)
     return (x if args.order is None else x[..., args.order]).to(dtype)
 
 
@@ -218,6 +230,8 @@ def summing_error(element: str, terms: int) -> float:
 def _summing_error(problem: Problem) -> float:
     k, x = problem.k, parse(problem.x)
     error = summing_error(x.element.name, k)
+    if problem.option("normed"):
+        error += torch.finfo(x.dtype).eps / 2  # x is rounded again
     if problem.weight_only and problem.on_gpu and x.bits == 16:
         return error + torch.finfo(x.dtype).eps / 2  # tensor cores take the weights rounded to x's dtype
     if x.name == "tf32":

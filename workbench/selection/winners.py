@@ -18,7 +18,7 @@ from ..store.trials import user_store
 FARTHEST = 2.0  # doublings of the sizes, all told
 NEAREST = 16  # where so many will not do, a next one is no likelier to
 OTHER_TRAIT = 0.1  # the distance of a different layout, epilogue or output
-TRAITS = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate")
+TRAITS = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate", "options")
 
 
 class Neighbour(NamedTuple):

@@ -16,6 +16,11 @@ using fp32 = float;
 
 #define DEVICE __device__ __forceinline__
 
+#define kInfinity __uint_as_float(0x7f800000)
+
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+
 constexpr DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 DEVICE float to_float(fp32 value) { return value; }
@@ -76,6 +81,26 @@ DEVICE float to_float(e4m3 code) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(code.bits)));
   return to_float(fp16{u16(pair)});
 }
+
+// Neighbouring values of 8 or 16 bits, in the registers that one load fills. Indices must be known at compile time.
+template <class T, int Count> struct alignas(Count * sizeof(T)) Packed {
+  static constexpr int kPerWord = 4 / sizeof(T);
+  u32 words[Count / kPerWord];
+
+  static DEVICE Packed read(const T* at) { return *reinterpret_cast<const Packed*>(at); }
+  DEVICE void write(T* at) const { *reinterpret_cast<Packed*>(at) = *this; }
+
+  DEVICE float operator[](int i) const {
+    return to_float(T{decltype(T::bits)(words[i / kPerWord] >> i % kPerWord * 8 * sizeof(T))});
+  }
+  // Rounds `value(i)` for each i, to 16 bits.
+  template <class Value> static DEVICE Packed of(Value value) {
+    Packed made;
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) made.words[i / 2] = pack<T>(value(i), value(i + 1));
+    return made;
+  }
+};
 
 // A batch of matrices with any strides, in elements. A broadcast axis has stride 0.
 template <class T> struct Matrices {

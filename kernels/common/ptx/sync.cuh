@@ -9,6 +9,18 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // computed from it can stay in uniform registers.
 DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// Every lane gets the same bits. With `First` above 1, only lanes that are a multiple of it apart take part.
+template <int First = 1> DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int step = First; step < 32; step *= 2) value += __shfl_xor_sync(~0u, value, step);
+  return value;
+}
+template <int First = 1> DEVICE float max_over_lanes(float value) {
+#pragma unroll
+  for (int step = First; step < 32; step *= 2) value = fmaxf(value, __shfl_xor_sync(~0u, value, step));
+  return value;
+}
+
 // One lane of the warp, chosen so that the compiler knows it is just one.
 DEVICE bool is_elected() {
   u32 elected;
@@ -45,6 +57,12 @@ struct Barrier {
   }
 };
 
+// Sends 16 bytes to another block's shared memory, where they count on its barrier. Both addresses are `in_block`.
+DEVICE void send(u32 target, u32 barrier, float4 values) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(target), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w), "r"(barrier) : "memory");
+}
+
 // Makes ordinary writes to shared memory visible to TMA and the tensor cores.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -56,6 +74,15 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// For data that `store_in_block` sent.
+DEVICE void cluster_sync_with_data() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+}
+DEVICE void store_in_block(u32 address, u32 rank, u64 value) {
+  asm volatile("st.shared::cluster.u64 [%0], %1;" ::"r"(in_block(address, rank)), "l"(value) : "memory");
+}
+
 // Programmatic dependent launch. A grid launched with `overlap` may start while the one before it
 // still runs, and must neither read nor write global memory until it has waited.
 DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -64,6 +91,17 @@ DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependen
 // Fetches into L2. Unlike a load, this may come before the wait: L2 is where the previous grid's writes land, so
 // nothing stale can be read. Memory then stays busy while one grid ends and the next begins.
 DEVICE void warm(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void warm(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
+// For kernels that also run before sm_90.
+DEVICE void follow_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  wait_for_previous_grid();
+  let_next_grid_start();
+#endif
+}
 
 // A warpgroup hands registers back to its block, or takes those that another has handed back.
 template <int Count> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }

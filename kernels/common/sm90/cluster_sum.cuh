@@ -34,9 +34,7 @@ template <class T, int Blocks, int Warps, int Strips, int Count> struct ClusterS
 #pragma unroll
       for (int i = 0; i < Strips * Count; i += 4) {
         T* four = &sums[i / Count][i % Count];
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-                     ::"r"(target + i * 128), "f"(as_word(four[0])), "f"(as_word(four[1])), "f"(as_word(four[2])),
-                     "f"(as_word(four[3])), "r"(barrier) : "memory");
+        send(target + i * 128, barrier, {as_word(four[0]), as_word(four[1]), as_word(four[2]), as_word(four[3])});
       }
       return false;
     }

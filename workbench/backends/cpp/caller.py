@@ -6,7 +6,7 @@ import tempfile
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ def _open(binary: Binary, folder: object) -> ctypes.CDLL:
 
 
 @cache
-def _load(binary: Binary) -> Callable[[int, int], int]:
+def _load(binary: Binary) -> Any:
     try:
         library = _open(binary, None)
     except OSError:
@@ -38,6 +38,11 @@ def _as_word(number: float) -> int:
     return word
 
 
+class BoundCall(NamedTuple):
+    function: int  # its address
+    words: "array[int]"  # its Arguments
+
+
 class Caller:
     def __init__(self, binary: Binary, args: Sequence[Any], locate: Callable[[torch.Tensor], tuple[int, int]]) -> None:
         self._name, self._function = binary.name, _load(binary)
@@ -47,13 +52,20 @@ class Caller:
         self._pointers = [(word, *locate(value)) for word, value in enumerate(args) if isinstance(value, torch.Tensor)]
         self._scalars = [(word, value.slot) for word, value in enumerate(args) if isinstance(value, Scalar)]
 
-    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int = 0) -> None:
+    def _filled(self, pointers: Sequence[int], scalars: Sequence[float]) -> "array[int]":
         words = self._words[:]  # other threads may call while this one is inside
         for word, slot, offset in self._pointers:
             words[word] = pointers[slot] + offset
         for word, slot in self._scalars:
             if scalars and scalars[slot] != 1:  # a Scalar is packed as 1
                 words[word] = _as_word(scalars[slot])
+        return words
+
+    def bound(self, pointers: Sequence[int], scalars: Sequence[float]) -> BoundCall:
+        return BoundCall(ctypes.cast(self._function, ctypes.c_void_p).value or 0, self._filled(pointers, scalars))
+
+    def __call__(self, pointers: Sequence[int], scalars: Sequence[float], stream: int = 0) -> None:
+        words = self._filled(pointers, scalars)
         if self._function(words.buffer_info()[0], torch.get_num_threads()):
             raise MemoryError(f"{self._name} could not allocate its scratch")
 

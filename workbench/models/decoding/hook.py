@@ -1,0 +1,127 @@
+"""wb.generate, for transformers' `custom_generate`."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+
+from .decoder import decoder
+
+LENGTH_STEP = 256  # calls of about one length share their plans
+WARPERS = {"TemperatureLogitsWarper": "temperature", "TopKLogitsWarper": "top_k", "TopPLogitsWarper": "top_p"}
+# Each with the values that change nothing.
+NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "repetition_penalty", "typical_p", "guidance_scale"), (1,)),
+    **dict.fromkeys(("penalty_alpha", "no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), (0,)),
+    **dict.fromkeys(("return_dict_in_generate", "dola_layers", "constraints", "force_words_ids", "use_mtp"), (False,)),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit", "bad_words_ids", "sequence_bias"), ()),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), ()),
+    **dict.fromkeys(("max_time", "stop_strings", "top_h", "watermarking_config"), ()),
+    "cache_implementation": ("dynamic", "static", "dynamic_full"),
+}
+OPTION_OF = {"MinLengthLogitsProcessor": "min_length or min_new_tokens"}
+HARMLESS = ("attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep")
+
+
+def _refuse(what: str) -> None:
+    raise ValueError(f"wb.generate does not implement {what}; leave it out or turn it off, or use transformers' own")
+
+
+def _sampling(config: Any, processors: Any) -> dict[str, Any]:
+    for name, neutral in NOT_IMPLEMENTED.items():
+        if (value := getattr(config, name, None)) is not None and value not in neutral:
+            _refuse(f"{name}={value!r}")
+    found, left = {"temperature": 1.0}, list(WARPERS)
+    for each in processors:
+        name = type(each).__name__
+        usual = getattr(each, "min_tokens_to_keep", 1) == 1 and getattr(each, "filter_value", -math.inf) == -math.inf
+        if name not in left or not usual:
+            _refuse(OPTION_OF.get(name, f"this {name}"))
+        del left[: left.index(name) + 1]  # their order matters
+        found[WARPERS[name]] = getattr(each, WARPERS[name])
+    return found if config.do_sample else {}
+
+
+def _limits(criteria: Any) -> tuple[int, list[int]]:
+    """The longest text, and the ids that end one."""
+    for each in criteria:
+        if type(each).__name__ not in ("MaxLengthCriteria", "EosTokenCriteria"):
+            _refuse(f"the stopping criterion {type(each).__name__}")
+    ends = [
+        token for each in criteria if hasattr(each, "eos_token_id") for token in each.eos_token_id.flatten().tolist()
+    ]
+    return min(each.max_length for each in criteria if hasattr(each, "max_length")), ends
+
+
+def _check_inputs(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if name not in HARMLESS and value is not None and value is not False:
+            _refuse(name)
+    if getattr(given.get("past_key_values"), "_is_user_defined", False):
+        _refuse("past_key_values")
+    mask, positions = given.get("attention_mask"), given.get("position_ids")
+    if positions is not None:
+        kept = torch.ones_like(positions) if mask is None else mask.long()
+        if ((positions - (kept.cumsum(1) - 1)) * kept).any():
+            _refuse("position_ids that do not count the tokens")
+
+
+class _AfterPrompt:
+    """transformers has already given the streamer the prompt."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self.end = streamer, streamer.end
+
+    def put(self, ids: torch.Tensor) -> None:
+        if ids.dim() == 1:
+            self._streamer.put(ids)
+
+
+def generate(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    generation_config: Any = None,
+    *,
+    seed: int | None = None,
+    cache: str | None = None,
+    **model_kwargs: Any,
+) -> torch.Tensor:
+    """For `model.generate(**inputs, custom_generate=wb.generate)`: the same tokens, from a `wb.decoder`.
+
+    `seed` and `cache` may be given to `model.generate` too. An option that the decoder lacks is refused by name.
+    """
+    frame: Any = inspect.currentframe()
+    # transformers keeps these two from a custom function, and a streamer's reader would then wait for ever.
+    streamer, assistant = map(frame.f_back.f_locals.get, ("streamer", "assistant_model"))
+    if not frame.f_back.f_globals.get("__name__", "").startswith("transformers."):
+        given = {
+            "logits_processor": logits_processor,
+            "stopping_criteria": stopping_criteria,
+            "seed": seed,
+            "cache": cache,
+        }
+        return model.generate(input_ids, generation_config, custom_generate=generate, **given, **model_kwargs)
+    del frame
+    try:
+        if assistant is not None:
+            _refuse("assistant_model")
+        _check_inputs(model_kwargs)
+        sampling, (longest, ends) = _sampling(generation_config, logits_processor), _limits(stopping_criteria)
+        made = decoder(model, batch=len(input_ids), length=longest + -longest % LENGTH_STEP, cache=cache)
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
+    return made.generate(
+        input_ids,
+        longest - input_ids.shape[1],
+        attention_mask=model_kwargs.get("attention_mask"),
+        seed=seed,
+        eos_token_id=ends,
+        pad_token_id=generation_config.pad_token_id,
+        streamer=None if streamer is None else _AfterPrompt(streamer),
+        **sampling,
+    )

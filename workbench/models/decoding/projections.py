@@ -1,0 +1,166 @@
+"""A model's linear layers as the decoder calls them: merged, gated, and with the norm before them folded in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...core import Epilogue, Operand
+from ...formats import parse
+from ...formats.reference import Quantized
+from ...functional import QTensor, gated_linear, linear, quantize, rms_norm
+from ...functional.decoding import normed_product
+from ...functional.product import Product
+from ...functional.quantized_operands import weight_operand, x_operand
+from ..quantized_linear import QuantizedLinear
+from .blocks import Norm
+from .program import Part, Run
+
+
+def stacked(tensors: Sequence[Any]) -> Any:
+    """One tensor of all their rows. They become its slices, so that the model holds no second copy."""
+    first = tensors[0]
+    if first is None:
+        return None
+    sizes = [len(each) for each in tensors]
+    starts = [first.data_ptr() + sum(each.nbytes for each in tensors[:place]) for place in range(len(tensors))]
+    storages = {each.untyped_storage().data_ptr() for each in tensors}
+    if len(storages) == 1 and all(
+        t.is_contiguous() and t.data_ptr() == at for t, at in zip(tensors, starts, strict=True)
+    ):
+        return first.detach().as_strided((sum(sizes), *first.shape[1:]), first.stride())
+    with torch.inference_mode(first.is_inference()), torch.no_grad():
+        whole = torch.cat(list(tensors))
+        for each, rows in zip(tensors, whole.split(sizes), strict=True):
+            each.data = rows
+    return whole
+
+
+def _parts(layer: Any) -> list[Any]:
+    return [layer.codes, layer.scales, layer.zeros] if isinstance(layer, QuantizedLinear) else [layer.weight]
+
+
+def _kind(layer: Any) -> tuple[Any, ...]:
+    """Layers of one kind take x in the same way, and one kernel reads them all."""
+    dtypes = [getattr(each, "dtype", None) for each in _parts(layer)]
+    if not isinstance(layer, QuantizedLinear):
+        return (*dtypes,)
+    return *dtypes, layer.format, layer.x_format, layer.static_scale, layer.order is None or layer.order.tolist()
+
+
+def _can_stack(layers: Sequence[Any]) -> bool:
+    if any((_kind(each), each.bias is None) != (_kind(layers[0]), layers[0].bias is None) for each in layers):
+        return False
+    if not isinstance(layers[0], QuantizedLinear):
+        return True
+    height = parse(layers[0].format).block_rows
+    return bool(height) and all(each.tensor_scale is None and each.out_features % height == 0 for each in layers)
+
+
+@dataclass(frozen=True)
+class Projection:
+    layers: tuple[Any, ...]
+    weight: Any  # a Tensor or a QTensor
+    bias: torch.Tensor | None
+    x_format: str | None = None
+    x_scale: torch.Tensor | None = None
+    up: "Projection | None" = None
+    activation: str | None = None
+
+    @classmethod
+    def of(cls, *layers: Any) -> "Projection":
+        """Several must be able to stack."""
+        first, parts = layers[0], [[*_parts(layer), layer.bias] for layer in layers]
+        *stored, bias = parts[0] if len(layers) == 1 else map(stacked, zip(*parts, strict=True))
+        bias = None if bias is None else bias.detach()
+        if not isinstance(first, QuantizedLinear):
+            return cls(layers, stored[0].detach(), bias)
+        shape = torch.Size((sum(layer.out_features for layer in layers), first.in_features))
+        codes, scales, zeros = stored
+        weight = QTensor(
+            Quantized(codes, scales, zeros, first.tensor_scale), parse(first.format), first.dtype, shape, first.order
+        )
+        return cls(layers, weight, bias, first.x_format, first.x_scale)
+
+    @classmethod
+    def gated(cls, gate: Any, up: Any, activation: str | None) -> "Projection":
+        return replace(cls.of(gate), layers=(gate, up), up=cls.of(up), activation=activation)
+
+    @property
+    def _is_one_kernel(self) -> bool:
+        return self.up is None or (_kind(self.layers[0]) == _kind(self.layers[1]) and not self._has_order)
+
+    @property
+    def _has_order(self) -> bool:
+        return getattr(self.weight, "_order", None) is not None
+
+    def _operand(self, x: torch.Tensor) -> Any:
+        return quantize(x, self.x_format, self.x_scale) if self.x_format else x
+
+    def _is_native(self, x: torch.Tensor) -> bool:
+        """Whether its calls do all the work, with no step of torch's between them."""
+        if not isinstance(self.weight, QTensor) or not self._is_one_kernel:
+            return self._is_one_kernel
+        if self.x_format and not (parse(self.x_format).is_plain_byte and parse(self.x_format).block_rows <= 1):
+            return False
+        taken = x_operand(self._operand(x) if self.x_format else x, self.weight)
+        return taken is not None and bool(taken.format) == bool(self.x_format)
+
+    def _multiply(self, x: Any, out: torch.Tensor, residual: torch.Tensor | None) -> None:
+        if self.up is None:
+            linear(x, self.weight, self.bias, residual=residual, out=out)
+        else:
+            biases: dict[str, Any] = {"gate_bias": self.bias, "up_bias": self.up.bias}
+            gated_linear(x, self.weight, self.up.weight, activation=self.activation, out=out, **biases)
+
+    def _in_steps(self, x: torch.Tensor, out: torch.Tensor, residual: torch.Tensor | None) -> None:
+        if self.up is None or self._is_one_kernel:
+            return self._multiply(self._operand(x), out, residual)
+        gate = linear(self._operand(x), self.weight, self.bias, activation=self.activation, out_dtype=torch.float32)
+        out.copy_(gate * linear(self.up._operand(x), self.up.weight, self.up.bias, out_dtype=torch.float32))
+
+    def _weight_operand(self) -> Operand:
+        return weight_operand(self.weight) if isinstance(self.weight, QTensor) else Operand(self.weight)
+
+    def _product(self, x: torch.Tensor, out: torch.Tensor) -> Product:
+        epilogue = Epilogue(self.bias, None, self.up.bias if self.up else None, None, self.activation)
+        return Product(
+            Operand(x), self._weight_operand(), epilogue, self.up._weight_operand() if self.up else None, out
+        )
+
+    def __call__(
+        self, run: Run, name: str, x: torch.Tensor, out: torch.Tensor, norm: Norm | None = None, *, add: bool = False
+    ) -> None:
+        """Into `out`, or with `add` onto it."""
+        part, residual, is_native = Part(name, self.layers), out if add else None, self._is_native(x)
+        if norm and is_native and not self.x_format and (folded := normed_product(self._product(x, out), *norm)):
+            run(part, folded)
+            return
+        taken: Any = x
+        if norm:
+            format = self.x_format if is_native and self.x_scale is None else None
+            taken = run(part._replace(name="norm"), partial(rms_norm, x, norm.weight, eps=norm.eps, format=format))
+        if not is_native:
+            run(part, partial(self._in_steps, taken, out, residual), is_native=False)
+            return
+        if self.x_format and not isinstance(taken, QTensor):
+            taken = run(part._replace(name="quantize"), partial(self._operand, taken))
+        run(part, partial(self._multiply, taken, out, residual))
+
+
+class Merged:
+    """Layers that share x, with their outputs side by side: one product if they are alike."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._members = [Projection.of(*layers)] if _can_stack(layers) else [Projection.of(each) for each in layers]
+
+    def __call__(self, run: Run, name: str, x: torch.Tensor, out: torch.Tensor, norm: Norm) -> None:
+        if len(self._members) == 1:
+            return self._members[0](run, name, x, out, norm)
+        x = run(Part("norm"), partial(rms_norm, x, norm.weight, eps=norm.eps))
+        for member, columns in zip(
+            self._members, out.split([m.weight.shape[0] for m in self._members], 1), strict=True
+        ):
+            member(run, name, x, columns)

@@ -1,0 +1,31 @@
+"""The rotary embedding's cosines and sines, from the model's own module, so that every scaling is the model's."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+class Rotary:
+    def __init__(self, module: Any, length: int, head_size: int, device: torch.device) -> None:
+        self._module = copy.deepcopy(module).cpu()
+        # Past the length that they were trained for, these change their frequencies as a text grows.
+        self._follows_length = "dynamic" in module.rope_type or module.rope_type == "longrope"
+        self.table = self._rows(torch.arange(length)).to(device)
+        if self.table.shape[1] != head_size:
+            raise ValueError("model has a partial_rotary_factor, which the decoder does not implement")
+
+    def _rows(self, positions: torch.Tensor) -> torch.Tensor:
+        cos, sin = self._module(torch.empty(0, dtype=torch.float32, device="cpu"), positions.cpu()[None])
+        return torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], -1)
+
+    def start(self, longest: int) -> None:
+        if self._follows_length:
+            self._rows(torch.arange(1))  # which makes them forget the last text
+            self.move_to(range(longest))
+
+    def move_to(self, positions: Sequence[int]) -> None:
+        if self._follows_length:
+            places = torch.tensor(positions, device="cpu")
+            self.table[places] = self._rows(places).to(self.table.device)

@@ -1,0 +1,61 @@
+"""Whether the decoder computes just what a model's own code does."""
+
+import itertools
+from typing import Any
+
+from torch import nn
+
+from ...functional.checks import FLOATS
+from ..fusion import Fused, activation_of
+from ..quantized_linear import QuantizedLinear
+from .families import FAMILIES
+
+CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, nn.ModuleList)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """transformers' own hooks only collect outputs."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    foreign = [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
+    return bool(foreign) or "forward" in vars(module)
+
+
+def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str:
+    kind = type(module).__bases__[1] if isinstance(module, Fused) else type(module)
+    if name.endswith(".act_fn"):
+        if activation_of(module) is None:
+            return f"{name} is a {kind.__name__}; it must compute SiLU, GELU or ReLU"
+    elif kind not in CONTAINED and kind.__module__ != home:
+        return f"{name} is a {kind.__name__} of {kind.__module__}, whose code it would skip"
+    if _is_hooked(module):
+        return f"{name or 'the model'} has a hook, or a forward of its own, which it would skip"
+    if module.training and getattr(module, "attention_dropout", None):
+        return f"{name} has attention_dropout; call model.eval()"
+    dtypes = [module.dtype] if isinstance(module, QuantizedLinear) else [p.dtype for p in module.parameters(False)]
+    return next((f"{name} is in {each}, and the embedding in {dtype}" for each in dtypes if each != dtype), "")
+
+
+def obstacle(model: Any) -> str:
+    """Why the decoder cannot run this model; empty if it can."""
+    kind = type(model)
+    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
+        return f"it is a {kind.__name__}, and not one of transformers' {', '.join(FAMILIES)}"
+    if getattr(model.config, "is_causal", True) is False:
+        return "its config has is_causal=False"
+    devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
+    if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        return f"it lies on {' and '.join(sorted(map(str, devices)))}, and must lie on the CPU or on one GPU"
+    if (dtype := next(model.get_input_embeddings().parameters()).dtype) not in FLOATS:
+        return f"it is in {dtype}, and must be in float16, bfloat16 or float32"
+    reasons = (_module_obstacle(name, module, kind.__module__, dtype) for name, module in model.named_modules())
+    return next(filter(None, reasons), "")
+
+
+def state_of(model: nn.Module) -> list[object]:
+    """Changes when a layer is converted, moved, replaced or hooked; and not when its values change in place."""
+    found: list[object] = []
+    for module in model.modules():
+        found += id(module), _is_hooked(module), module.training
+        tensors = itertools.chain(module._parameters.values(), module._buffers.values())
+        found += [each.data_ptr() for each in tensors if each is not None]
+    return found
