@@ -72,7 +72,8 @@ class Network:
         self._values = self._activations(batch)
 
         run, stream = Recorder(), self._values.stream
-        run(Part("embedding"), partial(torch.index_select, self.embedding, 0, self.tokens, out=stream), is_native=False)
+        rows = self.tokens[:, None].expand_as(stream)  # on a GPU, index_select would take a few rows one by one
+        run(Part("embedding"), partial(torch.gather, self.embedding, 0, rows, out=stream), is_native=False)
         for layer in self._layers:
             layer.forward(run, self._values, partial(layer.attention.step, run, positions=self.positions))
         before_head = len(run.steps)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class Projection:
     def gated(cls, gate: Any, up: Any, activation: str | None) -> "Projection":
         return replace(cls.of(gate), layers=(gate, up), up=cls.of(up), activation=activation)
 
-    @property
+    @cached_property
     def _is_one_kernel(self) -> bool:
         return self.up is None or (_kind(self.layers[0]) == _kind(self.layers[1]) and not self._has_order)
 
