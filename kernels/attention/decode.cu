@@ -103,12 +103,20 @@ template <int Lanes> struct RowShare {
 using KeyShare = RowShare<4>;
 using ValueShare = RowShare<8>;
 
+// Volatile, so that it stays in its loop.
+DEVICE uint4 load_shared(const void* at) {
+  uint4 words;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(u32(__cvta_generic_to_shared(at))) : "memory");
+  return words;
+}
+
 // A warp's running softmax. Rows past the end are read as the last one, and get no weight.
 struct Walker {
   int g = lane_index() / 4, t = lane_index() % 4;
   KeyShare keys[2];
   ValueShare values[4];
-  u32 queries[SIZE / 8];
   float largest[2] = {kLowest, kLowest}, divisors[2] = {}, sums[SIZE / 16][4] = {};  // of the heads 2t and 2t + 1
 
   DEVICE void load_keys(const Cache& cache, int first, int end) {
@@ -119,17 +127,17 @@ struct Walker {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i].load(cache, min(first + 2 * t + i % 2 + i / 2 * 8, end - 1), g);
   }
-  DEVICE void load_queries(const Shared& shared) {
-#pragma unroll
-    for (int i = 0; i < SIZE / 8; ++i)
-      queries[i] = *reinterpret_cast<const u32*>(&shared.heads[min(g, GROUP - 1)][KeyShare::place(2 * i, t)]);
-  }
 
-  DEVICE void score(float (&scores)[4]) const {
+  // The queries are read anew for each tile, since registers run short.
+  DEVICE void score(float (&scores)[4], const Shared& shared) const {
 #pragma unroll
-    for (int term = 0; term < KeyShare::kTerms; term += 4) {
-      u32 a[] = {keys[0].pair(term), keys[1].pair(term), keys[0].pair(term + 2), keys[1].pair(term + 2)};
-      mma<ELEMENT>(scores, a, queries[term / 2], queries[term / 2 + 1]);
+    for (int octet = 0; octet < KeyShare::kTerms; octet += 8) {
+      uint4 q = load_shared(&shared.heads[min(g, GROUP - 1)][KeyShare::place(octet, t)]);
+#pragma unroll
+      for (int term = octet; term < octet + 8; term += 4) {
+        u32 a[] = {keys[0].pair(term), keys[1].pair(term), keys[0].pair(term + 2), keys[1].pair(term + 2)};
+        mma<ELEMENT>(scores, a, term == octet ? q.x : q.z, term == octet ? q.y : q.w);
+      }
     }
   }
 
@@ -301,12 +309,11 @@ decode_attention(const __grid_constant__ Params p) {
   }
   __syncthreads();
 
-  walker.load_queries(shared);
 #pragma unroll 1
   for (int next = first + kStride; first < end; first = next, next += kStride) {
     if (AHEAD && lane_index() < 2) mine.warm_tile(next + AHEAD * kStride, end);
     float scores[4] = {};
-    walker.score(scores);
+    walker.score(scores, shared);
     if (next < end) walker.load_keys(keys, next, end);
     walker.add(scores, end - first, p.factor);
     if (next < end) walker.load_values(values, next, end);

@@ -54,7 +54,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
     _space,
     formats=("fp32", "fp16", "bf16", "int8", "int4", "int2"),
     any_integers=True,
-    folds_norm=True,
+    takes_options=True,
     archs=(CPU,),
     needs="the CPU",
     priority=20,

@@ -30,6 +30,8 @@ def rms_norm(
     ELEMENT: tl.constexpr = x[0].dtype.element_ty
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH // GROUP)[None, :, None]
     cols = groups * GROUP + tl.arange(0, GROUP)[None, None, :]
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()  # before the wait: it is too short to hide a product's start otherwise
     follow_previous_grid(OVERLAP)
     values = load_row(x, row, cols, k)
     gains = 1.0 if weight is None else load_row(weight, 0, cols, k)

@@ -27,6 +27,6 @@ def by_definition(problem: Problem, args: Any) -> None:
         OPS[problem.op].by_definition(problem, args)
 
 
-@kernel(tuple(OPS), formats=tuple(ELEMENTS), any_integers=True, folds_norm=True, priority=-20, peer=True)
+@kernel(tuple(OPS), formats=tuple(ELEMENTS), any_integers=True, takes_options=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

@@ -322,7 +322,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
       landed(slot).arrive_expecting(kStageBytes);
 #pragma unroll
       for (int box = 0; box < kHalves * kBoxes; ++box)
-        map_of(box).load(fetched.corner(shape, share, box % kBoxes),
+        map_of(box).load<CHAINED>(fetched.corner(shape, share, box % kBoxes),
                          __cvta_generic_to_shared(ring) + slot * kStageBytes + box * kBoxBytes, landed(slot));
     }
     fetched.advance(shape);
@@ -340,6 +340,9 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
       for (int box = 0; box < kHalves * kBoxes; ++box) map_of(box).warm(at.corner(shape, share, box % kBoxes));
     }
   }
+  __syncwarp();
+#pragma unroll 1
+  for (int slot = 0; CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
   for (int i = lane_index(); i < sizeof(Partials) / WARPS / 16; i += 32)
     reinterpret_cast<float4*>(partials[warp])[i] = {};
   __syncwarp();
@@ -347,15 +350,16 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   Sources sources(in, shape, share, normed);
   warm_side_inputs(in, sources, shape, share);
   wait_for_previous_grid();
+  if (CHAINED) let_next_grid_start();  // it is spread, and so starts on each SM as that falls free
 
   Inputs coming;
   if (count > 0) {
-    fetch(0);
+    if (!CHAINED) fetch(0);
     if (!NORMED_TERMS) coming.load_x(sources, next);
     coming.load_groups(sources, shape, next);
   }
 #pragma unroll 1
-  for (int slot = 1; slot < min(count, STAGES); ++slot) fetch(slot);
+  for (int slot = 1; !CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
   if constexpr (NORMED_TERMS > 0) {
     norm_x(in, shape, share, normed);
     if (count > 0) coming.load_x(sources, next);
@@ -364,7 +368,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   Sums sums = {};
 #pragma unroll 1
   for (int left = count, slot = 0, phase = 0; left > 0; --left) {
-    if (left < STAGES) let_next_grid_start();  // any sooner, and its prefetches would hold up our loads
+    if (!CHAINED && left < STAGES) let_next_grid_start();  // any sooner, and its prefetches would hold up our loads
     Inputs inputs = coming.paired();
     int tile = next.tile;
     next.advance(shape);

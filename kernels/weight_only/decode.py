@@ -4,6 +4,7 @@ Each SM owns a share of the weight's rows, so no sum ever crosses blocks. The sh
 steps of 512 terms, of which each warp takes a run. It streams them by TMA, decodes them in registers and multiplies
 with `mma.sync`. With groups of 128 or more, the codes go in unscaled, and the result is as exact as fp32 sums are.
 A 16-bit weight needs no decoding, and has steps of 256. For a `normed` problem, each block norms x into shared memory.
+For a `chained` one, it fills its stages while the previous kernel still runs.
 
 block_n    the rows of a tile
 warps      of a block
@@ -29,6 +30,8 @@ MOST_TOKENS = 4
 
 def _declines(problem: Problem, machine: Machine) -> str:
     too_tall = f"cuda_decode takes up to {MOST_TOKENS} rows of x, not {problem.m}" if problem.m > MOST_TOKENS else ""
+    if not too_tall and problem.option("normed") and not space(problem, machine):
+        return f"cuda_decode has no room to norm {problem.m} rows of {problem.k}"
     if parse(problem.weight).quantized:
         return declines_narrow_groups(problem, machine) or too_tall
     in_place = problem.layout == "nt" and problem.k % 8 == 0 and problem.batch == 1
@@ -36,7 +39,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
 
 
 @weight_only_kernel(
-    space, archs=(90,), needs="an sm_90 GPU", priority=30, folds_norm=True, declines=_declines, estimate=estimate
+    space, archs=(90,), needs="an sm_90 GPU", priority=30, takes_options=True, declines=_declines, estimate=estimate
 )
 def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     require(config, block_n=(8, 16, 32) if problem.gated else (16, 32, 64))
@@ -46,6 +49,10 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         raise Refusal("cuda_decode does not norm x for a weight with act-order")
     cut = cut_of(problem, args.machine, config)
     a, before = aligned(four_axes(args))
+    if problem.option("chained") and before:
+        raise Refusal(
+            "a chained product starts too early for a copy, so its operands must be aligned, with no act-order"
+        )
     (outer, inner, m, k), n = a.x.shape, a.weight.shape[-2]
     map_codes, map_up = code_maps(a, config.block_n, 96 if parse(problem.weight).bits == 3 else 128)
     count, block_rows = outer * inner * cut.blocks, cut.tiles * config.block_n
@@ -60,6 +67,7 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "TOKENS": triton.next_power_of_2(m),
         "MOST_ROWS": cut.most_rows,
         "NORMED_TERMS": cut.normed_terms,
+        "CHAINED": problem.option("chained"),
         "WARPS": config.warps,
         "STAGES": config.stages,
         "PER_SM": cut.per_sm,
@@ -74,6 +82,7 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         threads=32 * config.warps,
         shared_bytes=cut.shared_bytes,
         overlap=True,
+        spread=problem.option("chained"),
         tiling=Tiling(count, 1 - n / (cut.blocks * block_rows), count * cut.tiles * cut.steps * cut.stage_bytes),
     )
     return [*before, product]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import triton
@@ -112,7 +112,9 @@ def microseconds(problem: Problem, machine: Machine, config: Config, c: Coeffici
 
 
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
-    left_out = _unsteady(problem, machine, config) and config not in space(problem, machine)
+    left_out = (
+        not problem.option("chained") and _unsteady(problem, machine, config) and config not in space(problem, machine)
+    )
     return math.inf if left_out else microseconds(problem, machine, config)
 
 
@@ -121,12 +123,23 @@ def fit(trials: Sequence[Trial]) -> Coefficients:
     return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, t.config, c), FITTED, 0.3)
 
 
+def _rank_in_chain(problem: Problem, machine: Machine, config: Config) -> tuple[int, int, int]:
+    """From timing whole models: the smallest tiles, and about 128 KiB of stages, which fill between two kernels."""
+    cut, is_narrow = cut_of(problem, machine, config), parse(problem.weight).bits <= 4
+    stages = 3 if is_narrow and cut.tiles * cut.steps > 4 * config.warps else 4
+    return config.block_n, abs(config.warps - (8 if is_narrow else 4)), abs(config.stages - stages)
+
+
 @lru_cache(maxsize=256)
 def space(problem: Problem, machine: Machine) -> Space:
     times, block_n = {}, [8, 16] if problem.gated else [16, 32]
     for config in Space(block_n=block_n, warps=[4, 8], stages=[2, 3, 4], prefetch=2):
         with suppress(OutOfResources):
             times[config] = microseconds(problem, machine, config)
+    if problem.option("chained"):
+        return Space.of(
+            Config(each, prefetch=0) for each in sorted(times, key=partial(_rank_in_chain, problem, machine))
+        )
     # The model knows nothing of prefetching, so the best few are tried with more of it.
     leaders = sorted(times, key=times.__getitem__)[:2]
     times |= {Config(config, prefetch=amount): times[config] for config in leaders for amount in (4, 8)}

@@ -130,25 +130,25 @@ def test_sampling_in_every_configuration(target, case):
         check(target, case, config)
 
 
-def product(m, n, k, x, weight="", normed=True, **traits):
-    return Case(wb.Problem(m, n, k, x, weight, options={"normed": normed}, **traits))
+def product(m, n, k, x, weight="", normed=True, chained=True, **traits):
+    return Case(wb.Problem(m, n, k, x, weight, options={"normed": normed, "chained": chained}, **traits))
 
 
 GATED = {"op": "gated_linear", "activation": "silu", "bias": True}
 FEW_ROWS = [
     product(1, 91, 4096, "bf16", "int4/g128", bias=True),
-    product(3, 300, 1003, "fp16", "int3/g64/asym", **GATED),
+    product(3, 300, 1003, "fp16", "int3/g64/asym", chained=False, **GATED),
     product(2, 4500, 576, "bf16", "e4m3/row", out="fp32"),
     product(1, 70001, 200, "bf16", out="fp32"),
     product(4, 136, 2056, "fp16", **GATED),
     product(7, 33, 77, "fp32", residual=True),
-    product(1, 1, 8, "bf16", normed=False),
+    product(1, 1, 8, "bf16", normed=False, chained=False),
     product(2, 1000, 1160, "bf16", normed=False, residual=True, bias=True),
 ]
 
 
 @pytest.mark.parametrize(
-    ("target", "case"), [each for each in targets_by_case(FEW_ROWS) if each.values[0][0].folds_norm]
+    ("target", "case"), [each for each in targets_by_case(FEW_ROWS) if each.values[0][0].takes_options]
 )
-def test_products_that_fold_the_norm(target, case):
+def test_products_that_are_normed_or_chained(target, case):
     check(target, case, layouts={"x": "padded"})

@@ -17,7 +17,10 @@ import torch
 from ..measure.timer import await_idle_cores, time_on_gpu
 from ..models import convert, decoder, load
 from ..models.decoding import Decoder
+from ..models.decoding.pace import CONTEXT, pace, usual_prompts
 from ..models.generation import generate
+from ..models.planner import USUAL_FORMATS, options_of
+from ..models.study import Study
 from ..models.texts import USUAL_MODEL
 from . import llama_cpp, server_step
 from .models import LLAMA_3_8B, check_tokens, random_llama
@@ -101,6 +104,15 @@ def _eager(name: str, converted: Any, original: Any) -> Row:
     return _row(f"{name}; by transformers' own generate", "the same in bf16", *_in_turns(timers, 5))
 
 
+def _planned(name: str, model: Any, formats: Sequence[str]) -> Row:
+    """Half way between the two formats."""
+    study = Study(model, _prompts(model, 1, CONTEXT), options_of(formats), 1)
+    list(study.measure())
+    with study.applied(plan := study.within_bits(6.0)):
+        time_us = 1e6 / pace(model, usual_prompts(model, 1), EAGER_TOKENS).tokens_s
+    return _row(f"{name}, planned to 6 bits; 1, {CONTEXT}", "the plan's prediction", time_us, plan.token_us or math.nan)
+
+
 def _first_token_us(sizes: dict[str, int]) -> float:
     model = random_llama(sizes)
     prompt = _prompts(model, 1, 256 - NEW_TOKENS // 2)
@@ -113,6 +125,7 @@ def _gpu_rows(large: dict[str, int], small: dict[str, int]) -> Iterator[Row]:
     yield _eager("8B, int4/g128", converted, model)
     yield from _tokens("8B, bf16", model, server_step.cublas, [(1, 256)])
     yield _prefill("8B, bf16", model)
+    yield _planned("8B", model, ("int8/row", "int4/g128"))
     del model
     peer = server_step.humming if find_spec("humming") else server_step.cublas
     yield from _tokens("8B, int4/g128", converted, peer, [(1, 256), (1, 8192), (16, 1024)])
@@ -139,7 +152,8 @@ def on_gpu(large: dict[str, int] = LLAMA_3_8B, small: dict[str, int] = LLAMA_1B)
 def on_cpu(name: str = USUAL_MODEL, turns: int = CPU_TURNS) -> Sheet:
     from huggingface_hub import snapshot_download
 
-    model = convert(load(name, dtype=torch.float32), W4A8)
+    planned = _planned("fp32", model := load(name, dtype=torch.float32), USUAL_FORMATS)
+    convert(model, W4A8)
     made, prompt, rounds = decoder(model, length=CPU_PROMPT), _prompts(model, 1, CPU_PROMPT), []
     _check(made, prompt[:, :64])
     with tempfile.TemporaryDirectory() as folder:
@@ -160,6 +174,12 @@ def on_cpu(name: str = USUAL_MODEL, turns: int = CPU_TURNS) -> Sheet:
         {"case": case, "ours": rates[i], "theirs": rates[i + 2], "speedup": rates[i] / rates[i + 2]}
         for i, case in enumerate(cases)
     ]
+    rows = [row | {"peer": "llama.cpp"} for row in rows]
+    rows.append(planned | {"ours": 1e6 / planned["time_us"], "theirs": 1e6 / planned["peer_us"]})
     columns = [Column("case", "Work"), Column("ours", "Ours, tokens/s", "{:,.0f}")]
-    columns += [Column("theirs", "llama.cpp, tokens/s", "{:,.0f}"), Column("speedup", "Ratio", "{:.2f}×")]
+    columns += [
+        Column("peer", "Peer"),
+        Column("theirs", "Its tokens/s", "{:,.0f}"),
+        Column("speedup", "Ratio", "{:.2f}×"),
+    ]
     return Sheet(f"{name}: int8/g32 by int4/g32, with an int8 head", columns, rows)

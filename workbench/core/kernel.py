@@ -25,7 +25,7 @@ class Kernel:
     configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
     formats: Collection[str] = tuple(DTYPES)  # the elements that it takes
     any_integers: bool = False  # also packed codes and zero points, and quantized weights with unquantized x
-    folds_norm: bool = False  # of a product: it takes the problems that are `normed`
+    takes_options: bool = False  # of a product, which only the decoder sets
     archs: Container[int] = ANYWHERE
     needs: str = ""  # `archs` in words
     priority: int = 0  # with nothing tuned, the highest that applies runs
@@ -53,8 +53,8 @@ class Kernel:
             return f"{self.name} computes {' and '.join(self.ops)}, not {problem.op}"
         if machine.arch not in self.archs:
             return f"{self.name} needs {self.needs}, and this is {f'sm_{machine.arch}' if machine.arch else 'the CPU'}"
-        if problem.op in PRODUCTS and problem.option("normed") and not self.folds_norm:
-            return f"{self.name} does not norm x"
+        if problem.op in PRODUCTS and problem.options and not self.takes_options:
+            return f"{self.name} does not take a product that is {problem.options[0][0]}"
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
         for form in (x, weight) if problem.op in PRODUCTS else (x if x.quantized else out,):
             usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_integer)

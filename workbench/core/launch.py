@@ -101,6 +101,9 @@ class Launch:
     threads: int | tuple[int, ...] = 0  # CUDA only, like shared_bytes
     shared_bytes: int = 0
     overlap: bool = False  # may start early, and waits for the previous grid itself (sm_90 onward)
+    # An early grid piles up on the SMs that the previous one has left idle. This asks for enough shared memory that no
+    # SM can take more than its share.
+    spread: bool = False
     persistent_cluster: int = 0  # of blocks that loop over the work: the grid is cut to those that can be resident
     tiling: Tiling | None = None
 

@@ -17,6 +17,7 @@ from ..core import Problem
 from ..core.problem import check_size
 from ..models import load, save
 from ..models.calibration import evaluating, inputs_of
+from ..models.decoding.pace import Pace, chart, pace, usual_prompts
 from ..models.generation import generate, speed
 from ..models.planner import USUAL_FORMATS, options_of
 from ..models.plans import Plan
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     time_us: float
     tokens_s: float
     sample: str
+    decoded: Pace | None  # by wb.decoder
 
 
 class Planned(NamedTuple):
@@ -77,8 +79,13 @@ def _table(original: Plan, plan: Plan, measured: Sequence[Outcome | None]) -> st
     lines = {
         "KL": [*shown("kl", "{:.4f}"), f"{plan.predicted_kl:.4f}"],
         "Linear layers, ms": [*shown("time_us", "{:.2f}", 1e3), f"{plan.time_us / 1e3:.2f}"],
-        "Decode, tokens/s": [*shown("tokens_s", "{:.1f}"), ""],
+        "transformers, tokens/s": [*shown("tokens_s", "{:.1f}"), ""],
     }
+    paces = [each and each.decoded for each in measured]
+    if plan.token_us:
+        rates = [each and each.tokens_s for each in paces] + [1e6 * plan.m / plan.token_us]
+        lines["wb.decoder, tokens/s"] = [f"{rate:.1f}" if rate else "" for rate in rates]
+    profiles = {name: each.profile for name, each in zip(("Original", "Plan"), paces, strict=True) if each}
     heads = ("", "Original, measured here", "Plan, measured here", "Plan, predicted")
     cells = [f"<b>{head}</b>" for head in heads]
     cells += [f"<span>{cell}</span>" for name, line in lines.items() for cell in (name, *line)]
@@ -89,6 +96,7 @@ def _table(original: Plan, plan: Plan, measured: Sequence[Outcome | None]) -> st
         f"<b>{name}:</b> {escape(o.sample)}" for name, o in zip(("Original", "Plan"), measured, strict=True) if o
     ]
     words = f'<div style="line-height: 1.5; margin-top: 6px">{"<br>".join(samples)}</div>'
+    words += chart(profiles) if profiles else ""
     return f'<b>{escape(plan.model)}.</b> {bits}; {gain}.<div style="{grid}">{"".join(cells)}</div>{words}'
 
 
@@ -207,10 +215,13 @@ class ModelExplorer(Explorer[Planned]):
                     sample = words + tokenizer.decode(generate(study.model, prompt, NEW_TOKENS)[0])
                     job.check()
                     tokens_s = speed(study.model, prompt, NEW_TOKENS, compiled=False, runs=1).decode
+                    decoded = (
+                        pace(study.model, usual_prompts(study.model, study.m), NEW_TOKENS) if study.decodes else None
+                    )
                 job.report("Measuring", done + 1, total)
                 kl = study.checked(plan).measured_kl or 0.0
                 job.report("Measuring", done + 2, total)
-                outcomes[plan] = Outcome(kl, study.measured_us(plan), tokens_s, sample)
+                outcomes[plan] = Outcome(kl, study.measured_us(plan), tokens_s, sample, decoded)
                 job.report("Measuring", done + 3, total, answer=answer._replace(outcomes=dict(outcomes)))
 
         return run

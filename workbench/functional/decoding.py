@@ -27,16 +27,18 @@ def run_op(problem: Problem, args: Any) -> None:
     dispatch.prepare((problem, *numbers), tensors, described).run(tensors)
 
 
-def normed_product(product: Product, weight: torch.Tensor, eps: float) -> Callable[[], object] | None:
-    """The product of a normed x into its `out`, as one call. None unless a kernel of ours takes that."""
-    tensors = product.tensors() | {"norm_weight": weight}
+def chained_product(
+    product: Product, norm_weight: torch.Tensor | None = None, eps: float = 0.0
+) -> Callable[[], object] | None:
+    """A step of a model into its `out`, with any norm of x, as one call. None unless a kernel of ours takes that."""
+    norm = {} if norm_weight is None else {"norm_weight": norm_weight}
 
     def described() -> Description:
         plain = describe(product, product.tensors(), check_linear if product.up is None else check_gated)
         assert plain.problem
-        stand_ins = plain.stand_ins | {"norm_weight": stand_in(weight)}
-        args = plain.args._replace(norm_weight=stand_ins["norm_weight"], norm_eps=eps)
-        return Description(stand_ins, replace(plain.problem, options={"normed": True}), args)
+        more = {name: stand_in(each) for name, each in norm.items()}
+        problem = replace(plain.problem, options={"chained": True, "normed": bool(norm)})
+        return Description(plain.stand_ins | more, problem, plain.args._replace(**more, norm_eps=eps))
 
-    call = dispatch.prepare((eps, product.settings()), tensors, described)
+    call = dispatch.prepare((eps, product.settings()), tensors := product.tensors() | norm, described)
     return partial(call.run, tensors, (1.0, 1.0)) if call.choice.ours else None

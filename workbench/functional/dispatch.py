@@ -7,6 +7,7 @@ A repeated call reads its tensors' metadata, finds that Call, and launches.
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 
 from ..backends.plan import ALIGNMENT, Plan
 from ..core import Candidate, Config, Kernel, Problem
+from ..core.problem import PRODUCTS
 from ..ops import OPS
 from ..selection import choice
 from ..selection.buckets import buckets_for_call
@@ -92,7 +94,10 @@ class Call:
             return
 
         def make(candidate: Candidate) -> Plan:
-            return Plan(candidate.kernel.launches(problem, args, candidate.config), slots, args.machine, self._device)
+            launches = candidate.kernel.launches(problem, args, candidate.config)
+            if last.tape is not None and problem.op in PRODUCTS:  # it will follow other kernels closely
+                launches = [replace(each, spread=True) if each.overlap and each.tiling else each for each in launches]
+            return Plan(launches, slots, args.machine, self._device)
 
         def as_measured() -> bool:
             return not has_scalars and _layouts(args) == _layouts(OPS[problem.op].inputs(problem, args.machine, "meta"))
@@ -108,15 +113,18 @@ class Call:
 
     def run(self, tensors: Named, scalars: Sequence[float] = ()) -> list[torch.Tensor]:
         """Returns the outputs that it allocated. Without a plan, they are left unwritten."""
-        every = [*tensors.values()]
+        return self.run_on([*tensors.values()], scalars)
+
+    def run_on(self, every: list[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
+        given = len(every)
         for shape, strides, dtype in self._outputs:
             every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))  # quicker than `empty`
         if last.tape is not None:
-            every = last.tape.note(self, every, len(tensors), scalars)
+            every = last.tape.note(self, every, given, scalars)
         if self.plan is not None:
             self.plan.run(every, [*map(_address, every)], scalars)
             last.choice = self.choice
-        return every[len(tensors) :]
+        return every[given:]
 
 
 class Tape:
@@ -166,7 +174,7 @@ def prepare(
     `shared` may give a Call that serves other layouts too.
     """
     try:
-        parts: list[Any] = [settings, force]
+        parts: list[Any] = [settings, force, last.tape is None]
         for name, each in tensors.items():
             parts += name, each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % ALIGNMENT
         call = _known.get(key := tuple(parts))

@@ -34,7 +34,7 @@ OPEN_KEYS = OpenKeys(Size.at(1, 3), (_strides[0], _strides[1]), (_strides[2], _s
 
 def _check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, scale: Any) -> None:
     operands = {"q": q, "k": k, "v": v}
-    check_alike(operands, {}, (torch.float16, torch.bfloat16))
+    check_alike(operands, {})
     for name, tensor in operands.items():
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be [batch, heads, length, head size]")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ class Option(NamedTuple):
     formats: Formats | None
     kl: float
     time_us: float
+    token_us: float = 0.0  # its share of the decoder's token
 
     @property
     def label(self) -> str:
@@ -49,6 +50,7 @@ class Plan:
     m: int
     timing: str  # where the times come from
     measured_kl: float | None = field(default=None)  # on the calibration, if the plan was run on it
+    _other_us: float | None = None  # of the decoder's token, outside the linear layers
 
     @property
     def recipe(self) -> dict[str, Spec]:
@@ -69,6 +71,15 @@ class Plan:
         return sum(unit.options[0].time_us for unit in self._units)
 
     @property
+    def token_us(self) -> float | None:
+        """Predicted, of one whole step of `wb.decoder` at a batch of `m`. None where that was not timed."""
+        return None if self._other_us is None else self._other_us + sum(option.token_us for option in self._chosen)
+
+    @property
+    def original_token_us(self) -> float | None:
+        return replace(self, _chosen=[unit.options[0] for unit in self._units]).token_us
+
+    @property
     def bits(self) -> float:
         """Mean code bits over the converted layers; NaN if there are none."""
         pairs = [(u.weights, o.formats.bits) for u, o in zip(self._units, self._chosen, strict=True) if o.formats]
@@ -87,9 +98,12 @@ class Plan:
 
     def __repr__(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {self.measured_kl:.4f}"
+        token = (
+            f"; a whole token {self.token_us:,.0f} µs against {self.original_token_us:,.0f}" if self.token_us else ""
+        )
         return (
             f"Plan({self.model}: {self.bits:.2f} bits; KL predicted {self.predicted_kl:.4f}{measured}; linear layers "
-            f"{self.time_us:,.1f} µs against {self.original_time_us:,.1f} at M = {self.m}, {self.timing})"
+            f"{self.time_us:,.1f} µs against {self.original_time_us:,.1f} at M = {self.m}, {self.timing}{token})"
         )
 
     def _repr_html_(self) -> str:

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
+from ..backends.plan import ALIGNMENT
 from ..backends.torch_private import is_any_autocast_enabled, tree_map_only
 from ..core import Epilogue, Operand, Problem
 from ..formats import STORAGE_NAMES, parse
 from ..formats.reference import Quantized
 from ..functional import QTensor, gated_linear, linear, quantize
 from ..functional.checks import FLOATS
-from ..functional.dispatch import UNFORCED, Description, prepare
+from ..functional.dispatch import UNFORCED, Call, Description, prepare
 from ..functional.product import Product, describe
 from ..functional.product_checks import check_gated, check_linear
 from ..functional.quantized_library import fused_product
 from ..functional.quantized_operands import goes_with_any_x
 from ..functional.readonly import ADVICE, read_only
 from ..functional.watched import is_plain
+from ..selection import choice
 from . import layer_state
 from .layer_state import PARTS
 from .pretrained import route_save_pretrained
@@ -32,6 +35,10 @@ OWN_NAMES = (
     ("bias", "bias"),
 )
 UP_NAMES = ("codes", "up"), ("scales", "up_scales"), ("zeros", "up_zeros"), ("bias", "up_bias")
+
+# Outside the layers, so that they copy and pickle as ever.
+_latest: "WeakKeyDictionary[nn.Module, tuple[list[Any], Call]]" = WeakKeyDictionary()
+choice.on_change.append(_latest.clear)
 
 
 def is_conv1d(module: nn.Module) -> bool:
@@ -204,9 +211,34 @@ class QuantizedLinear(nn.Module):
             )
 
         call = prepare((self._kind, activation), tensors, described)
-        return None if call.plan is None else call.run(tensors, (1.0, 1.0))[0]
+        if call.plan is None:
+            return None
+        _latest[self] = self._state(x, up, activation)[0], call
+        return call.run(tensors, (1.0, 1.0))[0]
+
+    def _state(self, x: torch.Tensor, up: Any, activation: str | None) -> tuple[list[Any], list[torch.Tensor]]:
+        """What tells one call from the last, and its tensors. A part that has kept its place has kept its layout."""
+        parts = [*self._buffers.values(), self._parameters["bias"]]
+        parts += () if up is None else (*up._buffers.values(), up._parameters["bias"])
+        state, tensors = [activation, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT], [x]
+        for part in parts:
+            if part is not None:
+                state += part.data_ptr(), part.dtype
+                tensors.append(part)
+        return state, tensors
+
+    def _run_again(self, x: torch.Tensor, up: Any = None, activation: str | None = None) -> Any:
+        """The last call, if this one is like it; else None. In eager decoding, the host's time is all that counts."""
+        if torch.is_grad_enabled() or not is_plain((x,)) or is_any_autocast_enabled():
+            return None
+        if (latest := _latest.get(self)) is None or self.x_format or x.is_nested or x.layout is not torch.strided:
+            return None
+        state, tensors = self._state(x, up, activation)
+        return latest[1].run_on(tensors, (1.0, 1.0))[0] if state == latest[0] else None
 
     def forward(self, input: torch.Tensor) -> Any:
+        if (result := self._run_again(input)) is not None:
+            return result
         if input.is_nested:
             return _by_rows(self.forward, input)
         x = self._as_it_is_taken(input)
@@ -215,6 +247,8 @@ class QuantizedLinear(nn.Module):
 
     def gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
         """activation(self(x)) * up(x), in one kernel. The two have one format and shape, and no act-order."""
+        if (result := self._run_again(x, up, activation)) is not None:
+            return result
         if x.is_nested:
             return _by_rows(lambda rows: self.gated(rows, up, activation), x)
         x = self._as_it_is_taken(x)

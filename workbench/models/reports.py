@@ -15,6 +15,8 @@ from ..core.machine import machine_of
 from ..core.problem import check_size
 from .calibration import batches_of, device_of, divergence, evaluating, log_probabilities
 from .conversion import converted_sites, recalled, swapped
+from .decoding.pace import Pace, chart, pace
+from .decoding.support import obstacle
 from .generation import KernelTime, Speed, generate, profiled, speed
 from .quantized_linear import original_of
 from .recipes import Site, check_model
@@ -32,6 +34,7 @@ class _Side(NamedTuple):
     figures: dict[str, float]
     kernels: list[KernelTime]
     sample: list[int]
+    profile: "pd.DataFrame | None" = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +57,10 @@ class Report:
         table = pd.DataFrame(rows, columns=["model", *KernelTime._fields])
         return table.assign(share=table.time_us / table.groupby("model").time_us.transform("sum"))
 
+    def profiles(self) -> dict[str, "pd.DataFrame"]:
+        """`wb.decoder`'s profile of a token, before and after. Empty if it does not run this model."""
+        return {name: side.profile for name, side in zip(SIDES, self._sides, strict=True) if side.profile is not None}
+
     def _tables(self) -> list["pd.DataFrame"]:
         top = self.kernels().groupby("model").head(KERNELS_SHOWN)
         top = top.assign(kernel=top.kernel.str[:NAME_SHOWN], share=top.share.map("{:.0%}".format))
@@ -65,6 +72,7 @@ class Report:
 
     def _repr_html_(self) -> str:
         tables = "".join(f"<div>{table.to_html()}</div>" for table in self._tables())
+        tables += chart(self.profiles()) if self.profiles() else ""
         return (
             f'<p>{html.escape(self.heading)}</p><div style="display: flex; flex-wrap: wrap; gap: 24px">{tables}</div>'
         )
@@ -111,8 +119,12 @@ def quality(model: nn.Module, ids: torch.Tensor, exact: list[torch.Tensor]) -> d
     return {"perplexity": perplexity, "kl": kl / ids.numel(), "top_token_agreement": agreed / ids.numel()}
 
 
-def _medians(paces: list[Speed]) -> dict[str, float]:
-    return {f"{name}_tokens_s": median(getattr(each, name) for each in paces) for name in ("prefill", "decode")}
+def _with_speeds(side: _Side, speeds: list[Speed], decoded: list[Pace]) -> _Side:
+    figures = {f"{name}_tokens_s": median(getattr(each, name) for each in speeds) for name in ("prefill", "decode")}
+    if decoded:
+        middle = sorted(decoded, key=lambda each: each.tokens_s)[len(decoded) // 2]
+        figures["decoder_tokens_s"], side = middle.tokens_s, side._replace(profile=middle.profile)
+    return side._replace(figures=figures | side.figures)
 
 
 def _check_generates(model: object, argument: str) -> None:
@@ -158,6 +170,7 @@ def report(
     # A CPU's pace drifts, so there the two take turns. A GPU's weights would have to move for each turn.
     turns, runs = (CPU_TURNS, 1) if device_of(model).type == "cpu" else (1, GPU_RUNS)
     paces: tuple[list[Speed], ...] = [], []
+    decoded: tuple[list[Pace], ...] = [], []
     found: list[_Side] = []
     for _ in range(turns):
         for side, each in enumerate((model if original is None else original, model)):
@@ -168,9 +181,9 @@ def report(
                     kernels, peak = profiled(each, start, new_tokens)
                     found.append(_Side({"peak_memory_mb": peak / 1e6} | quality(each, ids, exact), kernels, sample))
                 paces[side].append(speed(each, start, new_tokens, compiled, runs))
-    sides = [
-        side._replace(figures=_medians(measured) | side.figures) for side, measured in zip(found, paces, strict=True)
-    ]
+                if not obstacle(each):
+                    decoded[side].append(pace(each, start, new_tokens, runs))
+    sides = [_with_speeds(*each) for each in zip(found, paces, decoded, strict=True)]
     heading = (
         f"On {machine_of(str(device_of(model))).name}{', compiled' * compiled}: a prompt of {prompt.numel()} tokens "
         f"and {new_tokens} new ones; quality on {len(ids)} × {ids.shape[1]} tokens"

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
+from statistics import median
 from typing import Any
 
 import torch
@@ -15,6 +17,9 @@ from ..core.problem import check_size
 from .calibration import batches_of, device_of, evaluating, input_sharers
 from .clock import times_us, with_rows
 from .conversion import replacement, swapped
+from .decoding import decoder
+from .decoding.pace import CONTEXT, usual_prompts
+from .decoding.support import obstacle
 from .fusion import fuse, gating_of
 from .plans import Option, Plan, Unit, fastest_within, most_faithful_within
 from .quantized_linear import QuantizedLinear, weight_of
@@ -24,6 +29,8 @@ from .sensitivity import Sensitivity, measured_kl
 
 Group = tuple[str, ...]  # layers that share a format
 Times = dict[tuple[Group, Formats | None], float]
+
+LARGEST_BATCH = 16  # above this, m stands for a prompt's rows, and no token is timed
 
 
 def _asked(plan: Plan) -> dict[str, Formats | None]:
@@ -53,6 +60,8 @@ class Study:
         self._choices: dict[Group, Sequence[Formats | None]] = dict.fromkeys(self._groups, (None, *options))
         self._choices |= {(name,): (None,) for name in sites if name not in grouped}
         self.units: list[Unit] = []
+        self.decodes = self.card is None and m <= LARGEST_BATCH and not obstacle(model)
+        self._other_us: list[float] = []
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -100,6 +109,24 @@ class Study:
             yield
         times |= {(g, each): min(samples[kinds[g], each]) for g, options in self._choices.items() for each in options}
 
+    def _time_tokens(self, times: Times) -> Iterator[None]:
+        """The decoder's steps, with each format in all layers at once. They add up, so any mix can be predicted."""
+        for formats in (None, *self._options):
+            taken = {group: formats if formats in choices else None for group, choices in self._choices.items()}
+            groups = {name: group for group in taken for name in group}
+            with self._trying({name: taken[group] for name, group in groups.items()}) as layers:
+                group_of = dict(zip(layers, groups.values(), strict=True))
+                made = decoder(self.model, batch=self.m, length=CONTEXT + 1)
+                made.prefill(usual_prompts(self.model, self.m))
+                totals: dict[Group | None, float] = dict.fromkeys((None, *taken), 0.0)
+                for step, time_us in made.timed_steps():
+                    for layer in step.part.layers or (None,):
+                        totals[group_of.get(layer)] += time_us / (len(step.part.layers) or 1)
+                del made, step
+            times |= {(group, each): totals[group] for group, each in taken.items()}
+            self._other_us.append(totals[None])
+            yield
+
     def _time_on(self, card: Machine, group: Group, formats: Formats | None) -> float:
         """With the model in bf16, as it would be there."""
         x, weight = formats or (None, "bf16")
@@ -120,13 +147,14 @@ class Study:
     def measure(self) -> Iterator[tuple[int, int]]:
         """Fills `units`. After each step, it gives the work done and the whole, and the model is as it was."""
         times: Times = {}
+        in_token: Times = {}
         whole_pass, done = max(1, len(self._groups)), 0  # a pass takes about as long as a step for each group
-        total = whole_pass * (2 * len(self.batches) + (0 if self.card else len(self._options) + 1))
+        total = whole_pass * (2 * len(self.batches) + (0 if self.card else len(self._options) + 1) * (1 + self.decodes))
         yield done, total
         if self.card:
             times = {(g, each): self._time_on(self.card, g, each) for g in self._choices for each in self._choices[g]}
         else:
-            for _ in self._time_here(times):
+            for _ in chain(self._time_here(times), self._time_tokens(in_token) if self.decodes else ()):
                 yield (done := done + whole_pass), total
         layers = [[self.sites[name].layer for name in group] for group in self._groups]
         sensitivity = Sensitivity(self.model, layers, self._options)
@@ -136,13 +164,22 @@ class Study:
         losses = dict(zip(self._groups, sensitivity.kl(), strict=True))
         for group, choices in self._choices.items():
             pairs = zip(choices, [0.0, *losses.get(group, ())], strict=True)
-            options = tuple(Option(each, kl, times[group, each]) for each, kl in pairs)
-            obstacle = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
+            options = tuple(
+                Option(each, kl, times[group, each], in_token.get((group, each), 0.0)) for each, kl in pairs
+            )
+            why = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
             weights = sum(self.sites[name].layer.weight.numel() for name in group)
-            self.units.append(Unit(group, weights, options, obstacle))
+            self.units.append(Unit(group, weights, options, why))
 
     def _plan(self, chosen: Sequence[Option]) -> Plan:
-        return Plan(self.units, chosen, self.name, self.m, self.timing)
+        return Plan(
+            self.units,
+            chosen,
+            self.name,
+            self.m,
+            self.timing,
+            _other_us=median(self._other_us) if self._other_us else None,
+        )
 
     def within_bits(self, bits: float) -> Plan:
         return self._plan(most_faithful_within(self.units, bits))

@@ -37,7 +37,7 @@ def _call(problem: Problem) -> PublicCall:
 SIGNATURES = {
     name: Signature(
         {"m": "queries", "n": "keys", "k": "head_size", "batch": "all_heads"},
-        formats=("bf16", "fp16"),
+        formats=("bf16", "fp16", "fp32"),
         options={"causal": False, "group": 1},
         shaping=("head_size",),
         varying=varying,
@@ -200,7 +200,9 @@ def _expected_forward(problem: Problem, args: AttentionArgs) -> SeveralBounds:
         weights, logs = _softmax(slab, q, k, args.scale)
         largest_score = args.scale * q.norm(dim=-1) * k.norm(dim=-1).amax(-1, keepdim=True)
         slab.of_queries(out).copy_(weights @ v)
-        slab.of_queries(slack).copy_((_rounding(weights, args.q.dtype).square_() @ v.square()).sqrt_())
+        # Only in fp32 do the scores' and the sums' own errors count beside that rounding.
+        summing = 2**-22 * (largest_score[..., None] + 4) * weights if problem.x == "fp32" else 0
+        slab.of_queries(slack).copy_((_rounding(weights, args.q.dtype).add_(summing).square_() @ v.square()).sqrt_())
         slab.of_queries(log_sums).copy_(logs)
         slab.of_queries(log_slack).copy_(2**-21 * (largest_score + math.sqrt(problem.n)))
     bounds = Bounds.around(out, slack, args.q.dtype), Bounds.around(log_sums, log_slack, torch.float32)

@@ -3,7 +3,8 @@
 linear         out = activation(alpha · x · weightᵀ + bias + beta · residual)
 gated_linear   out = activation(x · weightᵀ + bias) · (x · upᵀ + up_bias) / out_scale
 
-If a problem is `normed`, x first goes through `rms_norm`.
+If a problem is `normed`, x first goes through `rms_norm`. If it is `chained`, it is a step of a model: the kernels
+before it do not write its weight, and that is read just once.
 """
 
 import math
@@ -53,7 +54,7 @@ SIGNATURES = {
         varying="m",
         buckets=BUCKETS,
         fields=("weight", "out", "layout", "bias", "activation", "accumulate", *more),
-        options={"normed": False},
+        options={"normed": False, "chained": False},
         check=_check,
         call=_call,
     )

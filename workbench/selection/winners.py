@@ -18,7 +18,7 @@ from ..store.trials import user_store
 FARTHEST = 2.0  # doublings of the sizes, all told
 NEAREST = 16  # where so many will not do, a next one is no likelier to
 OTHER_TRAIT = 0.1  # the distance of a different layout, epilogue or output
-TRAITS = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate", "options")
+TRAITS = ("x", "weight", "out", "layout", "bias", "residual", "activation", "accumulate")
 
 
 class Neighbour(NamedTuple):
@@ -51,7 +51,15 @@ def _family(problem: Problem) -> tuple[object, ...]:
         return problem.op, problem.x, problem.out, problem.options, _kind(problem.key).sizes
     x, weight = parse(problem.x), parse(problem.weight)
     widths = x.bits, weight.bits, weight.quantized
-    return problem.op, *widths, x.name == "tf32", x.is_integer, problem.promoted, problem.scaled_along_k
+    return (
+        problem.op,
+        *widths,
+        x.name == "tf32",
+        x.is_integer,
+        problem.promoted,
+        problem.scaled_along_k,
+        problem.options,
+    )
 
 
 class Winners:

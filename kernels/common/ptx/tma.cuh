@@ -13,10 +13,19 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_self() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  DEVICE void load(Corner at, u32 target, Barrier landed) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%5], [%0, {%1, %2, %3, %4}], [%6];"
-                 ::"l"(this), CORNER(at), "r"(target), "r"(landed.address) : "memory");
+  // What is read just `Once` is the first to leave L2.
+  template <bool Once = false> DEVICE void load(Corner at, u32 target, Barrier landed) const {
+#define LOAD "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if constexpr (Once) {
+      u64 policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      asm volatile(LOAD ".L2::cache_hint [%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
+                   ::"l"(this), CORNER(at), "r"(target), "r"(landed.address), "l"(policy) : "memory");
+    } else {
+      asm volatile(LOAD " [%5], [%0, {%1, %2, %3, %4}], [%6];"
+                   ::"l"(this), CORNER(at), "r"(target), "r"(landed.address) : "memory");
+    }
+#undef LOAD
   }
   // One read of L2 lands in every block named in `ranks`, and counts on each one's barrier.
   DEVICE void multicast(Corner at, u32 target, Barrier landed, u16 ranks) const {

@@ -18,12 +18,14 @@ import cupy
 import torch
 from cuda.bindings import driver
 
-from ...core import CompileError, CudaFunction, Launch, Scalar, Size, TensorMap
+from ...core import CompileError, CudaFunction, Launch, Scalar, Size, TensorMap, cdiv
+from ...core.machine import machine_of
 from ..binary import Binary
 
 Locate = Callable[[torch.Tensor], tuple[int, int]]  # a stand-in's slot among a call's pointers, and its byte offset
 
 TENSOR_MAP_BYTES = 128
+MOST_ADDRESSES = 256  # that one tensor map remembers
 INTEGERS = {struct.calcsize(code): struct.Struct(code) for code in "bhiq"}
 FLOATS = {struct.calcsize(code): struct.Struct(code) for code in "fd"}
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -42,7 +44,27 @@ def _load(binary: Binary, device: int) -> Any:
         file.flush()
         raw_kernel = cupy.RawModule(path=file.name).get_function(binary.name)
         raw_kernel.max_dynamic_shared_size_bytes = binary.dynamic_shared_bytes
+        if cupy.cuda.Device(device).compute_capability == "90":
+            # Only so may a cluster have 16 blocks.
+            allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            _checked(
+                driver.cuFuncSetAttribute(driver.CUfunction(raw_kernel.kernel.ptr), allowed, 1), "to load a kernel"
+            )
         return raw_kernel, raw_kernel.kernel.ptr
+
+
+@cache
+def _raised_limit(binary: Binary, device: int, dynamic_bytes: int) -> int:
+    raw_kernel = _load(binary, device)[0]
+    with cupy.cuda.Device(device):
+        raw_kernel.max_dynamic_shared_size_bytes = max(raw_kernel.max_dynamic_shared_size_bytes, dynamic_bytes)
+    return dynamic_bytes
+
+
+def _spreading_bytes(binary: Binary, blocks: int, device: int) -> int:
+    machine = machine_of(f"cuda:{device}")
+    too_many = machine.shared_bytes_per_block(cdiv(blocks, machine.sms) + 1)
+    return _raised_limit(binary, device, max(binary.dynamic_shared_bytes, too_many + 1024 - binary.static_shared_bytes))
 
 
 @cache
@@ -79,18 +101,23 @@ def _encode(tensor_map: TensorMap, address: int) -> bytes:
 
 
 class _MapParameter:
-    """A tensor map within the packed parameters. Re-addressing one costs a tenth of encoding it."""
+    """A tensor map within the packed parameters. A model's layers share it, so it remembers their addresses."""
 
-    def __init__(self, tensor_map: TensorMap, at: int, slot: int, offset: int) -> None:
-        self.tensor_map, self.at, self.slot, self.offset = tensor_map, at, slot, offset
+    def __init__(self, tensor_map: TensorMap, room: memoryview, at: int, slot: int, offset: int) -> None:
+        self.tensor_map, self.room, self.slot, self.offset = tensor_map, room, slot, offset
         self.handle = driver.CUtensorMap(_ptr=at)
         self.address = 0
+        self.known: dict[int, bytes] = {}
 
     def point_at(self, address: int) -> None:
-        if self.address:
+        if known := self.known.get(address):
+            self.room[:] = known
+        elif self.address:  # a tenth of the cost of encoding
             _checked(driver.cuTensorMapReplaceAddress(self.handle, address), "to move a tensor map")
         else:
-            ctypes.memmove(self.at, _encode(self.tensor_map, address), TENSOR_MAP_BYTES)
+            self.room[:] = _encode(self.tensor_map, address)
+        if not known and len(self.known) < MOST_ADDRESSES:
+            self.known[address] = bytes(self.room)
         self.address = address
 
 
@@ -113,6 +140,8 @@ class Launcher:
         config.sharedMemBytes = binary.dynamic_shared_bytes
         if (cluster := launch.persistent_cluster) > 1:
             config.gridDimX = min(launch.grid[0], cluster * _resident_clusters(binary, cluster, device))
+        if launch.spread:
+            config.sharedMemBytes = _spreading_bytes(binary, config.gridDimX * config.gridDimY, device)
         if launch.overlap:
             attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -154,7 +183,9 @@ class Launcher:
             for index, member in enumerate(value):
                 self._pack(member, at + index * width, width)
         elif isinstance(value, TensorMap) and size == TENSOR_MAP_BYTES:
-            self._maps.append(_MapParameter(value, self._address + at, *self._locate(value.tensor)))
+            self._maps.append(
+                _MapParameter(value, self._buffer[at : at + size], self._address + at, *self._locate(value.tensor))
+            )
         elif isinstance(value, Scalar) and size == 4:
             self._scalars.append((at // 4, value.slot))
         elif isinstance(value, torch.Tensor) and size == 8:

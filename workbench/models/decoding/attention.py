@@ -23,7 +23,7 @@ QUERIES_AT_ONCE = 1024  # under a window's mask
 
 def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int) -> torch.Tensor:
     length = q.shape[2]
-    if length <= window and q.is_cuda and q.element_size() == 2 and q.shape[3] <= LARGEST_HEAD:
+    if length <= window and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
         return attention(q, k, v, causal=True, scale=scale)
     # torch's quick kernels need fp32 on most CPUs, and on a GPU as many heads of keys as of queries.
     group = q.shape[1] // k.shape[1]
@@ -35,9 +35,9 @@ def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, win
     attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=q.is_cpu)
     if length <= window:
         return attend(q, k, v, is_causal=True)
-    pieces, places = [], torch.arange(length, device=q.device)
-    for start in range(0, length, QUERIES_AT_ONCE):
-        rows, seen = slice(start, start + QUERIES_AT_ONCE), slice(max(0, start + 1 - window), start + QUERIES_AT_ONCE)
+    pieces, places, step = [], torch.arange(length, device=q.device), QUERIES_AT_ONCE
+    for start in range(0, length, step):
+        rows, seen = slice(start, start + step), slice(max(0, start + 1 - window), start + step)
         ago = places[rows, None] - places[seen]
         pieces.append(attend(q[:, :, rows], k[:, :, seen], v[:, :, seen], (ago >= 0) & (ago < window)))
     return torch.cat(pieces, 2)

@@ -171,7 +171,7 @@ class Decoder:
                 streamer.end()  # or its reader would wait for ever
         return torch.cat([ids, torch.tensor(columns, device=ids.device).T], 1)
 
-    def _timed_steps(self) -> list[tuple[Step, float]]:
+    def timed_steps(self) -> list[tuple[Step, float]]:
         """In microseconds, at the present length, which it leaves as it is."""
         self._follow_model()
         self._check_room(max(self._cached, default=0) + 1)
@@ -189,7 +189,7 @@ class Decoder:
         """Where the next token's time would go: for each part and kernel, its calls, time_us, floor_us and share."""
         import pandas as pd
 
-        timed, rows = self._timed_steps(), []
+        timed, rows = self.timed_steps(), []
         machine, seen = machine_of(str(self._network.device)), 1 + sum(self._cached) // self.batch
         for (part, _, kernel, problem, _), time_us in timed:
             if problem and problem.op == "decode_attention":

@@ -11,7 +11,7 @@ from ...core import Epilogue, Operand
 from ...formats import parse
 from ...formats.reference import Quantized
 from ...functional import QTensor, gated_linear, linear, quantize, rms_norm
-from ...functional.decoding import normed_product
+from ...functional.decoding import chained_product
 from ...functional.product import Product
 from ...functional.quantized_operands import weight_operand, x_operand
 from ..quantized_linear import QuantizedLinear
@@ -124,8 +124,8 @@ class Projection:
     def _weight_operand(self) -> Operand:
         return weight_operand(self.weight) if isinstance(self.weight, QTensor) else Operand(self.weight)
 
-    def _product(self, x: torch.Tensor, out: torch.Tensor) -> Product:
-        epilogue = Epilogue(self.bias, None, self.up.bias if self.up else None, None, self.activation)
+    def _product(self, x: torch.Tensor, out: torch.Tensor, residual: torch.Tensor | None) -> Product:
+        epilogue = Epilogue(self.bias, residual, self.up.bias if self.up else None, None, self.activation)
         return Product(
             Operand(x), self._weight_operand(), epilogue, self.up._weight_operand() if self.up else None, out
         )
@@ -135,8 +135,8 @@ class Projection:
     ) -> None:
         """Into `out`, or with `add` onto it."""
         part, residual, is_native = Part(name, self.layers), out if add else None, self._is_native(x)
-        if norm and is_native and not self.x_format and (folded := normed_product(self._product(x, out), *norm)):
-            run(part, folded)
+        if is_native and not self.x_format and (call := chained_product(self._product(x, out, residual), *norm or ())):
+            run(part, call)
             return
         taken: Any = x
         if norm:

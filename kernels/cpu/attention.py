@@ -1,0 +1,16 @@
+"""Attention's forward pass on the CPU, in fp32, with a running softmax. Threads take tiles of queries in turn."""
+
+from workbench.backends.cpp.compiler import lack
+from workbench.core import Config, Launch, Problem, kernel
+from workbench.core.kernel import CPU
+from workbench.ops.attention import AttentionArgs
+
+from .isa import vector_function, widest
+from .sources import described
+
+
+@kernel("attention", archs=(CPU,), needs="the CPU", declines=lambda problem, machine: lack())
+def cpu_attention(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
+    function, (m, n, size) = vector_function("attention", widest(args.machine), {}, {}, "attention.h"), problem.mnk
+    sizes = *args.q.shape[:2], problem.option("group"), m, n, size, n - m if problem.option("causal") else n
+    return [Launch(function, (), (*described(args.q, args.k, args.v, args.out), args.log_sums, args.scale, *sizes))]
