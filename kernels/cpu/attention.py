@@ -1,4 +1,4 @@
-"""Attention's forward pass on the CPU, in fp32, with a running softmax. Threads take tiles of queries in turn."""
+"""Attention's forward pass in fp32 on the CPU, with a running softmax. Threads take tiles of queries in turn."""
 
 from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, Launch, Problem, kernel
@@ -9,7 +9,7 @@ from .isa import vector_function, widest
 from .sources import described
 
 
-@kernel("attention", archs=(CPU,), needs="the CPU", declines=lambda problem, machine: lack())
+@kernel("attention", formats=("fp32",), archs=(CPU,), needs="the CPU", declines=lambda problem, machine: lack())
 def cpu_attention(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     function, (m, n, size) = vector_function("attention", widest(args.machine), {}, {}, "attention.h"), problem.mnk
     sizes = *args.q.shape[:2], problem.option("group"), m, n, size, n - m if problem.option("causal") else n

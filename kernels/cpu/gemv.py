@@ -1,4 +1,4 @@
-"""Decoding on the CPU: a few rows of int8 x by integer weights, or of float x by an unquantized weight.
+"""Decoding on the CPU: a few rows of int8 x by integer weights, or of float x by a model's unquantized weight.
 
 Nothing is transposed. Each thread lays x out as the weight's words lie, and streams its own share of the rows.
 
@@ -37,8 +37,9 @@ def _widths(problem: Problem, machine: Machine) -> list[int]:
 
 def _declines(problem: Problem, machine: Machine) -> str:
     x, weight = parse(problem.x), parse(problem.weight)
-    if x.quantized != weight.quantized or x.block_rows > 1 or parse(problem.out).quantized:
-        return "cpu_gemv multiplies int8 x, per row or in groups, by integers; or float x by floats"
+    is_dense = not weight.quantized and bool(problem.options)
+    if not (is_dense or (x.quantized and x.block_rows <= 1)) or parse(problem.out).quantized:
+        return "cpu_gemv multiplies int8 x, per row or in groups, by integers; and floats by floats for the decoder"
     if problem.m > MOST_ROWS[x.quantized] or problem.batch > 1 or problem.layout != "nt":
         return f"cpu_gemv takes up to {MOST_ROWS[x.quantized]} rows, in no batch, and operands that run along K"
     return lack() if _widths(problem, machine) else f"K is {problem.k}, and no vector's codes divide it and its groups"

@@ -46,6 +46,7 @@ def _cudnn_declines(problem: Problem, machine: Machine) -> str:
 
 OPS = "attention", "attention_backward"
 TRAITS: dict[str, Any] = {
+    "formats": ("bf16", "fp16"),
     "archs": range(80, 1000),
     "needs": "a GPU of sm_80 or later",
     "priority": -10,

@@ -48,7 +48,7 @@ def test_from_the_map_to_a_checkpoint(model, tmp_path, device):
     explorer.curve.on_click({"customdata": len(times) - 2})
     measured = figure(press(explorer, explorer.measure_button).curve).data[2]
     assert measured.x == pytest.approx((times[0], times[-2]))
-    assert "matrices is&lt;b&gt;" in explorer.table.value
+    assert all(each in explorer.table.value for each in ("matrices is&lt;b&gt;", "wb.decoder, tokens/s", "gate_up"))
 
     explorer.folder.value = str(tmp_path / "saved")
     assert "Saved in" in press(explorer, explorer.save_button).note.value

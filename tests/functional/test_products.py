@@ -140,7 +140,7 @@ X, W = torch.ones(3, 4), torch.ones(5, 4)
         (lambda: wb.linear(X, W, out=X), ValueError, r"out has shape \(3, 4\); it must have shape \(3, 5\)"),
         (lambda: wb.linear(X, W, out=torch.ones(5).expand(3, 5)), ValueError, "elements may share memory"),
         (lambda: wb.linear(X, W, out_dtype=torch.int32), TypeError, "out_dtype is torch.int32"),
-        (lambda: wb.linear(X, W, kernel="fastest"), ValueError, "kernel is 'fastest'; it must be one of cuda_hopper"),
+        (lambda: wb.linear(X, W, kernel="fastest"), ValueError, "kernel is 'fastest'; it must be one of .*cuda_hopper"),
         (
             lambda: wb.linear(X, W, kernel="cuda_tiled"),
             ValueError,

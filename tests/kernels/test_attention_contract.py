@@ -12,6 +12,7 @@ from tests.support.ops import check_op, plain_attention, space_of
 from tests.support.targets import targets
 from workbench.core import Config
 from workbench.ops import attention
+from workbench.selection.catalog import find
 
 FORWARD, BACKWARD = (targets(wb.Problem(64, 64, 64, op=op)) for op in attention.SIGNATURES)
 SPLITTING = [each for each in FORWARD if each.id.startswith("triton")]
@@ -140,3 +141,9 @@ def test_past_two_to_the_31_elements(target):
     small = wb.attention(q, k, v, kernel=kernel)
     large = wb.attention(q.repeat(1, 2**16 + 1, 1, 1), k, v, kernel=kernel)
     assert all(torch.equal(large[:, head], small[:, 0]) for head in (0, 2**16))
+
+
+@pytest.mark.parametrize("shape", attention.awkward_shapes(), ids=str)
+def test_fp32_on_the_cpu(shape):
+    problem = wb.Problem(**shape, x="fp32", op="attention", device="cpu")
+    check_op(problem, find("cpu_attention"), layouts={"q": "stepped", "v": "transposed"}, repeats=2)

@@ -14,7 +14,7 @@ CASES = [
     wb.Problem(3, 5, 512, "int8/row", "int2/g256/asym", out="fp16", bias=True),
     wb.Problem(2, 130, 256, "int8/g64", "int8/24x128", op="gated_linear", activation="gelu_tanh", bias=True),
     wb.Problem(4, 40, 256, "int8/tensor", "int8/row/asym"),
-    wb.Problem(6, 37, 101, "fp16"),
+    wb.Problem(6, 37, 101, "fp16", options={"chained": True}),
 ]
 
 

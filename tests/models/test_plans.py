@@ -10,6 +10,7 @@ from tests.support.checkpoints import logits, small_model
 from tests.support.models import formats, stack
 from workbench.core.problem import PRODUCTS
 from workbench.models import clock, recorded_times, study
+from workbench.models.decoding import Decoder
 from workbench.models.plans import Option, Plan, Unit, fastest_within, most_faithful_within
 from workbench.models.recipes import Formats
 
@@ -183,3 +184,19 @@ def test_bad_input_is_named(options, words):
 def test_a_converted_model_is_not_planned():
     with pytest.raises(ValueError, match=r"wb\.restore"):
         wb.plan(wb.convert(language_model(), "int8/row"), IDS, bits=5)
+
+
+def test_a_plan_predicts_the_whole_token_from_the_decoders_steps(fixed_times, monkeypatch):
+    def timed_steps(decoder):
+        """A product costs a microsecond for each layer's bit, and attention 100."""
+        steps = [each for each in decoder._network.steps if each.part.name != "norm"]
+        bits = [sum(int(getattr(layer, "format", "int32")[3:].split("/")[0]) for layer in s.part.layers) for s in steps]
+        return [(step, each + 100.0 * (step.part.name == "attention")) for step, each in zip(steps, bits, strict=True)]
+
+    monkeypatch.setattr(Decoder, "timed_steps", timed_steps)
+    model = language_model()
+    plan = wb.plan(model, IDS[:2], formats=FORMATS[:2], bits=6)
+    assert plan.original_token_us == pytest.approx(200 + 15 * 32)
+    assert plan.token_us == pytest.approx(sum(us for _, us in timed_steps(wb.decoder(wb.convert(model, plan)))))
+    assert f"a whole token {plan.token_us:,.0f} µs" in repr(plan)
+    assert wb.plan(stack(64, 64), [torch.randn(4, 64)], bits=6).token_us is None

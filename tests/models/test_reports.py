@@ -30,6 +30,9 @@ def test_the_figures_are_those_of_the_two_models(kind, device):
     assert list(table.loc["kl"]) == pytest.approx([0, float(kl)], 1e-3)
     assert list(table.loc["top_token_agreement"]) == pytest.approx([1, float(agreement)])
     assert (table.loc[["prefill_tokens_s", "decode_tokens_s"]] > 0).all(axis=None)
+    decodes = kind == "llama"
+    assert ("decoder_tokens_s" in table.index) == ("Where a token" in report._repr_html_()) == decodes
+    assert [each.part.tolist().count("attention") for each in report.profiles().values()] == [1, 1] * decodes
     assert sum(each.nbytes for each in original.parameters()) / 1e6 < table.before.peak_memory_mb
     assert table.after.peak_memory_mb < table.before.peak_memory_mb
 
@@ -79,13 +82,12 @@ def test_an_unconverted_model_has_no_report():
         wb.report(small_model(), IDS)
 
 
-def test_the_benchmark_notices_wrong_tokens(monkeypatch):
+def test_the_benchmark_notices_wrong_tokens():
     model = small_model()
     with torch.no_grad():
-        models._check_tokens(model, IDS[:1], 4)
-        monkeypatch.setattr(models, "generate", lambda *_: IDS[1:2, :4])
+        models.check_tokens(model, IDS[:1], models.generate(model, IDS[:1], 4))
         with pytest.raises(RuntimeError, match="below the likeliest"):
-            models._check_tokens(model, IDS[:1], 4)
+            models.check_tokens(model, IDS[:1], IDS[1:2, :4])
 
 
 @pytest.mark.skipif(not WIKITEXT.exists(), reason="needs WikiText-2, which is not part of the project")

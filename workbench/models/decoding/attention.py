@@ -22,17 +22,16 @@ QUERIES_AT_ONCE = 1024  # under a window's mask
 
 
 def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int) -> torch.Tensor:
-    length = q.shape[2]
+    length, group = q.shape[2], q.shape[1] // k.shape[1]
+    q, k, v = (each.float() if each.is_cpu else each for each in (q, k, v))
     if length <= window and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
         return attention(q, k, v, causal=True, scale=scale)
-    # torch's quick kernels need fp32 on most CPUs, and on a GPU as many heads of keys as of queries.
-    group = q.shape[1] // k.shape[1]
-    q, k, v = (
-        (q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
-        if q.is_cuda
-        else (q.float(), k.float(), v.float())
+    # Not all of torch's quick kernels take groups.
+    k, v, attend = (
+        k.repeat_interleave(group, 1),
+        v.repeat_interleave(group, 1),
+        partial(F.scaled_dot_product_attention, scale=scale),
     )
-    attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=q.is_cpu)
     if length <= window:
         return attend(q, k, v, is_causal=True)
     pieces, places, step = [], torch.arange(length, device=q.device), QUERIES_AT_ONCE

@@ -61,7 +61,7 @@ class Network:
         blocks = [family.block(layer) for layer in body.layers[: model.config.num_hidden_layers]]
         self.embedding = body.embed_tokens.weight.detach()
         self.device = device = self.embedding.device
-        self.rotary = Rotary(body.rotary_emb, length, blocks[0].head_size, device)
+        self.rotary = Rotary(body.rotary_emb, length, device)
         self._layers = [Layer(block, CachedAttention(block, batch, self.rotary.table, cache)) for block in blocks]
 
         self.tokens = torch.zeros(batch, dtype=torch.int64, device=device)

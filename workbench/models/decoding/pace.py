@@ -56,7 +56,7 @@ def _bar(time_us: float, floor_us: float, scale: float, colour: str) -> str:
     mark = f"position: absolute; left: {floor_us * scale:.1f}px; top: 0; height: 15px; border-left: 2px solid"
     floor = f'<span style="{mark}"></span>' if floor_us else ""
     label = f"{time_us:,.0f} µs" + (f", floor {floor_us:,.0f}" if floor_us else "")
-    return f'<div style="position: relative; line-height: 15px"><span style="{bar}"></span>{floor} {label}</div>'
+    return f'<div style="position: relative; line-height: 15px; font-size: 12px"><span style="{bar}"></span>{floor} {label}</div>'
 
 
 def chart(profiles: Mapping[str, "pd.DataFrame"]) -> str:
@@ -68,6 +68,6 @@ def chart(profiles: Mapping[str, "pd.DataFrame"]) -> str:
         bars = [_bar(row.time_us, row.floor_us, scale, colour) for row, colour in zip(rows, COLOURS, strict=False)]
         cells.append(f"<span>{part}</span><div>{''.join(bars)}</div>")
     keys = [f'<span style="color: {c}">■</span> {escape(name)}' for name, c in zip(profiles, COLOURS, strict=False)]
-    grid = "display: grid; grid-template-columns: repeat(2, max-content); gap: 4px 12px; align-items: center; font-size: 12px"
+    grid = "display: grid; grid-template-columns: repeat(2, max-content); gap: 4px 12px; align-items: center"
     title = f"<b>Where a token's time goes in wb.decoder.</b> {' '.join(keys)} ┃ floor"
     return f'<div>{title}<div style="{grid}">{"".join(cells)}</div></div>'

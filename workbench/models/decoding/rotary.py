@@ -8,13 +8,11 @@ import torch
 
 
 class Rotary:
-    def __init__(self, module: Any, length: int, head_size: int, device: torch.device) -> None:
+    def __init__(self, module: Any, length: int, device: torch.device) -> None:
         self._module = copy.deepcopy(module).cpu()
         # Past the length that they were trained for, these change their frequencies as a text grows.
         self._follows_length = "dynamic" in module.rope_type or module.rope_type == "longrope"
         self.table = self._rows(torch.arange(length)).to(device)
-        if self.table.shape[1] != head_size:
-            raise ValueError("model has a partial_rotary_factor, which the decoder does not implement")
 
     def _rows(self, positions: torch.Tensor) -> torch.Tensor:
         cos, sin = self._module(torch.empty(0, dtype=torch.float32, device="cpu"), positions.cpu()[None])

@@ -48,7 +48,11 @@ def obstacle(model: Any) -> str:
     if (dtype := next(model.get_input_embeddings().parameters()).dtype) not in FLOATS:
         return f"it is in {dtype}, and must be in float16, bfloat16 or float32"
     reasons = (_module_obstacle(name, module, kind.__module__, dtype) for name, module in model.named_modules())
-    return next(filter(None, reasons), "")
+    if reason := next(filter(None, reasons), ""):
+        return reason
+    sizes = {FAMILIES[kind.__name__].block(layer).head_size for layer in model.model.layers}
+    turned = 2 * len(model.model.rotary_emb.inv_freq)
+    return "" if sizes == {turned} else "it has no blocks, or a partial_rotary_factor"
 
 
 def state_of(model: nn.Module) -> list[object]:
