@@ -18,8 +18,7 @@ from workbench.ops.cached_attention import CacheArgs, key_heads, traffic
 from ..common.operands import HEADERS, grid, require
 
 FUNCTION = CudaFunction(Path(__file__).with_suffix(".cu"), "decode_attention", HEADERS)
-SPLITS = (1, 2, 4, 8, 16)
-LONG = 4096  # tokens, above which the largest cluster pays for its longer sum
+SPLITS = (1, 2, 4, 8)
 MOST_HEADS = 8  # of a group: mma's narrow axis
 
 
@@ -30,14 +29,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
 
 def space(problem: Problem, machine: Machine) -> Space:
     """By default, the most blocks that run at once. Where two share an SM, enough is in flight without prefetching."""
-    units, most = problem.batch * key_heads(problem), 16 if min(problem.n, problem.option("window")) > LONG else 8
-    splits = sorted(
-        SPLITS,
-        key=lambda each: (
-            each > most or each * units > 2 * machine.sms,
-            abs(math.log2(each * units / machine.sms / 2)),
-        ),
-    )
+    units = problem.batch * key_heads(problem)
+    splits = sorted(SPLITS, key=lambda each: (each * units > 2 * machine.sms, abs(each * units - 2 * machine.sms)))
     return Space(splits=splits[:3], warps=[8, 16, 4], ahead=[0, 1] if splits[0] * units > machine.sms else [1, 0])
 
 

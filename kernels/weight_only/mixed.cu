@@ -238,8 +238,8 @@ struct DecodingLoader {
     }
 
     DEVICE void load(int k, u32 stage, Barrier landed) const {
-      p.codes.load(codes_at(k), stage + TileX::kBytes, landed);
-      if (GATED) p.up_codes.load(codes_at(k), stage + TileX::kBytes + TILE_ROWS * kLineBytes, landed);
+      p.codes.load<CHAINED>(codes_at(k), stage + TileX::kBytes, landed);
+      if (GATED) p.up_codes.load<CHAINED>(codes_at(k), stage + TileX::kBytes + TILE_ROWS * kLineBytes, landed);
       x.load(k, stage, landed);
     }
   };

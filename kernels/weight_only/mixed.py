@@ -13,9 +13,10 @@ prefetch                    MiB of the weight that are fetched into L2 while the
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
-from workbench.core import Config, Launch, Problem
+from workbench.core import Config, Launch, Machine, Problem
 from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
@@ -38,10 +39,17 @@ from .operands import (
 
 SOURCE = Path(__file__).with_suffix(".cu")
 LONG_STREAM_BYTES = 32 << 20
+CHAINED_ROWS = range(5, 33)  # above cuda_decode's, and while the weight is read just once
+
+
+def _declines(problem: Problem, machine: Machine) -> str:
+    if problem.options and (problem.option("normed") or problem.m not in CHAINED_ROWS):
+        return f"cuda_mixed norms no x, and takes chained products of {CHAINED_ROWS[0]} to {CHAINED_ROWS[-1]} rows"
+    return declines_narrow_groups(problem, machine)
 
 
 @weight_only_kernel(
-    space, archs=(90,), needs="an sm_90 GPU", priority=30, declines=declines_narrow_groups, estimate=estimate
+    space, archs=(90,), needs="an sm_90 GPU", priority=30, takes_options=True, declines=_declines, estimate=estimate
 )
 def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     knobs = checked(problem, config)
@@ -71,6 +79,7 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         "loaded_bytes": x_bytes + code_bytes,
     }
     macros = format_macros(problem, args) | {"PROMOTED": promoted(problem, knobs), "BATCH": batch(knobs)}
+    macros["CHAINED"] = problem.option("chained")
     product = shell_launch(
         SOURCE,
         "mixed_gemm",
@@ -83,4 +92,4 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         machine=args.machine,
         tiling=tiling(args, knobs.block_m, knobs.block_n, knobs.cluster_k, (1, knobs.cluster_n)),
     )
-    return [*before, product]
+    return [*before, replace(product, spread=problem.option("chained"))]

@@ -52,6 +52,7 @@ class Coefficients(NamedTuple):
 
 
 FITTED = Coefficients()
+CHAINED_ALONE_US = 1.5  # from timing whole models
 
 
 def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
@@ -88,6 +89,12 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     fixed = c.launch_us + c.alone_us * (per_sm <= waves)
     if cluster_k > 1:
         fixed += waves / together * (c.cluster_sum_us + c.cluster_sum_us_per_kib * count * block_m / 4)
+    if problem.option("chained"):
+        # The next kernel starts only as this one's blocks leave, and with one on each SM they leave together.
+        fixed += CHAINED_ALONE_US * (waves == 1)
+        # A spread grid has no slot to spare, and large clusters waste some: those that are left over run afterwards.
+        blocks = problem.batch * tiles_m * tiles_n * cluster_k
+        busy *= 2 if cluster_k > 3 and blocks > 0.9 * cdiv(blocks, machine.sms) * machine.sms else 1
     return soft_max(c.sharpness, busy, memory) + fixed
 
 

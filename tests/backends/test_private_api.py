@@ -140,3 +140,11 @@ def test_the_interpreter_is_patched_for_one_call_only(cell):
         cell["fill"][(1,)](out, 3)
     assert out.tolist() == [3] * 4 + [0] * 4
     assert triton.JITFunction.run is plain
+
+
+@pytest.mark.gpu
+def test_the_quick_allocation_gives_an_ordinary_tensor():
+    made = torch_private.empty_on_current_gpu((2, 3), (1, 2), torch.bfloat16)
+    assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.bfloat16)
+    assert made.device == torch.device("cuda", torch.cuda.current_device())
+    assert made.resize_(6).fill_(1).sum() == 6

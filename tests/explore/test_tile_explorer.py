@@ -198,7 +198,7 @@ def test_another_op_gets_its_own_controls_and_errors_use_their_words():
     explorer = wb.explore.tiles(wb.Problem(77, 77, 64, op="attention", device="cpu"), "gluon_attention")
     titles = [each.description for each in explorer.shape.values()]
     assert titles == ["Queries", "Keys", "Head size", "All heads", "Format", "Causal", "Group"]
-    assert set(explorer.kernel.options) == {"all", "gluon_attention", "triton_attention"}
+    assert set(explorer.kernel.options) == {"all", "cpu_attention", "gluon_attention", "triton_attention"}
     assert {problem.op for _, problem in explorer.recording.options} == {"attention"}
     explorer.shape["group"].value = 3
     assert ">All heads is 1; it must be a multiple of Group, 3<" in error(press(explorer))

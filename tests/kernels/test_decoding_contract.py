@@ -142,6 +142,7 @@ FEW_ROWS = [
     product(1, 70001, 200, "bf16", out="fp32"),
     product(4, 136, 2056, "fp16", **GATED),
     product(7, 33, 77, "fp32", residual=True),
+    product(13, 300, 1024, "bf16", "int4/g128", normed=False, **GATED),
     product(1, 1, 8, "bf16", normed=False, chained=False),
     product(2, 1000, 1160, "bf16", normed=False, residual=True, bias=True),
 ]

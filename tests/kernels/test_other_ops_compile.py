@@ -62,3 +62,20 @@ def test_the_hopper_kernels_use_tma_and_wgmma_and_have_the_registers_that_they_h
     sass = binary.dump(made.code, "-sass")
     assert all(instruction in sass for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"))
     assert made.registers * made.threads >= 128 * (2 * 240 + 24)
+
+
+TOKEN = [
+    wb.Problem(32, 4096, 128, op="decode_attention", options={"group": 4, "normed": True}),
+    wb.Problem(32, 100, 128, op="fill_cache", options={"group": 4}),
+    wb.Problem(2, 128256, x="fp32", op="sample"),
+    wb.Problem(2, k=4096, op="rms_norm", out="int8/row", residual=True),
+]
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("problem", TOKEN, ids=lambda problem: problem.op)
+def test_a_tokens_small_kernels_fit_each_chip_with_no_spill(problem, chip):
+    machine = chip_machine(chip)
+    made = compile_all(problem, applicable(problem, machine)[0], machine)
+    assert made
+    assert not any(each.spill_bytes for each in made)

@@ -21,6 +21,7 @@ from tests.support.decoders import (
     some_ids,
 )
 from workbench.backends.cpp import team
+from workbench.models.decoding.program import Recorder
 from workbench.models.quantized_linear import QuantizedLinear
 
 PROMPT = 27
@@ -262,3 +263,21 @@ def test_bad_calls_get_a_clear_error_and_lose_nothing(device):
     assert errors_by_step(decoder.step(ids[:, 7])[:, None], at_once(model, ids[:, :8], 8)) < 2e-5
     with pytest.raises(ValueError, match="a cache of 9 tokens"):
         decoder.step(ids[:, 8])
+
+
+@pytest.mark.slow
+def test_a_tokens_problems_can_be_tuned_and_the_next_prompt_takes_the_winners(device, monkeypatch):
+    model = language_model(device=device, dtype=torch.bfloat16)
+    decoder = wb.decoder(model, length=40)
+    problems = [each for each in decoder.problems() if each.op in ("gated_linear", "decode_attention", "sample")]
+    assert len(wb.tune(problems).winners) == 3
+    ran, plain = {}, Recorder.__call__
+
+    def noted(recorder, part, *args, **options):
+        result = plain(recorder, part, *args, **options)
+        ran[part.name] = wb.last_choice()
+        return result
+
+    monkeypatch.setattr(Recorder, "__call__", noted)
+    decoder.prefill(some_ids(1, 3))
+    assert {ran[part].source for part in ("gate_up", "attention", "sampling")} == {"tuned here"}

@@ -199,4 +199,4 @@ def test_a_plan_predicts_the_whole_token_from_the_decoders_steps(fixed_times, mo
     assert plan.original_token_us == pytest.approx(200 + 15 * 32)
     assert plan.token_us == pytest.approx(sum(us for _, us in timed_steps(wb.decoder(wb.convert(model, plan)))))
     assert f"a whole token {plan.token_us:,.0f} µs" in repr(plan)
-    assert wb.plan(stack(64, 64), [torch.randn(4, 64)], bits=6).token_us is None
+    assert wb.plan(stack(64, 64), [torch.randn(4, 64)], formats=FORMATS[:2], bits=6).token_us is None

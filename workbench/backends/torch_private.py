@@ -22,6 +22,7 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 raw_alloc: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_alloc", None)
 raw_delete: Any = getattr(_C, "_cuda_cudaCachingAllocator_raw_delete", None)
+empty_on_current_gpu: Any = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype), as Inductor allocates
 
 # The products that have no public name.
 addmm_activation, int_mm, scaled_mm, grouped_mm = (

@@ -27,7 +27,7 @@ from .models import LLAMA_3_8B, check_tokens, random_llama
 from .sheets import Column, Sheet
 
 LLAMA_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-NEW_TOKENS, EAGER_TOKENS = 128, 24
+NEW_TOKENS, EAGER_TOKENS = 128, 16
 GPU_PROMPT, CPU_PROMPT = 2048, 512
 TURNS = 3
 CPU_TURNS = 7
@@ -101,7 +101,7 @@ def _prefill(name: str, model: Any) -> Row:
 def _eager(name: str, converted: Any, original: Any) -> Row:
     prompt = _prompts(original, 1, 128)
     timers = [partial(_token_us, partial(generate, each, prompt), EAGER_TOKENS) for each in (converted, original)]
-    return _row(f"{name}; by transformers' own generate", "the same in bf16", *_in_turns(timers, 5))
+    return _row(f"{name}; by transformers' own generate", "the same in bf16", *_in_turns(timers, 11))
 
 
 def _planned(name: str, model: Any, formats: Sequence[str]) -> Row:

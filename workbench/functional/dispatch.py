@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.plan import ALIGNMENT, Plan
+from ..backends.torch_private import current_device, empty_on_current_gpu
 from ..core import Candidate, Config, Kernel, Problem
 from ..core.problem import PRODUCTS
 from ..ops import OPS
@@ -87,6 +88,7 @@ class Call:
     def __init__(self, tensors: Named, description: Description, force: Forced) -> None:
         self._stand_ins, problem, args, has_scalars = description
         self.problem, self._device = problem, next(iter(tensors.values())).device
+        self._index = self._device.index if self._device.type == "cuda" else None
         slots = list(self._stand_ins.values())
         self._outputs = [(tuple(each.shape), each.stride(), each.dtype) for each in slots[len(tensors) :]]
         self.plan: Plan | None = None
@@ -118,7 +120,10 @@ class Call:
     def run_on(self, every: list[torch.Tensor], scalars: Sequence[float]) -> list[torch.Tensor]:
         given = len(every)
         for shape, strides, dtype in self._outputs:
-            every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))  # quicker than `empty`
+            if self._index is not None and self._index == current_device():
+                every.append(empty_on_current_gpu(shape, strides, dtype))
+            else:
+                every.append(torch.empty_strided(shape, strides, dtype=dtype, device=self._device))
         if last.tape is not None:
             every = last.tape.note(self, every, given, scalars)
         if self.plan is not None:

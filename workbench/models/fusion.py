@@ -98,7 +98,7 @@ def _are_alike(gate: Any, up: Any) -> bool:
     if not (isinstance(gate, QuantizedLinear) and isinstance(up, QuantizedLinear)):
         return False
     same_x = (gate.x_format, gate.static_scale, gate.dtype) == (up.x_format, up.static_scale, up.dtype)
-    return same_x and gate.format == up.format and gate.order is None and up.order is None
+    return same_x and gate.format == up.format and gate._buffers["order"] is None and up._buffers["order"] is None
 
 
 def _is_watched(module: nn.Module) -> bool:

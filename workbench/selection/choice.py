@@ -39,8 +39,15 @@ class Choice:
 _winners = cache(Winners)
 
 
+@cache
+def revision() -> object:
+    """Another object after each `forget`."""
+    return object()
+
+
 def forget() -> None:
     """Makes the next call look at the store again."""
+    revision.cache_clear()
     _winners.cache_clear()
     _choices_of.cache_clear()
     for listener in on_change:

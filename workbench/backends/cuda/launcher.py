@@ -44,12 +44,6 @@ def _load(binary: Binary, device: int) -> Any:
         file.flush()
         raw_kernel = cupy.RawModule(path=file.name).get_function(binary.name)
         raw_kernel.max_dynamic_shared_size_bytes = binary.dynamic_shared_bytes
-        if cupy.cuda.Device(device).compute_capability == "90":
-            # Only so may a cluster have 16 blocks.
-            allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-            _checked(
-                driver.cuFuncSetAttribute(driver.CUfunction(raw_kernel.kernel.ptr), allowed, 1), "to load a kernel"
-            )
         return raw_kernel, raw_kernel.kernel.ptr
 
 
@@ -216,4 +210,5 @@ class Launcher:
         for tensor_map in self._maps:
             if (address := pointers[tensor_map.slot] + tensor_map.offset) != tensor_map.address:
                 tensor_map.point_at(address)
-        _checked(driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0), "to launch a kernel")
+        if (result := driver.cuLaunchKernelEx(self._config, self._function, self._table_address, 0))[0]:
+            _checked(result, "to launch a kernel")

@@ -1,5 +1,6 @@
 """wb.decoder."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -8,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from ...core import Problem
 from ...core.machine import machine_of
 from ...core.problem import check_one_of, check_size
 from ...measure.op_harness import floors_us
 from ...ops.cached_attention import CACHES
+from ...selection import choice
 from ..calibration import device_of
 from ..recipes import check_model
 from .network import Network
@@ -22,6 +25,8 @@ from .support import obstacle, state_of
 if TYPE_CHECKING:
     import pandas as pd
 
+_building = threading.Lock()  # that merges the model's weights, and captures on a stream that all decoders share
+
 
 class Decoder:
     """Generates from a language model, whose weights it shares. It is for one thread at a time."""
@@ -29,7 +34,7 @@ class Decoder:
     def __init__(self, model: nn.Module, batch: int, length: int, cache: str | None) -> None:
         self.model: Any = model
         self.batch, self.length, self.cache = batch, length, cache
-        self._state: list[object] = []
+        self._state: object = None
         self._cached: list[int] = []  # tokens, of each sequence
         self._follow_model()
 
@@ -41,15 +46,15 @@ class Decoder:
             yield
 
     def _follow_model(self) -> None:
-        """It may have been converted or moved since."""
-        if self._state != state_of(self.model):
+        """It may have been converted, moved or tuned since."""
+        if self._state != (state_of(self.model), choice.revision()):
             if reason := obstacle(self.model):
                 raise ValueError(f"the decoder cannot run model: {reason}")
-            self._state, self._cached = [], []
+            self._state, self._cached = None, []
             vars(self).pop("_network", None)  # its memory may be needed
-            with self._running():
+            with _building, self._running():
                 self._network = Network(self.model, self.batch, self.length, self.cache)
-            self._state = state_of(self.model)
+            self._state = state_of(self.model), choice.revision()
 
     def _check_room(self, needed: int) -> None:
         if needed > self.length:
@@ -170,6 +175,11 @@ class Decoder:
             if streamer is not None:
                 streamer.end()  # or its reader would wait for ever
         return torch.cat([ids, torch.tensor(columns, device=ids.device).T], 1)
+
+    def problems(self) -> list[Problem]:
+        """Those of a token, for `wb.tune`. The next prompt then runs with the winners."""
+        self._follow_model()
+        return list(dict.fromkeys(step.problem for step in self._network.steps if step.problem))
 
     def timed_steps(self) -> list[tuple[Step, float]]:
         """In microseconds, at the present length, which it leaves as it is."""

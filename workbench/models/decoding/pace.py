@@ -56,7 +56,8 @@ def _bar(time_us: float, floor_us: float, scale: float, colour: str) -> str:
     mark = f"position: absolute; left: {floor_us * scale:.1f}px; top: 0; height: 15px; border-left: 2px solid"
     floor = f'<span style="{mark}"></span>' if floor_us else ""
     label = f"{time_us:,.0f} µs" + (f", floor {floor_us:,.0f}" if floor_us else "")
-    return f'<div style="position: relative; line-height: 15px; font-size: 12px"><span style="{bar}"></span>{floor} {label}</div>'
+    line = "position: relative; line-height: 15px; font-size: 12px"
+    return f'<div style="{line}"><span style="{bar}"></span>{floor} {label}</div>'
 
 
 def chart(profiles: Mapping[str, "pd.DataFrame"]) -> str:
