@@ -13,7 +13,7 @@ EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 PRESS_RUN = """
 from workbench.explore import explorer, tile_explorer
 explorers = [shown for shown in Out.values() if isinstance(shown, explorer.Explorer)]
-assert explorers
+assert explorers or [shown.figure["data"][0]["x"] for shown in Out.values()]
 whole = tile_explorer.candidates_of
 # Each of a CPU's configurations takes seconds to compile.
 tile_explorer.candidates_of = lambda *args: whole(*args)[:: 1 if args[1].arch else 12]
@@ -50,7 +50,7 @@ def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
     monkeypatch.delenv("WORKBENCH_IDLE_SECONDS")  # as for a user; the workers end with the notebook
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
-    if path.stem == "06-model":
+    if path.stem in ("06-model", "08-token"):
         notebook.cells[1].source = notebook.cells[1].source.replace(USUAL_MODEL, first_blocks(tmp_path / "model"))
     notebook.cells.append(nbformat.v4.new_code_cell(PRESS_RUN))
     nbclient.NotebookClient(notebook, store_widget_state=False, resources={"metadata": {"path": tmp_path}}).execute()

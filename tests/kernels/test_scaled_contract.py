@@ -46,7 +46,13 @@ def cases():
             yield ScaledCase(problem, tuple(chance.choice(("plain", *LAYOUTS)) for _ in range(4)))
 
 
-@pytest.mark.parametrize(("target", "case"), targets_by_case(cases()))
+def is_taken(parameters):
+    """cuda_decode leaves a transposed 16-bit operand to the kernels that read it in place."""
+    (kernel, _), case = parameters.values
+    return kernel.name != "cuda_decode" or not any("transposed" in each for each in case.layouts[:2])
+
+
+@pytest.mark.parametrize(("target", "case"), [*filter(is_taken, targets_by_case(cases()))])
 def test_awkward_shapes_formats_and_layouts(target, case):
     case.check(*target)
 

@@ -17,13 +17,18 @@ def called(problem):
 
 
 def test_a_layers_first_sizes_are_specialized_for_good_and_later_ones_share():
-    first = [wb.Problem(m, 4608, 3584) for m in range(600, 600 + buckets.SPECIALIZED)]
+    first = [wb.Problem(m, 4608, 3584) for m in range(600, 600 + 2 * buckets.SPECIALIZED, 2)]
     before = [*map(called, first)]
     assert [each.config for each in before] == [choice.current_choice(each, H100).config for each in first]
     assert called(wb.Problem(700, 4608, 3584)).source.startswith("shared with ")
     assert [*map(called, first)] == before
     assert not called(wb.Problem(1024, 4608, 3584)).source.startswith("shared")
     assert not called(wb.Problem(700, 4608, 4000)).source.startswith("shared")
+
+
+def test_a_size_that_counts_up_ends_the_specializing():
+    shared = [called(wb.Problem(m, 4608, 3584)).source.startswith("shared") for m in (600, 601, 700, 600)]
+    assert shared == [False, True, True, False]
 
 
 def test_what_the_user_tuned_goes_before_a_bucket(monkeypatch):
@@ -43,6 +48,7 @@ def test_the_buckets_beside_a_size(monkeypatch, m, sizes):
 
 
 @pytest.mark.parametrize("weight", ["bf16", "int4/g128"])
-def test_a_layer_needs_few_binaries_for_every_m(weight):
+@pytest.mark.parametrize("layer", [(14336, 4096), (4096, 14336)])
+def test_a_layer_needs_few_binaries_for_every_m(layer, weight):
     sizes = [*range(1, 40), *range(40, 4097, 13), *(2**power for power in range(13))]
-    assert binaries_needed([wb.Problem(m, 14336, 4096, "bf16", weight, device="cuda") for m in sizes], H100) <= 12
+    assert binaries_needed([wb.Problem(m, *layer, "bf16", weight, device="cuda") for m in sizes], H100) <= 12

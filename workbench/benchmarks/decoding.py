@@ -175,6 +175,7 @@ def on_cpu(name: str = USUAL_MODEL, turns: int = CPU_TURNS) -> Sheet:
         for i, case in enumerate(cases)
     ]
     rows = [row | {"peer": "llama.cpp"} for row in rows]
+    planned["case"] = f"Decoding by a plan of 6 bits, with float x, after {CONTEXT} tokens"
     rows.append(planned | {"ours": 1e6 / planned["time_us"], "theirs": 1e6 / planned["peer_us"]})
     columns = [Column("case", "Work"), Column("ours", "Ours, tokens/s", "{:,.0f}")]
     columns += [

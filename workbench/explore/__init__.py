@@ -14,8 +14,9 @@ from .precision_explorer import precision
 from .start import machine
 from .throughput_explorer import throughput
 from .tile_explorer import tiles
+from .token_chart import token
 
-__all__ = ["accumulation", "chart", "machine", "model", "precision", "throughput", "tiles"]
+__all__ = ["accumulation", "chart", "machine", "model", "precision", "throughput", "tiles", "token"]
 
 notebook.listen(job.Job.cancel_any)
 progress.on_open.append(job_bar.add_cancel_button)

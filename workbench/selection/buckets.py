@@ -9,14 +9,16 @@ from functools import lru_cache
 
 from ..core import Problem
 
-SPECIALIZED = 8  # sizes of one layer
+SPECIALIZED = 4  # sizes of one layer
 BELOW = 3  # buckets under a size that are considered: several small tiles can fit it better than one large
 
 _specialized: defaultdict[tuple[object, ...], set[int]] = defaultdict(set)
+_counting: set[tuple[object, ...]] = set()  # layers whose size has gone up by one, and so is likely to again
 
 
 def forget_sizes() -> None:
     _specialized.clear()
+    _counting.clear()
 
 
 @lru_cache(maxsize=4096)
@@ -36,7 +38,9 @@ def buckets_for_call(problem: Problem) -> tuple[Problem, ...]:
     beside, specialized = _sizes_beside(size, problem.signature.buckets), _specialized[layer]
     if not beside or size in specialized:
         return ()
-    if len(specialized) < SPECIALIZED:
+    if size - 1 in specialized:
+        _counting.add(layer)
+    if len(specialized) < SPECIALIZED and layer not in _counting:
         specialized.add(size)
         return ()
     return _buckets(problem.resized(name, beside[0]), beside)
