@@ -71,6 +71,14 @@ def test_each_kind_of_watcher_is_noticed():
     assert seen == [False, True, True, True, True]
 
 
+def test_hooks_of_every_kind_are_found():
+    module, every = torch.nn.ReLU(), torch.nn.modules.module
+    with module.register_forward_hook(print), module.register_forward_pre_hook(repr):
+        with every.register_module_forward_hook(len), every.register_module_forward_pre_hook(id):
+            assert torch_private.forward_hooks(module) == [print, repr, len, id]
+        assert torch_private.forward_hooks(module) == [print, repr]
+
+
 def test_views_versions_trees_and_switches():
     x = torch.ones(4)
     assert [torch_private.is_alias_of(x, each) for each in (x[1:], x.clone())] == [True, False]

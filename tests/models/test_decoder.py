@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_model
 from torch import nn
 
 import workbench as wb
@@ -160,7 +160,7 @@ def test_it_shares_the_weights_and_leaves_a_model_that_saves(device, recipe, tmp
     places = [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
     wb.decoder(model, length=30)
     assert places == [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
-    save_file(model.state_dict(), tmp_path / "state.safetensors")
+    save_model(model, tmp_path / "state.safetensors")
     model.save_pretrained(tmp_path / "saved")
     for state in (load_file(tmp_path / "state.safetensors"), wb.load(tmp_path / "saved").state_dict()):
         assert all(torch.equal(state[name].cpu(), each.cpu()) for name, each in before.items())
@@ -181,6 +181,38 @@ def test_it_follows_a_model_that_is_converted_later_and_leaks_nothing(device):
     assert merged() is None
 
 
+def tie_keys(model):
+    first, second = (layer.self_attn for layer in model.model.layers)
+    second.k_proj.weight = first.k_proj.weight
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.config, "sliding_window", 3),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.5),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(0.3),
+        tie_keys,
+    ],
+)
+def test_it_follows_settings_and_ties(device, change):
+    model, ids = language_model("mistral", device), some_ids(1, 30, device=device)
+    decoder = wb.decoder(model, length=30)
+    change(model)
+    assert_same_logits(model, decoder, ids)
+    model.model.layers[0].self_attn.k_proj.weight.data.mul_(-2)
+    assert_same_logits(model, decoder, ids)
+
+
+def test_shared_memory_stays_shared_and_a_decoder_can_be_copied():
+    model, ids = language_model(), some_ids(1, 30)
+    decoder = wb.decoder(model, length=30)
+    assert_same_logits(model.share_memory(), decoder, ids)
+    assert all(each.is_shared() for each in model.parameters())
+    assert_same_logits(model, copy.deepcopy(decoder), ids)
+
+
 def test_on_the_cpu_all_layers_are_one_native_call(monkeypatch):
     decoder = wb.decoder(wb.convert(language_model(), W4A8), length=8)
     decoder.prefill(some_ids(1, 5))
@@ -195,11 +227,13 @@ def test_a_profile_has_every_part_and_leaves_the_text_as_it_was(device):
     model, ids = language_model(device=device), some_ids(1, 30, device=device)
     decoder = wb.decoder(model, length=30)
     decoder.prefill(ids[:, :29])
+    model.train()
     table = decoder.profile().groupby("part").sum(numeric_only=True)
     assert table.calls[["qkv", "attention", "out", "gate_up", "down", "head"]].tolist() == [2, 2, 2, 2, 2, 1]
     assert table.share.sum() == pytest.approx(1)
     assert table.floor_us.gate_up > table.floor_us.down > 0
     assert errors_by_step(decoder.step(ids[:, 29])[:, None], at_once(model, ids, 30)) < 2e-5
+    assert decoder.profile().calls.sum() == table.calls.sum()
 
 
 def hooked(model):
@@ -217,6 +251,7 @@ def wrapped(model):
         (wrapped, "mlp.up_proj is a Sequential"),
         (lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.Tanh()), "act_fn is a Tanh"),
         (lambda model: model.lm_head.half(), "lm_head is in torch.float16"),
+        (lambda model: setattr(model.model.embed_tokens, "max_norm", 0.1), "embed_tokens has a max_norm"),
         (lambda model: model.double(), "it is in torch.float64"),
         (lambda model: model.lm_head.to("meta"), "lies on cpu and meta"),
         (lambda model: setattr(model.train().model.layers[0].self_attn, "attention_dropout", 0.1), "attention_dropout"),
@@ -226,6 +261,11 @@ def test_a_model_that_it_would_get_wrong_is_refused_by_name(change, words):
     change(model := language_model("llama"))
     with pytest.raises(ValueError, match=words):
         wb.decoder(model)
+
+
+def test_a_hook_on_all_modules_is_refused():
+    with nn.modules.module.register_module_forward_hook(lambda *_: None), pytest.raises(ValueError, match="has a hook"):
+        wb.decoder(language_model())
 
 
 def test_another_family_is_refused_by_name():

@@ -70,6 +70,31 @@ def test_an_interrupt_ends_the_stream_and_leaves_the_decoder_usable(model):
     assert streamer.got == [ids.tolist(), *text[:, 5:8].T.tolist(), "end"]
 
 
+def test_a_bad_request_ends_the_stream(model):
+    ids, streamers = some_ids(1, 5, device=model.device), (Streamer(), Streamer())
+    with pytest.raises(ValueError, match="needs a cache"):
+        wb.decoder(model, length=8).generate(ids, 20, streamer=streamers[0])
+    with pytest.raises(TypeError, match="seed"):
+        model.generate(ids, max_new_tokens=3, streamer=streamers[1], custom_generate=wb.generate, seed="x")
+    assert [each.got for each in streamers] == [["end"], [ids.tolist(), "end"]]
+
+
+def test_it_can_be_wrapped_and_takes_options_that_are_off(model):
+    def mine(model, input_ids, **options):
+        return wb.generate(model, input_ids, seed=1, **options)
+
+    ids = some_ids(1, 5, device=model.device)
+    off = {"max_new_tokens": 4, "min_new_tokens": 0, "eos_token_id": 1, "suppress_tokens": [], "min_p": 0.1}
+    assert torch.equal(model.generate(ids, custom_generate=mine, **off), model.generate(ids, **off))
+
+
+@pytest.mark.parametrize("layer", ["model.layers.0.mlp.down_proj", "lm_head"])
+def test_no_token_is_drawn_from_nan(model, layer):
+    model.get_submodule(layer).weight.data[3] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        wb.decoder(model, length=9).generate(some_ids(1, 5, device=model.device), 4, temperature=0.8)
+
+
 def test_the_same_seed_gives_the_same_tokens(model):
     ids, decoder = some_ids(1, 5, device=model.device).expand(2, -1), wb.decoder(model, batch=2, length=40)
     first, other, again = (decoder.generate(ids, 30, temperature=1.0, seed=seed) for seed in (2**63, 8, 2**63))
@@ -106,7 +131,7 @@ def test_tokens_follow_transformers_distribution(model, settings):
         ({"min_new_tokens": 3, "eos_token_id": 5}, "min_new_tokens"),
         ({"do_sample": True, "min_p": 0.1}, "min_p=0.1"),
         ({"return_dict_in_generate": True}, "return_dict_in_generate"),
-        ({"renormalize_logits": True}, "LogitNormalization"),
+        ({"renormalize_logits": True}, "renormalize_logits"),
         ({"stopping_criteria": [transformers.MaxTimeCriteria(9)]}, "MaxTimeCriteria"),
         ({"position_ids": torch.arange(2, 7)[None]}, "position_ids"),
         ({"inputs_embeds": torch.zeros(1, 5, 128)}, "inputs_embeds"),

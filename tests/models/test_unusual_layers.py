@@ -149,3 +149,12 @@ def test_padding_changes_neither_gptq_nor_a_plan(side):
 
     mask = torch.ones_like(TOKENS)
     assert outcome(padded(TOKENS, 7), padded(mask, 0)) == outcome(TOKENS, mask)
+
+
+def test_a_bias_that_is_replaced_at_the_same_address_is_read_anew(device):
+    layer = wb.convert(nn.Sequential(nn.Linear(128, 256, device=device)), "int4/g32")[0]
+    x, values = torch.randn(1, 128, device=device), torch.randn(512, device=device)
+    for bias in (values[:256], values[::2]):
+        layer.bias = nn.Parameter(bias)
+        with torch.no_grad():
+            torch.testing.assert_close(layer(x), x @ layer.weight.dequantize().T + bias, rtol=1e-4, atol=1e-4)

@@ -48,3 +48,15 @@ def is_intercepted() -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """Counts its changes in place."""
     return tensor._version
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Those that run before or after its forward, with the ones registered for all modules."""
+    every = torch.nn.modules.module
+    kinds = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        every._global_forward_hooks,
+        every._global_forward_pre_hooks,
+    )
+    return [hook for kind in kinds for hook in kind.values()]

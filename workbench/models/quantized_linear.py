@@ -217,13 +217,13 @@ class QuantizedLinear(nn.Module):
         return call.run(tensors, (1.0, 1.0))[0]
 
     def _state(self, x: torch.Tensor, up: Any, activation: str | None) -> tuple[list[Any], list[torch.Tensor]]:
-        """What tells one call from the last, and its tensors. A part that has kept its place has kept its layout."""
+        """What tells one call from the last, and its tensors."""
         parts = [*self._buffers.values(), self._parameters["bias"]]
         parts += () if up is None else (*up._buffers.values(), up._parameters["bias"])
         state, tensors = [activation, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT], [x]
         for part in parts:
             if part is not None:
-                state += part.data_ptr(), part.dtype
+                state += part.data_ptr(), part.dtype, part.shape, part.stride()
                 tensors.append(part)
         return state, tensors
 

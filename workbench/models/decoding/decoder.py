@@ -19,7 +19,7 @@ from ..calibration import device_of
 from ..recipes import check_model
 from .network import Network
 from .program import Step
-from .requests import end_tokens, packed, sampling_settings, seed_of, token_ids
+from .requests import end_tokens, ending, packed, sampling_settings, seed_of, token_ids
 from .support import obstacle, state_of
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Decoder:
 
     def _start(self, ids: torch.Tensor, lengths: list[int], settings: list[float], seed: int) -> None:
         network, self._cached = self._network, []
-        network.settings.copy_(torch.tensor(settings))
+        network.settings.copy_(torch.tensor(settings, dtype=torch.float32))
         network.seed.fill_(seed)
         network.prefill(ids.to(network.device), lengths)
         self._cached = lengths
@@ -130,6 +130,10 @@ class Decoder:
                 self._network.positions.sub_(len(queued))
                 self._cached = [each - len(queued) for each in self._cached]
 
+    def _check_logits(self) -> None:
+        if self._network.logits[: len(self._cached)].isnan().any():
+            raise FloatingPointError("the logits hold NaN, so no token can be drawn; a weight or a format overflows")
+
     def generate(
         self,
         ids: torch.Tensor,
@@ -149,31 +153,28 @@ class Decoder:
         A sequence ends at `eos_token_id`, which may be a list or None, and is then padded. Both ids are the model's by
         default. With no `seed`, one is drawn from torch's generator. A `streamer` is one of transformers'.
         """
-        tokens, lengths = self._packed(ids, attention_mask)
-        count, settings = check_size("max_new_tokens", max_new_tokens), sampling_settings(temperature, top_k, top_p)
-        self._check_room(max(lengths) + count - 1)
-        ends, pad = end_tokens(self.model.generation_config, eos_token_id, pad_token_id)
-        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
-            raise TypeError(f"streamer is a {type(streamer).__name__}; it must have put and end, as transformers' do")
-        seed, ended, columns = seed_of(seed, temperature), [False] * len(lengths), []
-        try:
+        with ending(streamer):
+            tokens, lengths = self._packed(ids, attention_mask)
+            count, settings = check_size("max_new_tokens", max_new_tokens), sampling_settings(temperature, top_k, top_p)
+            self._check_room(max(lengths) + count - 1)
+            ends, pad = end_tokens(self.model.generation_config, eos_token_id, pad_token_id)
+            seed, ended, columns = seed_of(seed, temperature), [False] * len(lengths), []
             if streamer is not None:
                 streamer.put(ids.cpu())
             with self._running():
                 self._start(tokens, lengths, settings, seed)
                 with closing(self._new_tokens(count)) as drawn:
-                    for column in drawn:
-                        columns.append(
-                            [pad if over else token for token, over in zip(column.tolist(), ended, strict=True)]
-                        )
+                    for column in map(torch.Tensor.tolist, drawn):
+                        if temperature and 0 in column:  # which a row of NaN draws; looking would cost a wait
+                            self._check_logits()
+                        columns.append([pad if over else token for token, over in zip(column, ended, strict=True)])
                         if streamer is not None:
                             streamer.put(torch.tensor(columns[-1], device="cpu"))
                         ended = [over or token in ends for token, over in zip(columns[-1], ended, strict=True)]
                         if all(ended):
                             break
-        finally:
-            if streamer is not None:
-                streamer.end()  # or its reader would wait for ever
+                if temperature:
+                    self._check_logits()
         return torch.cat([ids, torch.tensor(columns, device=ids.device).T], 1)
 
     def problems(self) -> list[Problem]:
@@ -184,11 +185,11 @@ class Decoder:
     def timed_steps(self) -> list[tuple[Step, float]]:
         """In microseconds, at the present length, which it leaves as it is."""
         self._follow_model()
-        self._check_room(max(self._cached, default=0) + 1)
         network = self._network
         with self._running():
             if not self._cached:
                 network.positions.zero_()
+            network.positions.clamp_(max=self.length - 1)  # a full cache's last row will never be read again
             network.pace.zero_()
             try:
                 return list(zip(network.steps, network.token.times_us(), strict=True))
@@ -200,7 +201,7 @@ class Decoder:
         import pandas as pd
 
         timed, rows = self.timed_steps(), []
-        machine, seen = machine_of(str(self._network.device)), 1 + sum(self._cached) // self.batch
+        machine, seen = machine_of(str(self._network.device)), min(1 + sum(self._cached) // self.batch, self.length)
         for (part, _, kernel, problem, _), time_us in timed:
             if problem and problem.op == "decode_attention":
                 problem = problem.resized("length", seen)
@@ -208,6 +209,10 @@ class Decoder:
         table = pd.DataFrame(rows, columns=["part", "kernel", "calls", "time_us", "floor_us"])
         table = table.groupby(["part", "kernel"], sort=False, as_index=False).sum()
         return table.assign(share=table.time_us / table.time_us.sum())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no text."""
+        return Decoder, (self.model, self.batch, self.length, self.cache)
 
     def __repr__(self) -> str:
         return f"Decoder({type(self.model).__name__}, batch={self.batch}, length={self.length}, cache={self.cache!r})"

@@ -7,19 +7,22 @@ from typing import Any
 import torch
 
 from .decoder import decoder
+from .requests import ending
 
 LENGTH_STEP = 256  # calls of about one length share their plans
 WARPERS = {"TemperatureLogitsWarper": "temperature", "TopKLogitsWarper": "top_k", "TopPLogitsWarper": "top_p"}
 # Each with the values that change nothing.
 NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "repetition_penalty", "typical_p", "guidance_scale"), (1,)),
-    **dict.fromkeys(("penalty_alpha", "no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("return_dict_in_generate", "dola_layers", "constraints", "force_words_ids", "use_mtp"), (False,)),
-    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit", "bad_words_ids", "sequence_bias"), ()),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"), ()),
-    **dict.fromkeys(("max_time", "stop_strings", "top_h", "watermarking_config"), ()),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "repetition_penalty", "guidance_scale"), (1,)),
+    **dict.fromkeys(("penalty_alpha", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("return_dict_in_generate", "dola_layers", "use_mtp", "renormalize_logits"), (False,)),
+    **dict.fromkeys(("constraints", "force_words_ids", "bad_words_ids", "sequence_bias", "stop_strings"), ([],)),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ([],)),
+    **dict.fromkeys(("prompt_lookup_num_tokens", "assistant_early_exit", "max_time", "watermarking_config"), ()),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), ()),
     "cache_implementation": ("dynamic", "static", "dynamic_full"),
 }
+NOT_SAMPLED_BY = {"typical_p": (1,), "min_p": (0,), "epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": ()}
 OPTION_OF = {"MinLengthLogitsProcessor": "min_length or min_new_tokens"}
 HARMLESS = ("attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep")
 
@@ -28,12 +31,22 @@ def _refuse(what: str) -> None:
     raise ValueError(f"wb.generate does not implement {what}; leave it out or turn it off, or use transformers' own")
 
 
-def _sampling(config: Any, processors: Any) -> dict[str, Any]:
-    for name, neutral in NOT_IMPLEMENTED.items():
+def _is_idle(processor: Any, prompt: int) -> bool:
+    """transformers also makes some for an option that is off."""
+    name = type(processor).__name__
+    if name in ("SuppressTokensLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor"):
+        return not len(getattr(processor, "suppress_tokens" if "Begin" not in name else "begin_suppress_tokens"))
+    if name == "MinPLogitsWarper":
+        return not processor.min_p
+    return name == "MinLengthLogitsProcessor" and processor.min_length <= prompt
+
+
+def _sampling(config: Any, processors: Any, prompt: int) -> dict[str, Any]:
+    for name, neutral in (NOT_IMPLEMENTED | (NOT_SAMPLED_BY if config.do_sample else {})).items():
         if (value := getattr(config, name, None)) is not None and value not in neutral:
             _refuse(f"{name}={value!r}")
     found, left = {"temperature": 1.0}, list(WARPERS)
-    for each in processors:
+    for each in (each for each in processors if not _is_idle(each, prompt)):
         name = type(each).__name__
         usual = getattr(each, "min_tokens_to_keep", 1) == 1 and getattr(each, "filter_value", -math.inf) == -math.inf
         if name not in left or not usual:
@@ -71,11 +84,27 @@ class _AfterPrompt:
     """transformers has already given the streamer the prompt."""
 
     def __init__(self, streamer: Any) -> None:
-        self._streamer, self.end = streamer, streamer.end
+        self._streamer = streamer
 
     def put(self, ids: torch.Tensor) -> None:
         if ids.dim() == 1:
             self._streamer.put(ids)
+
+    def end(self) -> None:
+        pass
+
+
+def _caller(model: Any) -> dict[str, Any] | None:
+    """The variables of the `model.generate` that led here, if one did."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_theirs = frame.f_code.co_name == "generate" and frame.f_globals.get("__name__", "").startswith(
+            "transformers."
+        )
+        if is_theirs and frame.f_locals.get("self") is model and callable(frame.f_locals.get("custom_generate")):
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return None
 
 
 def generate(
@@ -89,39 +118,29 @@ def generate(
     cache: str | None = None,
     **model_kwargs: Any,
 ) -> torch.Tensor:
-    """For `model.generate(**inputs, custom_generate=wb.generate)`: the same tokens, from a `wb.decoder`.
+    """For `model.generate(**inputs, custom_generate=wb.generate)`: generates with a `wb.decoder`.
 
     `seed` and `cache` may be given to `model.generate` too. An option that the decoder lacks is refused by name.
     """
-    frame: Any = inspect.currentframe()
+    if (caller := _caller(model)) is None:
+        given = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+        options = {"seed": seed, "cache": cache, **given, **model_kwargs}
+        return model.generate(input_ids, generation_config, custom_generate=generate, **options)
     # transformers keeps these two from a custom function, and a streamer's reader would then wait for ever.
-    streamer, assistant = map(frame.f_back.f_locals.get, ("streamer", "assistant_model"))
-    if not frame.f_back.f_globals.get("__name__", "").startswith("transformers."):
-        given = {
-            "logits_processor": logits_processor,
-            "stopping_criteria": stopping_criteria,
-            "seed": seed,
-            "cache": cache,
-        }
-        return model.generate(input_ids, generation_config, custom_generate=generate, **given, **model_kwargs)
-    del frame
-    try:
+    streamer, assistant = map(caller.get, ("streamer", "assistant_model"))
+    with ending(streamer):
         if assistant is not None:
             _refuse("assistant_model")
         _check_inputs(model_kwargs)
-        sampling, (longest, ends) = _sampling(generation_config, logits_processor), _limits(stopping_criteria)
-        made = decoder(model, batch=len(input_ids), length=longest + -longest % LENGTH_STEP, cache=cache)
-    except BaseException:
-        if streamer is not None:
-            streamer.end()
-        raise
-    return made.generate(
-        input_ids,
-        longest - input_ids.shape[1],
-        attention_mask=model_kwargs.get("attention_mask"),
-        seed=seed,
-        eos_token_id=ends,
-        pad_token_id=generation_config.pad_token_id,
-        streamer=None if streamer is None else _AfterPrompt(streamer),
-        **sampling,
-    )
+        sampling = _sampling(generation_config, logits_processor, input_ids.shape[1])
+        longest, ends = _limits(stopping_criteria)
+        return decoder(model, batch=len(input_ids), length=longest + -longest % LENGTH_STEP, cache=cache).generate(
+            input_ids,
+            longest - input_ids.shape[1],
+            attention_mask=model_kwargs.get("attention_mask"),
+            seed=seed,
+            eos_token_id=ends,
+            pad_token_id=generation_config.pad_token_id,
+            streamer=None if streamer is None else _AfterPrompt(streamer),
+            **sampling,
+        )

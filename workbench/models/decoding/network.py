@@ -18,6 +18,7 @@ from .families import FAMILIES
 from .program import Part, Recorder, Run, program_of, run_now
 from .projections import Merged, Projection
 from .rotary import Rotary
+from .stacking import immovable
 
 
 class Activations(NamedTuple):
@@ -37,9 +38,10 @@ class Activations(NamedTuple):
 
 
 class Layer:
-    def __init__(self, block: Block, attention: CachedAttention) -> None:
+    def __init__(self, block: Block, attention: CachedAttention, immovable: set[int]) -> None:
         self.attention, self._norms = attention, (block.attention_norm, block.mlp_norm)
-        self._qkv, self._out, self._down = Merged(block.qkv), Projection.of(block.out), Projection.of(block.down)
+        self._qkv = Merged(block.qkv, immovable)
+        self._out, self._down = Projection.of(block.out), Projection.of(block.down)
         self._gate_up = Projection.gated(*block.gate_up, activation_of(block.activation))
         qkv = sum(layer.out_features for layer in block.qkv)
         self.widths = block.out.out_features, qkv, block.out.in_features, block.down.in_features
@@ -62,7 +64,8 @@ class Network:
         self.embedding = body.embed_tokens.weight.detach()
         self.device = device = self.embedding.device
         self.rotary = Rotary(body.rotary_emb, length, device)
-        self._layers = [Layer(block, CachedAttention(block, batch, self.rotary.table, cache)) for block in blocks]
+        fixed = immovable(model)
+        self._layers = [Layer(each, CachedAttention(each, batch, self.rotary.table, cache), fixed) for each in blocks]
 
         self.tokens = torch.zeros(batch, dtype=torch.int64, device=device)
         self.positions = torch.zeros(batch, dtype=torch.int32, device=device)

@@ -17,25 +17,7 @@ from ...functional.quantized_operands import weight_operand, x_operand
 from ..quantized_linear import QuantizedLinear
 from .blocks import Norm
 from .program import Part, Run
-
-
-def stacked(tensors: Sequence[Any]) -> Any:
-    """One tensor of all their rows. They become its slices, so that the model holds no second copy."""
-    first = tensors[0]
-    if first is None:
-        return None
-    sizes = [len(each) for each in tensors]
-    starts = [first.data_ptr() + sum(each.nbytes for each in tensors[:place]) for place in range(len(tensors))]
-    storages = {each.untyped_storage().data_ptr() for each in tensors}
-    if len(storages) == 1 and all(
-        t.is_contiguous() and t.data_ptr() == at for t, at in zip(tensors, starts, strict=True)
-    ):
-        return first.detach().as_strided((sum(sizes), *first.shape[1:]), first.stride())
-    with torch.inference_mode(first.is_inference()), torch.no_grad():
-        whole = torch.cat(list(tensors))
-        for each, rows in zip(tensors, whole.split(sizes), strict=True):
-            each.data = rows
-    return whole
+from .stacking import stacked
 
 
 def _parts(layer: Any) -> list[Any]:
@@ -50,7 +32,9 @@ def _kind(layer: Any) -> tuple[Any, ...]:
     return *dtypes, layer.format, layer.x_format, layer.static_scale, layer.order is None or layer.order.tolist()
 
 
-def _can_stack(layers: Sequence[Any]) -> bool:
+def _can_stack(layers: Sequence[Any], immovable: set[int]) -> bool:
+    if any(part is not None and part.data_ptr() in immovable for each in layers for part in (*_parts(each), each.bias)):
+        return False
     if any((_kind(each), each.bias is None) != (_kind(layers[0]), layers[0].bias is None) for each in layers):
         return False
     if not isinstance(layers[0], QuantizedLinear):
@@ -153,8 +137,8 @@ class Projection:
 class Merged:
     """Layers that share x, with their outputs side by side: one product if they are alike."""
 
-    def __init__(self, layers: Sequence[Any]) -> None:
-        self._members = [Projection.of(*layers)] if _can_stack(layers) else [Projection.of(each) for each in layers]
+    def __init__(self, layers: Sequence[Any], immovable: set[int]) -> None:
+        self._members = [Projection.of(*layers)] if _can_stack(layers, immovable) else list(map(Projection.of, layers))
 
     def __call__(self, run: Run, name: str, x: torch.Tensor, out: torch.Tensor, norm: Norm) -> None:
         if len(self._members) == 1:

@@ -1,5 +1,7 @@
 """Checks what a decoder is asked, before any of it reaches the device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -71,3 +73,15 @@ def end_tokens(config: Any, eos_token_id: Any, pad_token_id: Any) -> tuple[list[
     ends = _ids("eos_token_id", config.eos_token_id if eos_token_id is ... else eos_token_id)
     pads = _ids("pad_token_id", config.pad_token_id if pad_token_id is ... else pad_token_id)
     return ends, [*pads, *ends, 0][0]
+
+
+@contextmanager
+def ending(streamer: Any) -> Iterator[None]:
+    """Whatever happens, or its reader would wait for ever."""
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise TypeError(f"streamer is a {type(streamer).__name__}; it must have put and end, as transformers' do")
+    try:
+        yield
+    finally:
+        if streamer is not None:
+            streamer.end()

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ...backends.torch_private import forward_hooks
 from ...functional.checks import FLOATS
 from ..fusion import Fused, activation_of
 from ..quantized_linear import QuantizedLinear
@@ -15,9 +16,12 @@ CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, nn.ModuleList)
 
 def _is_hooked(module: nn.Module) -> bool:
     """transformers' own hooks only collect outputs."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    foreign = [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
-    return bool(foreign) or "forward" in vars(module)
+    homes = [str(getattr(hook, "__module__", "")) for hook in forward_hooks(module)]
+    return not all(home.startswith("transformers.") for home in homes) or "forward" in vars(module)
+
+
+def _drops_out(module: nn.Module) -> bool:
+    return bool(module.training and vars(module).get("attention_dropout"))
 
 
 def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str:
@@ -29,8 +33,10 @@ def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str
         return f"{name} is a {kind.__name__} of {kind.__module__}, whose code it would skip"
     if _is_hooked(module):
         return f"{name or 'the model'} has a hook, or a forward of its own, which it would skip"
-    if module.training and getattr(module, "attention_dropout", None):
+    if _drops_out(module):
         return f"{name} has attention_dropout; call model.eval()"
+    if isinstance(module, nn.Embedding) and module.max_norm is not None:
+        return f"{name} has a max_norm"
     dtypes = [module.dtype] if isinstance(module, QuantizedLinear) else [p.dtype for p in module.parameters(False)]
     return next((f"{name} is in {each}, and the embedding in {dtype}" for each in dtypes if each != dtype), "")
 
@@ -55,11 +61,13 @@ def obstacle(model: Any) -> str:
     return "" if sizes == {turned} else "it has no blocks, or a partial_rotary_factor"
 
 
-def state_of(model: nn.Module) -> list[object]:
-    """Changes when a layer is converted, moved, replaced or hooked; and not when its values change in place."""
-    found: list[object] = []
+def state_of(model: Any) -> list[object]:
+    """Changes when a layer is converted, moved, replaced, hooked or set otherwise; not if weights change in place."""
+    found: list[object] = [repr(vars(model.config))]
     for module in model.modules():
-        found += id(module), _is_hooked(module), module.training
+        found += id(module), _is_hooked(module), _drops_out(module)
+        found += [each for each in vars(module).values() if type(each) in (int, float)]
+        found += module.inv_freq.tolist() if "inv_freq" in module._buffers and not module.inv_freq.is_meta else ()
         tensors = itertools.chain(module._parameters.values(), module._buffers.values())
         found += [each.data_ptr() for each in tensors if each is not None]
     return found
