@@ -7,7 +7,19 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
-    from .functional import QTensor, attention, gated_linear, gram, last_choice, linear, matmul, quantize, rms_norm
+    from .functional import (
+        QTensor,
+        attention,
+        gated_linear,
+        gram,
+        grouped_linear,
+        last_choice,
+        linear,
+        matmul,
+        moe,
+        quantize,
+        rms_norm,
+    )
     from .models import convert, decoder, generate, layers, load, plan, read_weights, report, restore, save
     from .selection.definition import kernel
     from .tuning import compare, export_tuned, import_tuned, recorded, resources, source, sweep, sweep_function, tune
@@ -31,6 +43,7 @@ __all__ = [
     "generate",
     "gptq",
     "gram",
+    "grouped_linear",
     "import_tuned",
     "kernel",
     "last_choice",
@@ -38,6 +51,7 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "moe",
     "plan",
     "precision",
     "quantize",
@@ -64,9 +78,11 @@ _HOMES = {
         "attention",
         "gated_linear",
         "gram",
+        "grouped_linear",
         "last_choice",
         "linear",
         "matmul",
+        "moe",
         "quantize",
         "rms_norm",
     ),

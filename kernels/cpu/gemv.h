@@ -4,9 +4,10 @@ struct Arguments {
   Matrices x, x_scales, norm_weight;
   Weight weights[2];  // the second only if gated
   Matrices out, residual;
+  const int* counts;
   double alpha, beta, norm_eps;
   Activation activation;
-  i64 m, n, k, threads;
+  i64 outer_batch, inner_batch, m, n, k, threads;
 };
 
 constexpr bool DENSE = BITS > 8;
@@ -164,5 +165,9 @@ static int run_share(const Arguments& a) {
 }
 
 extern "C" int gemv(const Arguments& a, int torch_threads) {
-  return on_team(torch_threads, lesser(a.threads, a.n / 16), [&] { return run_share(a); });
+  return on_team(torch_threads, lesser(a.threads, a.n / 16), [&] {
+    int failed = 0;
+    each_product(a, [&](const Arguments& one) { failed |= run_share(one); });
+    return failed;
+  });
 }

@@ -11,7 +11,7 @@ vector_bits   the instruction set, as for `cpu_generated`
 from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, kernel
 from workbench.core.kernel import CPU
-from workbench.core.problem import ACTIVATIONS, PRODUCTS
+from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
@@ -19,7 +19,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import four_axes, require
 from .isa import supported, vector_function
 from .product import ALL_THREADS
-from .sources import TYPES, described
+from .sources import ACTIVATION_CODES, TYPES, described
 
 MOST_ROWS = {True: 4, False: 16}  # by whether x is quantized: then `cpu_generated` takes over
 
@@ -85,5 +85,7 @@ def cpu_gemv(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]
     types = {"WEIGHT_TYPE": TYPES.get(a.weight.dtype, 0), "SCALE_TYPE": TYPES[scales.dtype]}
     function = vector_function("gemv", isa, numbers, types, "norm.h", "epilogue.h", "gemv.h")
     tensors = described(a.x, a.x_scales, a.norm_weight, *weights, a.out, a.residual)
-    epilogue = a.alpha, a.beta, a.norm_eps, ACTIVATIONS.index(a.activation)
-    return [Launch(function, (), (*tensors, *epilogue, *problem.mnk, config.threads or ALL_THREADS))]
+    epilogue = a.alpha, a.beta, a.norm_eps, ACTIVATION_CODES.index(a.activation)
+    return [
+        Launch(function, (), (*tensors, a.counts, *epilogue, *a.out.shape, problem.k, config.threads or ALL_THREADS))
+    ]

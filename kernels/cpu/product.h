@@ -4,20 +4,12 @@ struct Arguments {
   Matrices x, x_scales;
   Weight weights[2];  // the second only if gated
   Matrices out, residual;
-  const int* order;
+  const int *order, *counts;
   double alpha, beta;
   Activation activation;
   i64 outer_batch, inner_batch, m, n, k, row_bytes, block_m, block_n, block_k, threads;
 
   int halves() const { return weights[1].codes.data ? 2 : 1; }
-
-  Arguments one(i64 outer, i64 inner) const {
-    Arguments a = *this;
-    Matrices* all[] = {&a.x, &a.x_scales, &a.out, &a.residual, &a.weights[0].codes, &a.weights[0].scales,
-                       &a.weights[0].zeros, &a.weights[1].codes, &a.weights[1].scales, &a.weights[1].zeros};
-    for (Matrices* each : all) *each = each->one(outer, inner);
-    return a;
-  }
 };
 
 // One thread's scratch, and its work on one task: `cols` columns of the output, for a block of rows.
@@ -102,8 +94,7 @@ static int work(const Arguments& all, i64 tasks) {
 #pragma omp single copyprivate(common)
   common = &own;
   bool failed = !worker.allocated() || !common->terms || !common->summaries || !common->factors;
-  for (i64 matrix = 0; matrix < all.outer_batch * all.inner_batch; ++matrix) {
-    Arguments a = all.one(matrix / all.inner_batch, matrix % all.inner_batch);
+  each_product(all, [&](const Arguments& a) {
     for (i64 first_row = 0; first_row < a.m; first_row += a.block_m) {
       Activations x{lesser(a.block_m, a.m - first_row), common->terms, common->summaries, common->factors};
       if (me == 0) common->unclaimed = working;
@@ -120,7 +111,7 @@ static int work(const Arguments& all, i64 tasks) {
       }
 #pragma omp barrier
     }
-  }
+  });
   return failed;
 }
 

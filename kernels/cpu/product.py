@@ -16,7 +16,7 @@ vector_bits      the instruction set: 512 is AVX-512, 256 is AVX2, and 128 runs 
 from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, cdiv, kernel
 from workbench.core.kernel import CPU
-from workbench.core.problem import ACTIVATIONS, PRODUCTS
+from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.names import INTEGERS
 from workbench.formats.packing import UNIT
@@ -26,7 +26,7 @@ from ..common.operands import four_axes
 from .cache_model import estimate, space
 from .generator import generate
 from .knobs import checked, design, segment
-from .sources import described
+from .sources import ACTIVATION_CODES, described
 
 ALL_THREADS = 2**20
 # Left alone, GCC regroups the integer sums and gathers each tile's products first, which spills them.
@@ -68,4 +68,8 @@ def cpu_generated(problem: Problem, args: LinearArgs, config: Config) -> list[La
     block_m = min(m, cdiv(knobs.block_m, knobs.tile_m) * knobs.tile_m)
     block_n = cdiv(min(n, knobs.block_n), knobs.tile_n) * knobs.tile_n
     sizes = outer, inner, m, n, k, a.weight.shape[-1], block_m, block_n, knobs.block_k, knobs.threads or ALL_THREADS
-    return [Launch(function, (), (*tensors, a.order, a.alpha, a.beta, ACTIVATIONS.index(a.activation), *sizes))]
+    return [
+        Launch(
+            function, (), (*tensors, a.order, a.counts, a.alpha, a.beta, ACTIVATION_CODES.index(a.activation), *sizes)
+        )
+    ]

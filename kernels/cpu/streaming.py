@@ -9,7 +9,7 @@ threads    the most that work; 0 for all of torch's
 from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, Refusal, Space, kernel
 from workbench.core.kernel import CPU
-from workbench.core.problem import ACTIVATIONS, PRODUCTS
+from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
@@ -17,7 +17,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import four_axes, require
 from .isa import AVX512, supported
 from .product import ALL_THREADS
-from .sources import TYPES, constants, described, header
+from .sources import ACTIVATION_CODES, TYPES, constants, described, header
 
 MOST_ROWS = 2
 
@@ -71,5 +71,5 @@ def cpu_streaming(problem: Problem, args: LinearArgs, config: Config) -> list[La
     weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
     tensors = described(a.x, *weights, a.out, a.residual)
     sizes = problem.n, problem.k, config.task_cols, config.threads or ALL_THREADS
-    values = *tensors, a.order, a.alpha, a.beta, ACTIVATIONS.index(a.activation), *sizes
+    values = *tensors, a.order, a.alpha, a.beta, ACTIVATION_CODES.index(a.activation), *sizes
     return [Launch(CppFunction("streaming", "\n".join(parts), AVX512.flags, joins_team=True), (), values)]

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import workbench as wb
+from workbench.core.machine import machine_of
+from workbench.ops import moe
 
 
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
@@ -53,11 +55,23 @@ def test_torch_s_8_bit_products_keep_their_scaling():
     assert seen == [wb.Problem(32, 64, 256, "e4m3/row", out="fp16"), wb.Problem(32, 64, 256, "int8")]
 
 
-def test_experts_count_as_a_product_for_each_group_that_has_rows():
+def test_grouped_products_are_recorded_as_such():
     x, weights = torch.randn(12, 32, dtype=torch.bfloat16), torch.randn(3, 16, 32, dtype=torch.bfloat16)
     with wb.record_shapes() as workload:
         torch._grouped_mm(x, weights.mT, offs=torch.tensor([8, 8, 12], dtype=torch.int32))
-    assert [(each.mnk, workload.calls[each]) for each in workload] == [((6, 16, 32), 2)]
+        wb.grouped_linear(x, weights, torch.tensor([8, 0, 4]))
+    (found,) = workload
+    assert (found.op, found.mnk, found.batch, workload.calls[found]) == ("grouped_linear", (12, 16, 32), 3, 2)
+
+
+@pytest.mark.parametrize("skew", [{}, {"hot": 1}, {"hot": 4}, {"hot": 8}])
+def test_a_layer_of_experts_keeps_the_skew_that_it_saw(skew):
+    traits = {"op": "moe", "batch": 64, "device": "cpu", "activation": "silu", "options": {"chosen": 6} | skew}
+    args = moe.inputs(problem := wb.Problem(256, 16, 32, "fp32", **traits), machine_of("cpu"), "cpu")
+    assert skew != {"hot": 4} or (args.ids < 4).float().mean() == 0.5
+    with wb.record_shapes() as workload:
+        wb.moe(args.x, args.gate_up, args.down, args.ids, args.weights)
+    assert workload == [problem]
 
 
 def test_torch_s_integer_product_is_recorded_without_scales():

@@ -147,13 +147,26 @@ def test_nested_sizes_a_free_head_width_and_experts(read):
         "gate+up": (28672, 4096, 2),
         "down": (4096, 14336, 2),
         "router": (60, 4096, 30),
-        "expert gate+expert up": (2816, 4096, 120),
-        "expert down": (4096, 1408, 120),
+        "experts": (1408, 4096, 30),
         "shared gate+shared up": (11264, 4096, 30),
         "shared down": (4096, 5632, 30),
         "shared_expert_gate": (1, 4096, 30),
     }
     assert [each.bias for each in found[:2]] == [True, False]
+
+
+def test_experts_are_one_problem_whose_m_counts_tokens(read):
+    mixtral = {**LLAMA, "model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    found = [each for each in read(mixtral, m=16, weight="int4/g128", tensor_parallel=2) if each.op != "linear"]
+    traits = {"op": "moe", "batch": 8, "activation": "silu", "options": {"chosen": 2}}
+    assert found == [wb.Problem(16, 7168, 4096, "fp16", "int4/g128", **traits)]
+    apart = [each for each in read(mixtral, x="e4m3/tensor").varied(16) if each.op != "linear"]
+    assert [(each.op, each.mnk) for each in apart] == [
+        ("grouped_linear", (32, 28672, 4096)),
+        ("grouped_linear", (32, 4096, 14336)),
+    ]
+    (gpt_oss,) = (each for each in read({"model_type": "gpt_oss", "num_hidden_layers": 2}) if each.op == "moe")
+    assert (gpt_oss.mnk, gpt_oss.batch, gpt_oss.bias, gpt_oss.option("clamped")) == ((1, 2880, 2880), 128, True, True)
 
 
 def test_m_and_formats_replace_the_source_s(read):
@@ -188,8 +201,8 @@ def test_a_model_by_name():
         ("tunableop*", 1234, wb.Problem(1000, 91, 1024, "fp32", bias=True)),
         ("N=576*", 18, wb.Problem(2, 576, 7168, "e4m3/g128", "e4m3/128x128")),
         ("config_bloom*", 5, wb.Problem(1, 8192, 2048, bias=True)),
-        ("config_gpt-oss*", 24 * 11 + 1, wb.Problem(1, 5120, 2880, bias=True)),
-        ("config_deepseek*", 61 * 4 + 3 * 2 + 58 * 19 + 1, wb.Problem(1, 2112, 7168)),
+        ("config_gpt-oss*", 24 * 4 + 1, wb.Problem(1, 5120, 2880, bias=True)),
+        ("config_deepseek*", 61 * 4 + 3 * 2 + 58 * 4 + 1, wb.Problem(1, 2112, 7168)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -56,7 +56,7 @@ class Kernel:
         if problem.op in PRODUCTS and problem.options and not self.takes_options:
             return f"{self.name} does not take a product that is {problem.options[0][0]}"
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
-        for form in (x, weight) if problem.op in PRODUCTS else (x if x.quantized else out,):
+        for form in (x, weight) if problem.has_weight else (x if x.quantized else out,):
             usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_integer)
             if form.element.name not in self.formats or not usual:
                 return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"

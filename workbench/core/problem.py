@@ -193,8 +193,12 @@ class Problem:
         return self.op == "gated_linear"
 
     @property
+    def has_weight(self) -> bool:
+        return self.op in SIGNATURES and "weight" in self.signature.fields
+
+    @property
     def weight_only(self) -> bool:
-        return self.op in PRODUCTS and parse(self.weight).quantized and not parse(self.x).quantized
+        return self.has_weight and parse(self.weight).quantized and not parse(self.x).quantized
 
     @property
     def scaled_along_k(self) -> bool:

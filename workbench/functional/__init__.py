@@ -1,8 +1,10 @@
 """The public calls on tensors."""
 
 from .dispatch import last_choice
+from .experts import moe
 from .fused_attention import attention
 from .gram_matrix import gram
+from .grouped import grouped_linear
 from .norms import rms_norm
 from .products import gated_linear, linear, matmul
 from .qtensor import QTensor
@@ -13,9 +15,11 @@ __all__ = [
     "attention",
     "gated_linear",
     "gram",
+    "grouped_linear",
     "last_choice",
     "linear",
     "matmul",
+    "moe",
     "quantize",
     "rms_norm",
 ]

@@ -119,7 +119,7 @@ def linear(
     if not (isinstance(x, QTensor) or isinstance(weight, QTensor)):
         product = Product(Operand(x), Operand(weight), epilogue, None, out, out_dtype, accumulate, tf32)
         return _run(product, check_linear, force)
-    (first, second), dequantized = _operands(x_operand(x, weight), x, weight=weight)
+    (first, second), dequantized = operands_of(x_operand(x, weight), x, weight=weight)
     if dequantized and out is None and out_dtype is None:
         out_dtype = x.dtype
     result = _run(Product(first, second, epilogue, None, out, out_dtype, accumulate), check_linear, force)
@@ -127,7 +127,7 @@ def linear(
     return result
 
 
-def _operands(taken: Operand | None, x: Any, **weights: Any) -> tuple[list[Operand], str]:
+def operands_of(taken: Operand | None, x: Any, **weights: Any) -> tuple[list[Operand], str]:
     """From x as it is `taken`, if it is. Also says, in words, which had to be dequantized."""
     if taken is not None:
         dequantized = "x was" if isinstance(x, QTensor) and not taken.format else ""
@@ -158,7 +158,7 @@ def gated_linear(
     """
     taken = x_operand(x, gate, up)
     unlike = taken is None and is_weight_only(gate) and is_weight_only(up) and out_scale is None
-    (first, second, third), dequantized = _operands(x_operand(x, gate) if unlike else taken, x, gate=gate, up=up)
+    (first, second, third), dequantized = operands_of(x_operand(x, gate) if unlike else taken, x, gate=gate, up=up)
     if dequantized and out is None and out_dtype is None:
         out_dtype = x.dtype
     if out_scale is not None:

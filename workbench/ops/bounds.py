@@ -49,6 +49,15 @@ class Bounds:
         return error, ""
 
 
+def half_steps(values: torch.Tensor, form: Format) -> torch.Tensor:
+    """The most that quantizing to 8 bits can move each."""
+    steps = reference.spread(reference.quantize(values.float(), form).scales, form, tuple(values.shape))
+    if form.is_integer:
+        return steps / 2
+    number = torch.finfo(form.dtype)
+    return torch.maximum(values.abs(), steps * number.tiny) * number.eps / 2
+
+
 @dataclass(frozen=True)
 class CodeBounds(Bounds):
     """Of an output that is computed, and then quantized to 8 bits. A last bit can move a code, or its block's scale."""
@@ -58,12 +67,7 @@ class CodeBounds(Bounds):
 
     @classmethod
     def of(cls, before: Bounds, form: Format, scales: str) -> "CodeBounds":
-        made = reference.quantize(before.value.float(), form)
-        steps = reference.spread(made.scales, form, tuple(before.value.shape))
-        if not form.is_integer:
-            number = torch.finfo(form.dtype)
-            steps = torch.maximum(before.value.abs(), steps * number.tiny) * number.eps
-        rounding = steps * (0.5 + 2**-7)
+        rounding = half_steps(before.value, form) * (1 + 2**-6)
         norm_bound = before.norm_bound + float(torch.linalg.vector_norm(rounding.expand_as(before.value)))
         return cls(before.value, before.element_bound + rounding, norm_bound, form, scales)
 

@@ -89,6 +89,7 @@ class LinearArgs(NamedTuple):
     order: torch.Tensor | None = None  # [k], int32, contiguous: the term of x that each of the weight's meets
     norm_weight: torch.Tensor | None = None  # [k], of x's dtype, if the problem is normed
     norm_eps: float = 1e-2
+    counts: torch.Tensor | None = None  # [groups], int32, contiguous: only for grouped_linear
 
 
 def activate(values: torch.Tensor, activation: str | None) -> torch.Tensor:
@@ -228,7 +229,7 @@ def summing_error(element: str, terms: int) -> float:
     return 2**-22 * (4 + math.sqrt(terms)) + (0 if element in ("fp32", "int8") else 2**-27 * terms)
 
 
-def _summing_error(problem: Problem) -> float:
+def product_error(problem: Problem) -> float:
     k, x = problem.k, parse(problem.x)
     error = summing_error(x.element.name, k)
     if problem.option("normed"):
@@ -249,7 +250,7 @@ def _slack(problem: Problem, args: LinearArgs) -> torch.Tensor:
         torch.linalg.vector_norm(each, dim=-1).float() for each in operands(problem, args, torch.float64)
     )
     slack = x_norms[..., :, None] * weight_norms[..., None, :]
-    slack *= abs(args.alpha) / math.sqrt(problem.k) * _summing_error(problem)
+    slack *= abs(args.alpha) / math.sqrt(problem.k) * product_error(problem)
     for addend, factor in ((args.bias, 1.0), (args.residual, args.beta)):
         if addend is not None:
             slack += addend.float().abs() * (abs(factor) * 2**-21)

@@ -48,7 +48,7 @@ def _kind(key: Key) -> Key:
 def _family(problem: Problem) -> tuple[object, ...]:
     """Problems of one family run the same main loop, so the same tiles suit them."""
     if problem.op not in PRODUCTS:
-        return problem.op, problem.x, problem.out, problem.options, _kind(problem.key).sizes
+        return problem.op, problem.x, problem.weight, problem.out, problem.options, _kind(problem.key).sizes
     x, weight = parse(problem.x), parse(problem.weight)
     widths = x.bits, weight.bits, weight.quantized
     return (

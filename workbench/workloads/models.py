@@ -19,6 +19,12 @@ from .workload import Workload
 ALIASES = {"mimo": "qwen2", "kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl_text"}
 CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "num_selected_experts")
 UNEXPLAINED_SHARE = 0.1
+GATES = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}  # else timed as SiLU
 
 # Layers go by their names, less "_proj". Servers run each of these sets as one product.
 FUSED = (("q", "k", "v"), ("query", "key", "value"), ("q_a", "kv_a"), ("gate", "up"), ("w1", "w3"), ("wi_0", "wi_1"))
@@ -40,8 +46,8 @@ class Layer(NamedTuple):
     n: int
     k: int
     bias: bool
-    calls: int = 1  # for each token
     layout: str = "nt"
+    experts: int = 0  # if it is a stack of them
 
     @property
     def note(self) -> str:
@@ -94,13 +100,25 @@ class Model:
         routes = name in ("gate", "router") or owner.endswith(("router", ".gate"))
         if not expert or int(expert[1]) < self._chosen_experts():
             has_bias = getattr(module, "bias", None) is not None
-            yield Layer(owner, "router" if routes else _short(name), n, k, has_bias, 1, "nn" if is_conv1d else "nt")
+            yield Layer(owner, "router" if routes else _short(name), n, k, has_bias, "nn" if is_conv1d else "nt")
 
     def _experts(self, path: str, module: Any) -> Iterator[Layer]:
         for name, experts in experts_in(module).items():
-            yield Layer(
-                f"{path}.experts", _short(name), experts.n, experts.k, experts.bias is not None, self._chosen_experts()
-            )
+            has_bias, count = experts.bias is not None, len(experts.weights)
+            yield Layer(f"{path}.experts", _short(name), experts.n, experts.k, has_bias, experts=count)
+
+    def _moe(self, gate: Layer, down: Layer) -> Problem:
+        clamped = self._config.model_type == "gpt_oss"
+        activation = None if clamped else GATES.get(str(getattr(self._config, "hidden_act", "")), "silu")
+        traits: dict[str, Any] = {"op": "moe", "batch": gate.experts, "bias": down.bias, "activation": activation}
+        options = {"chosen": min(self._chosen_experts(), gate.experts), "clamped": clamped}
+        return Problem(1, gate.n, gate.k, self.dtype, options=options, **traits)
+
+    def _problem(self, layer: Layer) -> Problem:
+        if not layer.experts:
+            return Problem(1, layer.n, layer.k, self.dtype, layout=layer.layout, bias=layer.bias)
+        traits: dict[str, Any] = {"op": "grouped_linear", "batch": layer.experts, "bias": layer.bias}
+        return Problem(self._chosen_experts(), layer.n, layer.k, self.dtype, **traits)
 
     def _built(self) -> Iterator[Layer]:
         total = unexplained = 0
@@ -153,12 +171,18 @@ class Model:
             return layer._replace(k=share(layer.k, f"inputs of {layer.note}"))
         raise ValueError(f"tensor_parallel is {parts}, and it is not known how servers cut its layer {layer.name}")
 
-    def layers(self, parts: int, fused: bool) -> Iterator[Layer]:
+    def problems(self, parts: int, fused: bool, lm_head: bool) -> Iterator[tuple[Problem, str]]:
+        """Of one token, each with its note."""
         for _, group in groupby(self._built(), key=lambda layer: layer.owner):
             siblings = [self._part(layer, parts) for layer in self._apart(list(group))]
-            yield from _together(siblings) if fused else siblings
+            named = {each.name: each for each in siblings if each.experts}
+            if named.keys() == {"gate", "up", "down"} and (named["gate"].k, named["gate"].n) == named["down"][2:4]:
+                yield self._moe(named["gate"], named["down"]), "experts"
+            else:
+                yield from ((self._problem(each), each.note) for each in (_together(siblings) if fused else siblings))
+        yield from ((self._problem(each), each.note) for each in (self._head_layer(parts) if lm_head else ()))
 
-    def head(self, parts: int) -> Iterator[Layer]:
+    def _head_layer(self, parts: int) -> Iterator[Layer]:
         if isinstance(self._head, nn.Linear):
             yield Layer(
                 "", "lm_head", cdiv(self._head.out_features, parts), self._head.in_features, self._head.bias is not None
@@ -181,8 +205,8 @@ def _together(siblings: list[Layer]) -> list[Layer]:
 
 
 def read_model(settings: Settings, tensor_parallel: int, fused: bool, lm_head: bool) -> Workload:
-    model, found = Model(settings), Workload()
-    for layer in (*model.layers(tensor_parallel, fused), *(model.head(tensor_parallel) if lm_head else ())):
-        problem = Problem(1, layer.n, layer.k, model.dtype, layout=layer.layout, bias=layer.bias)
-        found.add(problem, layer.calls, [layer.note])
+    found = Workload()
+    for problem, note in Model(settings).problems(tensor_parallel, fused, lm_head):
+        found.add(problem, 1, [note])
+        found.rows_per_token[problem] = problem.m
     return found

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 
 from ..backends.torch_private import TorchDispatchMode, addmm_activation, grouped_mm, int_mm, scaled_mm
-from ..core import Epilogue, Operand, cdiv
+from ..core import Epilogue, Operand, Problem, cdiv
 from ..formats import STORAGE_NAMES, parse
 from ..functional import layout
-from ..functional.checks import layer_shape, product_shape
+from ..functional.checks import FLOATS, layer_shape, product_shape
+from ..functional.experts import moe_problem
+from ..functional.grouped import grouped_problem
 from ..functional.library import product_of
 from ..functional.product import Product
 from ..functional.quantized_library import fused_product_of, weight_only_product_of
+from ..ops.grouped_linear import ends_of, with_skew
+from ..ops.moe import Routing
 from .workload import Workload
 
 aten, ours = torch.ops.aten, torch.ops.workbench
@@ -73,25 +77,38 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if str(op) in GROUPED:
             self._note_groups(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"), result.dtype)
+        elif op is ours.moe:
+            ids, problem = args[0][1], moe_problem(*args)
+            self._note_routed(problem, Routing.of(ids, problem.batch).counts)
+        elif op is ours.grouped_linear:
+            if result.numel() and len(args[4]):
+                self._note_routed(
+                    grouped_problem(*args), ends_of(args[4], len(result)).diff(prepend=args[4].new_zeros(1))
+                )
         elif product := _product(op, args):
             self._note(product, result.dtype)
         return result
 
+    def _note_routed(self, problem: Problem, counts: torch.Tensor) -> None:
+        self._workload.add(problem if counts.is_meta else with_skew(problem, counts))
+
     def _note_groups(
         self, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None, dtype: torch.dtype
     ) -> None:
-        """Experts: a product for each group that has rows, of their mean size. `ends` cuts the 2-D operands."""
+        """`ends` cuts the 2-D operands. Unless that is x's rows: a product for each group, of their mean size."""
+        if ends is not None and weight.dim() == 3:
+            if x.numel() and weight.numel() and {x.dtype, dtype} <= {*FLOATS}:
+                problem = grouped_problem([x], "", [weight.mT], "", None, None, None, dtype)
+                self._note_routed(problem, ends.diff(prepend=ends.new_zeros(1)))
+            return
         calls = 1
         if ends is not None:
-            total = (x if x.dim() == 2 else weight).shape[0 if weight.dim() == 3 else 1]
+            total = (x if x.dim() == 2 else weight).shape[1]
             calls = min(len(ends), total)
             if not ends.is_meta and len(ends):
                 total, calls = int(ends[-1]), int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero())
             size = cdiv(total, max(calls, 1))
-            if weight.dim() == 3:
-                x, weight = x[:size], weight[0]
-            else:  # as in the weights' gradient
-                x, weight = (x[:, :size], weight[:size]) if x.dim() == 2 else (x[0], weight[:, :size])
+            x, weight = (x[:, :size], weight[:size]) if x.dim() == 2 else (x[0], weight[:, :size])
         self._note(_matmul(x, weight)._replace(tf32=False), dtype, calls)
 
     def _note(self, product: Product, dtype: torch.dtype, calls: int = 1) -> None:

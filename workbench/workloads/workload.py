@@ -1,13 +1,14 @@
 """A Workload: problems, with how often each is called."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ..core import Problem
 from ..core.problem import check_size
-from ..formats import parse
+from ..formats import format_name, parse
+from ..ops import moe
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +23,7 @@ class Workload(list[Problem]):
         super().__init__()
         self.calls: dict[Problem, int] = {}
         self.notes: dict[Problem, list[str]] = {}
+        self.rows_per_token: dict[Problem, int] = {}  # of grouped products, whose `m` counts slots
         for problem in problems:
             self.add(problem)
 
@@ -33,17 +35,29 @@ class Workload(list[Problem]):
 
     def varied(self, m: Any = None, **changes: Any) -> "Workload":
         """With these fields changed in every problem, and each at every M of `m`, if that is given."""
-        counts, found = None if m is None else row_counts(m), Workload()
+        counts: Sequence[int | None] = [None] if m is None else row_counts(m)
+        found = Workload()
         for problem in self:
             changed: dict[str, Any] = (_following_x(problem) if "x" in changes else {}) | changes
-            for count in counts or [problem.m]:
-                found.add(replace(problem, m=count, **changed), self.calls.get(problem, 1), self.notes.get(problem, ()))
+            for count in counts:
+                for each, rows in self._changed(problem, count, changed):
+                    found.add(each, self.calls.get(problem, 1), self.notes.get(problem, ()))
+                    found.rows_per_token[each] = rows
         return found
+
+    def _changed(self, problem: Problem, tokens: int | None, changed: dict[str, Any]) -> list[tuple[Problem, int]]:
+        rows = self.rows_per_token.get(problem, 1)
+        sized = problem if tokens is None else replace(problem, m=tokens * rows)
+        if problem.op == "moe" and not moe.takes_x(format_name(changed.get("x", problem.x), "x")):
+            parts = (moe.grouped(sized, name, **changed) for name in ("gate_up", "down"))
+            return [(each, problem.option("chosen")) for each in parts]
+        return [(replace(sized, **changed), rows)]
 
     def frame(self) -> "pd.DataFrame":
         import pandas as pd
 
         fields = ["m", "n", "k", "batch", "x", "weight", "layout", "bias"]
+        fields += ["op", "options"] * any("hot" in each.signature.options for each in self)
         rows = [
             [*(getattr(each, name) for name in fields), self.calls.get(each, 1), "; ".join(self.notes.get(each, ()))]
             for each in self

@@ -40,5 +40,5 @@ def stacked(tensors: Sequence[Any]) -> Any:
         for each, end in zip(tensors, accumulate(each.nbytes for each in tensors), strict=True):
             # Not a view: safetensors and pickle want a tensor to cover its storage.
             storage = whole.untyped_storage()[end - each.nbytes : end]
-            each.data, _stacks[storage] = whole.new_empty(0).set_(storage, 0, each.shape), whole
+            each.data, _stacks[storage] = whole.new_empty(0).set_(storage).view(each.shape), whole
     return whole
