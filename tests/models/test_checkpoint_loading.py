@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import sys
@@ -143,13 +144,19 @@ def test_what_disagrees_with_the_config_is_named(folder, tensors, config, messag
         wb.load(folder)
 
 
-def test_quantized_experts_that_transformers_would_merge_are_refused(tmp_path):
-    folder = write_gptq_model(tmp_path / "moe", small_model("mixtral"), lambda layer: "self_attn" in layer)
-    expert = "model.layers.0.block_sparse_moe.experts.0.w1"
-    edit_tensors(folder, gptq_tensors(expert, 4, *integer_parts(4, n=96)[:2], torch.ones(96, 2).long()))
-    assert wb.read_weights(folder)[f"{expert}.weight"].shape == (96, 64)
-    with pytest.raises(ValueError, match=f"{expert}.weight is quantized, but transformers holds it in .*gate_up_proj"):
-        wb.load(folder)
+def test_gptq_experts_are_stacked_and_a_missing_one_is_named(tmp_path):
+    model = small_model("mixtral", num_local_experts=2)
+    folder = write_gptq_model(tmp_path / "moe", model, lambda layer: "self_attn" in layer)
+    prefix = "model.layers.0.block_sparse_moe.experts"
+    for expert, (name, n, k) in itertools.product("01", (("w1", 96, 64), ("w3", 96, 64), ("w2", 64, 96))):
+        if (expert, name) == ("1", "w2"):
+            with pytest.raises(ValueError, match=f"{prefix}.1.w2 is not, or is missing"):
+                wb.load(folder)
+        parts = integer_parts(4, n=n, k=k)[:2]
+        edit_tensors(folder, gptq_tensors(f"{prefix}.{expert}.{name}", 4, *parts, torch.ones(n, k // 32).long()))
+    stored, experts = wb.read_weights(folder), wb.load(folder).model.layers[0].mlp.experts
+    assert torch.equal(experts.gate_up_proj.weight.dequantize()[1, 96:], stored[f"{prefix}.1.w3.weight"].dequantize())
+    assert torch.equal(experts.down_proj.weight.dequantize()[1], stored[f"{prefix}.1.w2.weight"].dequantize())
 
 
 def test_a_checkpoints_own_code_never_runs(folder):

@@ -64,16 +64,6 @@ def test_a_subclass_is_converted_only_if_it_just_multiplies():
     assert left_alone(wb.convert(nn.Sequential(Spelled(32, 32), Doubled(32, 32)), "int8/row")) == {"1"}
 
 
-def test_stacked_experts_are_listed_with_their_bytes_and_logged(caplog):
-    model = small_model("mixtral", num_local_experts=4)
-    with caplog.at_level("INFO", "workbench"):
-        table = wb.layers(wb.convert(model, "int8/row"))
-    experts = table[table.layer.str.contains("experts")]
-    assert experts.bytes.sum() == 4 * 3 * 64 * 96 * 4
-    assert experts.skipped.str.contains("one tensor").all()
-    assert "experts" in caplog.text
-
-
 def test_a_layer_kept_in_fp32_widens_its_input():
     model = stack(32, 8)
     model[0].weight.data *= 1e6

@@ -10,13 +10,24 @@ from torch import nn
 
 from ..core.problem import check_one_of
 from ..functional import QTensor, quantize
-from .calibration import batches_of
+from ..workloads.experts import experts_in
+from .calibration import batches_of, device_of
+from .expert_conversion import (
+    convert_experts,
+    converted_experts,
+    expert_sites,
+    format_obstacle,
+    nearest,
+    restore_experts,
+    stacks_in,
+)
 from .fusion import fuse, fused_pairs
 from .gptq import quantize_by_gptq
 from .plans import Plan
-from .quantized_linear import QuantizedLinear, is_conv1d, original_of, weight_of
+from .quantized_experts import STACKS, QuantizedExperts
+from .quantized_linear import QuantizedLinear, is_conv1d, is_linear, original_of, weight_of
+from .quantized_weight import QuantizedWeight
 from .recipes import NAMES_SHOWN, Formats, Site, Spec, assign, check_model, sites_of
-from .roles import stacked_experts
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,8 +36,6 @@ Model = TypeVar("Model", bound=nn.Module)
 
 METHODS = ("rtn", "gptq")
 HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "state_dict" not in name]
-
-STACKED = "experts that are held as one tensor cannot be converted"
 
 log = logging.getLogger("workbench")
 
@@ -65,12 +74,20 @@ def _report(reasons: Mapping[str, str], total: int) -> None:
     )
 
 
-def _targets(sites: Mapping[str, Site], assigned: Mapping[str, Formats | str]) -> dict[str, Formats]:
-    targets = {name: formats for name, formats in assigned.items() if isinstance(formats, Formats)}
-    for name in targets:
-        if isinstance(layer := sites[name].layer, QuantizedLinear):
-            raise ValueError(f"{name} is already {layer.format}; call wb.restore first, or leave it out of the recipe")
-    return targets
+def _format_of(layer: nn.Module) -> str | None:
+    """None unless it is ours."""
+    held = layer.down_proj if isinstance(layer, QuantizedExperts) else layer
+    return held.format if isinstance(held, QuantizedWeight) else None
+
+
+def _assigned(sites: Mapping[str, Site], recipe: object, by_gptq: bool) -> dict[str, Formats | str]:
+    assigned = assign(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
+    for name, formats in assigned.items():
+        if isinstance(formats, Formats):
+            if format := _format_of(layer := sites[name].layer):
+                raise ValueError(f"{name} is already {format}; call wb.restore first, or leave it out of the recipe")
+            assigned[name] = (not is_linear(layer) and format_obstacle(layer, formats.weight, by_gptq)) or formats
+    return assigned
 
 
 def convert(
@@ -81,7 +98,7 @@ def convert(
     calibration: Any = None,
     keep_originals: bool = True,
 ) -> Model:
-    """Swaps the model's linear layers for quantized ones, in place, and returns it. If it fails, nothing has changed.
+    """Quantizes the model's linear layers and experts, in place, and returns it. If it fails, nothing has changed.
 
     `recipe` is a weight format, a pair of x's format and the weight's, a dict from name patterns to those, or a Plan.
     `method` is "rtn", to round to nearest, or "gptq", which needs `calibration`: token ids [windows, length], or a list
@@ -95,17 +112,21 @@ def convert(
         raise ValueError("calibration is given, but method='rtn' has no use for it; leave it out, or use method='gptq'")
     if method == "gptq" and calibration is None:
         raise ValueError("calibration is None; method='gptq' needs token ids [windows, length], or a list of inputs")
-    sites = sites_of(inner)
-    assigned = assign(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
-    targets = _targets(sites, assigned)
-    weights: Iterator[tuple[str, QTensor | None]] = iter(dict.fromkeys(targets).items())
+    sites = sites_of(inner) | (experts := expert_sites(inner))
+    assigned = _assigned(sites, recipe, method == "gptq")
+    targets = {name: formats for name, formats in assigned.items() if isinstance(formats, Formats)}
+    weights: Iterator[tuple[str, Any]] = iter(dict.fromkeys(targets).items())
     if method == "gptq":
         formats = {name: each.weight for name, each in targets.items()}
         weights = quantize_by_gptq(inner, formats, batches_of(inner, calibration))
-    homes = {name: sites[name].layer.weight.device for name in targets}
+    homes = {name: sites[name].layer.weight.device for name in targets if name not in experts}
+    stacked = [experts[name].layer for name in targets if name in experts]
     try:
         for name, weight in weights:
             site = sites[name]
+            if name in experts:
+                convert_experts(site.layer, weight or nearest(site.layer, targets[name].weight), targets[name].x)
+                continue
             made = replacement(site.layer, targets[name], weight)
             vars(made)["_original"] = site.layer if keep_originals else None
             site.put(made)
@@ -115,29 +136,32 @@ def convert(
     except BaseException:
         made = weight = None  # type: ignore[assignment]  # their memory may be needed
         getattr(weights, "close", bool)()
+        for module in stacked:
+            if isinstance(module, QuantizedExperts):
+                restore_experts(module)
         for name, home in homes.items():
             sites[name].put(sites[name].layer)
             sites[name].layer.weight.data = sites[name].layer.weight.data.to(home)
         fuse(inner)
         raise
-    reasons = {
-        name: why
-        for name, why in assigned.items()
-        if isinstance(why, str) and not isinstance(sites[name].layer, QuantizedLinear)
-    }
-    experts = dict.fromkeys(stacked_experts(inner), STACKED)
-    if reasons or experts:
-        _report(reasons | experts, len(sites) + len(experts))
-    if any(home.type == "cuda" for home in homes.values()):
+    for stack in () if keep_originals else (each for module in stacked for each in stacks_in(module)):
+        vars(stack)["_original"] = None
+    if reasons := {
+        name: why for name, why in assigned.items() if isinstance(why, str) and not _format_of(sites[name].layer)
+    }:
+        _report(reasons, len(sites))
+    if device_of(inner).type == "cuda" or any(home.type == "cuda" for home in homes.values()):
         torch.cuda.empty_cache()
     return model
 
 
 def converted_sites(model: nn.Module) -> dict[str, Site]:
-    """Those whose layers are ours. Each must still have its original."""
+    """Those whose layers are ours. Each must still have its original, and so must the experts."""
     sites = {name: site for name, site in sites_of(model).items() if isinstance(site.layer, QuantizedLinear)}
-    for name, site in sites.items():
-        if original_of(site.layer) is None:
+    held = [(name, site.layer) for name, site in sites.items()]
+    held += [(name, each) for name, module in converted_experts(model).items() for each in stacks_in(module)]
+    for name, layer in held:
+        if original_of(layer) is None:
             raise ValueError(
                 f"{name} has no original: it was loaded quantized, converted with keep_originals=False, "
                 "or given other weights by load_state_dict"
@@ -159,6 +183,8 @@ def restore(model: Model) -> Model:
     inner = check_model(model)
     sites = converted_sites(inner)
     try:
+        for module in converted_experts(inner).values():
+            restore_experts(module)
         while sites:  # one at a time, so that each quantized weight is freed before the next original comes
             site = sites.popitem()[1]
             site.put(recalled(site.layer))
@@ -188,6 +214,12 @@ def layers(model: nn.Module) -> "pd.DataFrame":
             weight = torch.empty(0, 0) if lazy else weight_of(layer)
             why = site.obstacle or site.caution or "no recipe has asked for it"
             rows.append((name, *weight.shape, _dtype_name(weight), "", False, weight.nbytes, why))
-    for name, experts in stacked_experts(inner).items():
-        rows.append((name, experts.n, experts.k, _dtype_name(experts.weights), "", False, experts.nbytes, STACKED))
+    for name, site in expert_sites(inner).items():
+        why = site.obstacle or "no recipe has asked for them"
+        for part, each in experts_in(site.layer).items():
+            rows.append((f"{name}.{part}", each.n, each.k, _dtype_name(each.weights), "", False, each.nbytes, why))
+        for part in STACKS if isinstance(site.layer, QuantizedExperts) else ():
+            stack, bias = getattr(site.layer, part), getattr(site.layer, f"{part}_bias", torch.empty(0))
+            size = stack.weight.nbytes + bias.nbytes
+            rows.append((f"{name}.{part}", *stack.weight.shape[1:], stack.format, stack.x_format or "", True, size, ""))
     return pd.DataFrame(rows, columns=["layer", "n", "k", "weight", "x", "fused", "bytes", "skipped"])

@@ -1,7 +1,8 @@
 """GPTQ over a model: a block at a time, with each layer fitted to the inputs that the quantized model gives it."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +10,11 @@ from torch import nn
 from torch.func import functional_call
 
 from ..core.progress import progress_bar
-from ..formats import parse
-from ..functional import QTensor
 from .calibration import Batch, Enough, evaluating, input_sharers, inputs_of, rows_of, watching
-from .quantized_linear import is_conv1d, weight_of
-from .rounding import Moments, round_with_feedback
+from .expert_conversion import Stacks, by_gptq
+from .quantized_experts import STACKS, as_held, routed
+from .quantized_linear import is_conv1d, is_linear, weight_of
+from .rounding import Moments, fitted
 
 Count = Callable[[], object]  # called for each layer that is done
 
@@ -79,26 +80,33 @@ def _with_input(call: Batch, hidden: Any) -> Batch:
     return call._replace(args=(hidden, *call.args[1:]))
 
 
-def _rounded(name: str, layer: nn.Module, format: str, moments: Moments) -> QTensor:
-    if not (weight_of(layer).isfinite().all() and moments.are_finite()):
-        raise ValueError(f"{name} has NaN or infinite weights or inputs; GPTQ needs finite ones")
-    try:
-        return round_with_feedback(weight_of(layer), parse(format), moments.hessian, moments.drift)
-    except OverflowError:
-        raise ValueError(f"{name} has weights so large that GPTQ's sums overflow; round it to nearest") from None
+def _fitted_experts(name: str, module: nn.Module, format: str, runs: Iterable[Callable[[], object]]) -> Stacks:
+    calls: list[list[torch.Tensor]] = []
+
+    def see(_: nn.Module, call: Batch) -> None:
+        calls.append([each.clone() for each in routed(module, *call.args, **call.kwargs)[:2]])
+
+    with watching([module], see):
+        for run in runs:
+            run()
+    return by_gptq(name, module, format, calls)
 
 
 def _in_one_pass(
     model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
-) -> dict[str, QTensor]:
-    layers = {name: model.get_submodule(name) for name in formats}
+) -> dict[str, Any]:
+    layers = {name: each for name in formats if is_linear(each := model.get_submodule(name))}
     moments = {layer: Moments(weight_of(layer)) for layer in layers.values()}
     with watching(moments, lambda layer, call: moments[layer].add(rows_of(call))):
         for batch in batches if layers else ():
             batch.run(model)
-    found = {}
+    found: dict[str, Any] = {}
     for name, layer in layers.items():
-        found[name] = _rounded(name, layer, formats[name], moments.pop(layer))
+        found[name] = fitted(name, weight_of(layer), formats[name], moments.pop(layer))
+        count()
+    for name in (name for name in formats if name not in layers):
+        runs = (partial(batch.run, model) for batch in batches)
+        found[name] = _fitted_experts(name, model.get_submodule(name), formats[name], runs)
         count()
     return found
 
@@ -113,10 +121,11 @@ def _counted_run(block: nn.Module, layers: Mapping[str, nn.Module], call: Batch)
 
 def _in_block(
     path: str, block: nn.Module, formats: Mapping[str, str], count: Count, exact: list[Batch], rough: list[Batch]
-) -> tuple[dict[str, QTensor], list[Any], list[Any]]:
+) -> tuple[dict[str, Any], list[Any], list[Any]]:
     """Its weights, and its outputs in the original model and in the quantized one."""
-    layers = {name: layer for name, layer in block.named_modules(prefix=path) if name in formats}
-    found: dict[str, QTensor] = {}
+    asked = {name: each for name, each in block.named_modules(prefix=path) if name in formats}
+    layers = {name: each for name, each in asked.items() if is_linear(each)}
+    found: dict[str, Any] = {}
     values: dict[str, torch.Tensor] = {}
 
     def run_rough(*args: Any, **kwargs: Any) -> Any:
@@ -137,16 +146,21 @@ def _in_block(
             # An expert may have been sent other tokens.
             moments.add(x, wanted if len(wanted) == len(x) == calls * len(rows_of(exact_call)) else None)
         for name in group:
-            found[name] = weight = _rounded(name, layers[name], formats[name], moments)
+            found[name] = weight = fitted(name, weight_of(layers[name]), formats[name], moments)
             key = f"{name}.weight".removeprefix(f"{path}.")
             values[key] = weight.dequantize().T if is_conv1d(layers[name]) else weight.dequantize()
             count()
+    for name, module in (each for each in asked.items() if each[0] not in layers):
+        found[name] = _fitted_experts(name, module, formats[name], (partial(call.run, run_rough) for call in rough))
+        for stack, weight in zip(STACKS, found[name], strict=True):
+            values[f"{name}.{stack}".removeprefix(f"{path}.")] = as_held(module, stack, weight.dequantize())
+        count()
     return found, list(outputs), [_hidden(call.run(run_rough)) for call in rough]
 
 
 def _blockwise(
     model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
-) -> Iterator[dict[str, QTensor]]:
+) -> Iterator[dict[str, Any]]:
     blocks = _chain(model, formats, batches[0])
     inside = {name for path, block in blocks.items() for name, _ in block.named_modules(prefix=path)}
     calls = [_block_calls(model, list(blocks.values()), batch) for batch in batches if blocks]
@@ -160,8 +174,8 @@ def _blockwise(
 
 def quantize_by_gptq(
     model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]
-) -> Generator[tuple[str, QTensor], None, None]:
-    """A layer that has been yielded is not used again, so the caller may replace it at once."""
+) -> Generator[tuple[str, Any], None, None]:
+    """A layer that has been yielded is not used again, so the caller may replace it. Experts come as two stacks."""
     with progress_bar("GPTQ", "layer", len(formats), smoothing=0, leave=False) as bar:
         stages = _blockwise(model, formats, batches, bar.update)
         while True:

@@ -17,10 +17,10 @@ SAVERS = {
 
 
 def _holds_ours(model: Any) -> bool:
-    from .quantized_linear import QuantizedLinear
+    from .quantized_weight import QuantizedWeight
 
     parts = [model] if hasattr(model, "modules") else getattr(model, "components", {}).values()
-    return any(isinstance(each, QuantizedLinear) for part in parts for each in getattr(part, "modules", tuple)())
+    return any(isinstance(each, QuantizedWeight) for part in parts for each in getattr(part, "modules", tuple)())
 
 
 def _routed(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,6 @@ from ..backends.plan import ALIGNMENT
 from ..backends.torch_private import is_any_autocast_enabled, tree_map_only
 from ..core import Epilogue, Operand, Problem
 from ..formats import STORAGE_NAMES, parse
-from ..formats.reference import Quantized
 from ..functional import QTensor, gated_linear, linear, quantize
 from ..functional.checks import FLOATS
 from ..functional.dispatch import UNFORCED, Call, Description, prepare
@@ -22,9 +21,7 @@ from ..functional.quantized_operands import goes_with_any_x
 from ..functional.readonly import ADVICE, read_only
 from ..functional.watched import is_plain
 from ..selection import choice
-from . import layer_state
-from .layer_state import PARTS
-from .pretrained import route_save_pretrained
+from .quantized_weight import QuantizedWeight
 
 # A layer's parts, and their names in LinearArgs.
 OWN_NAMES = (
@@ -103,13 +100,8 @@ def _by_rows(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> t
     return torch.nested.as_nested_tensor(list(function(torch.cat(pieces)).split([len(each) for each in pieces])))
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(QuantizedWeight):
     """With an `x_format`, it quantizes its input in each call, by `x_scale` if that is given."""
-
-    x_scale: torch.Tensor | None
-    tensor_scale: torch.Tensor | None
-    order: torch.Tensor | None
-    _buffers: dict[str, Any]
 
     def __init__(
         self,
@@ -120,27 +112,11 @@ class QuantizedLinear(nn.Module):
         *,
         transposed: bool = False,
     ) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape
-        self.format, self.x_format = weight.format, x_format and parse(x_format, "x_format").name
-        self.dtype, self.transposed = weight.dtype, transposed
-        self._kind = layer_state.description(self)
-        parts = weight._stored, weight.scales, weight.zeros, weight.tensor_scale, weight._order, x_scale
-        for name, part in zip(PARTS, parts, strict=True):
-            self.register_buffer(name, None if part is None else part.detach())
+        super().__init__(weight, x_format, x_scale)
+        self.transposed = transposed
         is_parameter = bias is None or isinstance(bias, nn.Parameter)
         self.register_parameter("bias", bias if is_parameter else nn.Parameter(bias, requires_grad=False))  # type: ignore[arg-type]
         self.bias: nn.Parameter | None
-        self._note_x_scale()
-        route_save_pretrained()
-
-    def _note_x_scale(self) -> None:
-        """On the host, where a fused MLP can compare it in each call."""
-        self.static_scale = None if self.x_scale is None or self.x_scale.is_meta else self.x_scale.flatten().tolist()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        route_save_pretrained()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -150,29 +126,12 @@ class QuantizedLinear(nn.Module):
         elif value is not getattr(original_of(self), "weight", None):  # tie_weights only ties the original again
             raise TypeError("this layer is quantized, so its weight cannot be set or tied; use wb.restore first")
 
-    def _weight(self, kind: type[QTensor] = QTensor) -> Any:
-        held = self._buffers
-        stored = Quantized(held["codes"], held["scales"], held["zeros"], held["tensor_scale"])
-        shape = torch.Size((self.out_features, self.in_features))
-        return kind(stored, parse(self.format), self.dtype, shape, held["order"])
-
     @property
     def weight(self) -> QTensor:
         """[N, K], also in a Conv1D's place."""
         weight: LayerWeight = self._weight(LayerWeight)
         weight.transposed = self.transposed
         return weight
-
-    @property
-    def device(self) -> torch.device:
-        device: torch.device = self._buffers["codes"].device
-        return device
-
-    def _as_it_is_taken(self, x: torch.Tensor) -> torch.Tensor:
-        if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-            return x.to(torch.get_autocast_dtype(x.device.type))
-        # A model that keeps one layer in fp32, as T5 does, widens its input only if the weight is a plain tensor.
-        return x.float() if self.dtype is torch.float32 and x.dtype is not torch.float32 and x.dtype in FLOATS else x
 
     def _operand(self, x: torch.Tensor) -> torch.Tensor | QTensor:
         return quantize(x, self.x_format, self._buffers["x_scale"]) if self.x_format else x
@@ -261,47 +220,3 @@ class QuantizedLinear(nn.Module):
         dense, sizes = STORAGE_NAMES[self.dtype], (m, self.out_features, self.in_features)
         x = self.x_format or dense
         return Problem(*sizes, x, self.format, out=dense, bias=self.bias is not None, device=self.device.type)
-
-    def extra_repr(self) -> str:
-        x = f", x={self.x_format}" if self.x_format else ""
-        return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.format}{x}"
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "QuantizedLinear":
-        """Parts move as bytes, since `.half()` and its like would round the scales and widen FP8 codes."""
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
-        moved = {}
-        for name, part in self._buffers.items():
-            if part is not None:
-                found = fn(part.reshape(-1).view(torch.uint8))
-                as_bytes = found.dtype == torch.uint8
-                moved[name] = found.view(part.dtype).view(part.shape) if as_bytes else part.to(found.device)
-        self._buffers.update(dict.fromkeys(moved))
-        super()._apply(fn, recurse)
-        self._buffers.update(moved)
-        return self
-
-    def get_extra_state(self) -> torch.Tensor:
-        """Text, in a tensor so that safetensors can hold it."""
-        return torch.tensor(list(self._kind.encode()), dtype=torch.uint8)
-
-    def set_extra_state(self, state: torch.Tensor) -> None:
-        """It was checked before any part was loaded."""
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        try:
-            parts = layer_state.checked_parts(self, state, prefix)
-        except ValueError as error:
-            rest[-1].append(str(error))
-            return
-        if not all(layer_state.is_same(part, self._buffers[name]) for name, part in parts.items() if name != "x_scale"):
-            vars(self)["_original"] = None  # that is another model's weight now
-        for name, part in parts.items():
-            held = self._buffers[name]
-            if part is None:
-                self._buffers[name] = None
-            else:
-                state[prefix + name] = part  # torch's copy of the user's dict
-                if held is None or (held.dtype, held.shape) != (part.dtype, part.shape):
-                    self._buffers[name] = torch.empty_like(part, device=self.device)
-        super()._load_from_state_dict(state, prefix, *rest)
-        self._note_x_scale()

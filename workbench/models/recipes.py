@@ -10,7 +10,7 @@ from torch import nn
 from ..formats import parse, parse_narrow
 from ..functional.checks import FLOATS
 from .quantized_linear import QuantizedLinear, is_linear
-from .roles import adapters, is_plain_product, output_layers
+from .roles import adapters, is_plain_product, output_layers, routers
 
 Spec = str | Sequence[str] | None
 NAMES_SHOWN = 4
@@ -94,9 +94,8 @@ def sites_of(model: nn.Module) -> dict[str, Site]:
     """By each layer's first name."""
     holders = Counter(id(weight) for each in model.modules() for weight in each._parameters.values())
     modules = dict(model.named_modules(remove_duplicate=False))
-    roles = dict.fromkeys(adapters(model), "it is an adapter's") | dict.fromkeys(
-        output_layers(model), "it is the output layer"
-    )
+    roles = dict.fromkeys(routers(model), "it is a router") | dict.fromkeys(adapters(model), "it is an adapter's")
+    roles |= dict.fromkeys(output_layers(model), "it is the output layer")
     found: dict[nn.Module, tuple[str, Site]] = {}
     for name, layer in modules.items():
         if name and (is_linear(layer) or isinstance(layer, QuantizedLinear)):

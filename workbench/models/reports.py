@@ -2,8 +2,8 @@
 
 import html
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +17,7 @@ from .calibration import batches_of, device_of, divergence, evaluating, log_prob
 from .conversion import converted_sites, recalled, swapped
 from .decoding.pace import Pace, chart, pace
 from .decoding.support import obstacle
+from .expert_conversion import converted_experts, with_originals
 from .generation import KernelTime, Speed, generate, profiled, speed
 from .quantized_linear import original_of
 from .recipes import Site, check_model
@@ -83,7 +84,7 @@ def _move_parts(layer: nn.Module, device: torch.device | str) -> None:
 
 
 @contextmanager
-def as_original(sites: Mapping[str, Site]) -> Iterator[None]:
+def as_original(sites: Mapping[str, Site], experts: Iterable[nn.Module] = ()) -> Iterator[None]:
     """For a while, with the quantized weights off the GPU."""
     homes = {name: site.layer.device for name, site in sites.items()}
     waiting = {name: original_of(site.layer).weight.data for name, site in sites.items()}
@@ -92,7 +93,9 @@ def as_original(sites: Mapping[str, Site]) -> Iterator[None]:
         for name, site in sites.items():
             originals[name] = recalled(site.layer)
             _move_parts(site.layer, "cpu")
-        with swapped(sites, originals):
+        with swapped(sites, originals), ExitStack() as restored:
+            for module in experts:
+                restored.enter_context(with_originals(module))
             yield
     finally:
         for name, site in sites.items():
@@ -151,10 +154,10 @@ def report(
     """
     model = check_model(model)
     _check_generates(model, "model")
-    sites = converted_sites(model) if original is None else {}
+    sites, experts = (converted_sites(model), converted_experts(model)) if original is None else ({}, {})
     if original is not None:
         _check_generates(original, "original")
-    elif not sites:
+    elif not (sites or experts):
         raise ValueError("model has no quantized layer; call wb.convert first")
     if check_size("new_tokens", new_tokens) < 2:
         raise ValueError("new_tokens is 1; it must be 2 or more, since the first counts as prefill")
@@ -174,7 +177,7 @@ def report(
     found: list[_Side] = []
     for _ in range(turns):
         for side, each in enumerate((model if original is None else original, model)):
-            with as_original({} if side else sites), evaluating(each), torch.no_grad():
+            with as_original({}) if side else as_original(sites, experts.values()), evaluating(each), torch.no_grad():
                 start = prompt.to(device_of(each))
                 if len(found) == side:
                     sample = generate(each, start, new_tokens)[0].tolist()

@@ -47,6 +47,17 @@ def adapters(model: nn.Module) -> Iterator[nn.Module]:
             yield from _linears(child) if name != "base_layer" else ()
 
 
+def routers(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        if "experts" in module._modules:
+            yield from (
+                each
+                for name in ("gate", "router")
+                if name in module._modules
+                for each in _linears(module.get_submodule(name))
+            )
+
+
 def stacked_experts(model: nn.Module) -> dict[str, Experts]:
     return {
         f"{path}.{name}": each for path, module in model.named_modules() for name, each in experts_in(module).items()

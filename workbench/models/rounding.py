@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..formats import Format, reference
+from ..formats import Format, parse, reference
 from ..formats.reference import Quantized
 from ..functional import QTensor
 from ..functional.quantizer import NARROW_OPTIONS
@@ -103,3 +103,12 @@ def round_with_feedback(
         raise OverflowError
     parts = Quantized(codes[back].T.contiguous(), scales, zeros, tensor_scale)
     return QTensor._packing(parts, form, weight.dtype)
+
+
+def fitted(name: str, weight: torch.Tensor, format: str, moments: Moments) -> QTensor:
+    if not (weight.isfinite().all() and moments.are_finite()):
+        raise ValueError(f"{name} has NaN or infinite weights or inputs; GPTQ needs finite ones")
+    try:
+        return round_with_feedback(weight, parse(format), moments.hessian, moments.drift)
+    except OverflowError:
+        raise ValueError(f"{name} has weights so large that GPTQ's sums overflow; round it to nearest") from None

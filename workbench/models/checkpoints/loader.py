@@ -1,6 +1,7 @@
 """wb.load."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ...core.errors import naming, needed
 from ...functional.checks import FLOATS
 from ...workloads.skeletons import config_of, skeleton_of
 from ..fusion import fuse
+from ..quantized_experts import STACKS
 from ..quantized_linear import QuantizedLinear, is_linear, weight_of
 from ..roles import is_plain_product
 from . import split_experts
@@ -35,20 +37,51 @@ class ScaledActivation(nn.Module):
         return scaled
 
 
-def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
-    """The module of each quantized layer. transformers has renamed many since their checkpoints were written."""
+def _key_finder(skeleton: Any) -> Callable[[str], tuple[str | None, Any]]:
+    """For a stored name: its key, and if it is merged there. transformers has renamed many since they were written."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     changes, expected = get_model_conversion_mapping(skeleton), skeleton.state_dict()
     renamings, merges = ([each for each in changes if isinstance(each, k)] for k in (WeightRenaming, WeightConverter))
-    places = {}
-    for layer, (weight, _, _) in checkpoint.layers.items():
-        name = f"{layer}.weight"
+
+    def find(name: str) -> tuple[str | None, Any]:
         key, merged = rename_source_key(name, renamings, merges, skeleton.base_model_prefix, expected)
         if key not in expected:
             key, merged = rename_source_key(name, [], [], skeleton.base_model_prefix, expected)
-        if key not in expected:
+        return key if key in expected else None, merged
+
+    return find
+
+
+def _experts(skeleton: Any, checkpoint: Checkpoint) -> dict[str, tuple[str, split_experts.Gathered]]:
+    """Each stored name's module and stacks. Their layers leave the checkpoint, and stand-ins join it."""
+    find, found = _key_finder(skeleton), {}
+    matches = [each for layer in checkpoint.layers if (each := split_experts.PROJECTION.fullmatch(layer))]
+    for prefix in dict.fromkeys(each[1] for each in matches):
+        if key := find(f"{prefix}.{STACKS[1]}")[0]:
+            module = skeleton.get_submodule(place := key.rpartition(".")[0])
+            found[prefix] = place, split_experts.gather(prefix, module, checkpoint.layers)
+            for name in STACKS:
+                shape = module.get_parameter(name).shape
+                checkpoint.tensors[f"{prefix}.{name}"] = torch.zeros((), dtype=checkpoint.dtype).expand(shape)
+    for layer in (each[0] for each in matches if each[1] in found):
+        _drop_zero_bias(checkpoint.tensors, layer)
+    return found
+
+
+def _drop_zero_bias(state: dict[str, torch.Tensor], layer: str) -> None:
+    """AutoGPTQ gives every layer a bias, of zeros where the model has none."""
+    if (bias := state.pop(f"{layer}.bias", None)) is not None and bias.any():
+        raise ValueError(f"{layer}.bias is not 0, but by {CONFIG} that layer has no bias")
+
+
+def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
+    """The module of each quantized layer."""
+    find, places = _key_finder(skeleton), {}
+    for layer, (weight, _, _) in checkpoint.layers.items():
+        key, merged = find(name := f"{layer}.weight")
+        if key is None:
             if any(re.search(spare, name) for spare in skeleton._keys_to_ignore_on_load_unexpected or ()):
                 continue
             raise ValueError(f"{name} has no place in the {type(skeleton).__name__} of {CONFIG}")
@@ -80,9 +113,8 @@ def _state(skeleton: Any, checkpoint: Checkpoint, places: dict[str, str]) -> dic
     for layer, place in places.items():
         module = skeleton.get_submodule(place)
         state[f"{layer}.weight"] = torch.zeros((), dtype=checkpoint.dtype).expand(module.weight.shape)
-        # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-        if module.bias is None and (bias := state.pop(f"{layer}.bias", None)) is not None and bias.any():
-            raise ValueError(f"{layer}.bias is not 0, but by {CONFIG} that layer has no bias")
+        if module.bias is None:
+            _drop_zero_bias(state, layer)
     return state
 
 
@@ -105,6 +137,7 @@ def _built(checkpoint: Checkpoint) -> Any:
     if not checkpoint.config:
         raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
     skeleton = skeleton_of(config_of(checkpoint.config))
+    experts = _experts(skeleton, checkpoint)
     places = _places(skeleton, checkpoint)
     _untie(skeleton, places)
     model, report = type(skeleton).from_pretrained(
@@ -124,6 +157,8 @@ def _built(checkpoint: Checkpoint) -> Any:
         module, (weight, x_format, x_scale) = model.get_submodule(place), checkpoint.layers[layer]
         weight, transposed = weight._standing_for(module.weight.dtype), not isinstance(module, nn.Linear)
         model.set_submodule(place, QuantizedLinear(weight, module.bias, x_format, x_scale, transposed=transposed))
+    for place, gathered in experts.values():
+        gathered.put(model.get_submodule(place))
     for name in sorted(report["unexpected_keys"]):
         _place_leftover(model, name, checkpoint)
     if model.can_generate():

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from ...formats import parse
+from ..roles import stacked_experts
 from .compressed_layout import PACKED, Scheme
+from .split_experts import merged_from
 
 # vLLM runs each of these as one layer, and gives it the first one's scheme.
 FUSED = (
@@ -42,6 +44,26 @@ def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:
             f"{type(skeleton).__name__} initializes layers by their weight, which packed integers lack; e4m3 would load"
         )
     return ""
+
+
+def experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
+    """transformers dequantizes experts as it merges them, all by one scheme. It leaves Llama 4's apart."""
+    if not schemes or any(type(each).__name__ == "Llama4TextExperts" for each in model.modules()):
+        return ""
+    if not merged_from(model):
+        return f"it reads no quantized experts for {type(model).__name__}"
+    if len({*schemes.values()}) > 1 or stacked_experts(model):
+        return "it takes one format for all experts, and groups that divide their K"
+    scheme = next(iter(schemes.values()))
+    form = scheme.weight
+    fits = (
+        scheme.storage == PACKED and not form.asym if form.is_integer else form.block_rows <= 1 and not form.block_cols
+    )
+    return (
+        ""
+        if fits and not scheme.x_format
+        else "it takes experts in symmetric integers or in e4m3 by row, with unquantized x"
+    )
 
 
 def _scheme_trouble(scheme: Scheme, shape: torch.Size) -> str:

@@ -15,12 +15,13 @@ from ...core.errors import needed
 from ...store.tuned_tables import write_table_for
 from ...workloads.skeletons import config_of, skeleton_of
 from ..fusion import problems
+from ..quantized_experts import Stack, weights_of
 from ..quantized_linear import QuantizedLinear
 from ..roles import output_layers, stacked_experts
 from . import companions, own_record, split_experts
 from .compressed_layout import Scheme
 from .compressed_writer import layer_tensors, quantization_config, scheme_of
-from .other_loaders import transformers_trouble, vllm_trouble
+from .other_loaders import experts_trouble, transformers_trouble, vllm_trouble
 from .own_record import CONV1D_CODES, TUNED
 from .settings import CONFIG, GENERATION_CONFIG
 from .staging import staged
@@ -66,11 +67,11 @@ class _Checkpoint:
         if getattr(model.config, "quantization_config", None):
             raise ValueError("model was quantized by another library; load its checkpoint with wb.load first")
         named = dict(model.named_modules(remove_duplicate=False))
-        self._model, self._modules = (
-            model,
-            {name: each for name, each in named.items() if isinstance(each, QuantizedLinear)},
-        )
+        self._model = model
+        self._modules = {name: each for name, each in named.items() if isinstance(each, QuantizedLinear)}
+        self._stacks = {name: each for name, each in named.items() if isinstance(each, Stack)}
         self.layers = {name: Layer(each.weight, each.x_format, each.x_scale) for name, each in self._modules.items()}
+        self.layers |= (experts := dict(split_experts.layers_of(model)))
         self.schemes = {name: scheme_of(name, layer) for name, layer in self.layers.items()}
         self.conv1d = {name: self.schemes.pop(name) for name, each in self._modules.items() if each.transposed}
         ties = _intact_ties(model)
@@ -84,23 +85,28 @@ class _Checkpoint:
         skeleton = self._checked_skeleton()
         unquantized = [name for name, each in named.items() if isinstance(each, torch.nn.Linear)]
         shapes = {name: layer.weight.shape for name, layer in self.layers.items()}
+        dense = {name: each for name, each in self.schemes.items() if name not in experts}
+        routed = {name: self.schemes[name] for name in experts}
         self.loaders = {
             "wb.load": "",
-            "transformers": transformers_trouble(skeleton, self.schemes),
+            "transformers": experts_trouble(model, routed) or transformers_trouble(skeleton, dense),
             "vLLM": vllm_trouble(self.schemes, shapes, unquantized),
         }
         if self.schemes:
             # To vLLM, "Linear" takes in experts and their routers, and leaves out a head.
-            by_name = bool(stacked_experts(model)) or not set(output_layers(model)).isdisjoint(self._modules.values())
-            config.quantization_config = quantization_config(self.schemes, unquantized, by_name)
+            has_head = not set(output_layers(model)).isdisjoint(self._modules.values())
+            targets = dense | {split_experts.pattern(name): each for name, each in routed.items()}
+            by_name = bool(routed or stacked_experts(model)) or has_head
+            config.quantization_config = quantization_config(targets, unquantized, by_name)
             split_experts.split(model, self._plain)
 
     def _plain_tensors(self, tied: Mapping[str, str]) -> dict[str, torch.Tensor]:
         """All but the quantized weights, and the copies that transformers ties again on loading."""
         state = self._model.state_dict()
-        tensors = {name: each for name, each in state.items() if name.rpartition(".")[0] not in self._modules}
+        ours = self._modules | self._stacks
+        tensors = {name: each for name, each in state.items() if name.rpartition(".")[0] not in ours}
         tensors |= {f"{name}.bias": each.bias for name, each in self._modules.items() if each.bias is not None}
-        for name, tensor in (tensors | {f"{name}.weight": each.codes for name, each in self._modules.items()}).items():
+        for name, tensor in (tensors | {f"{name}.weight": each.codes for name, each in ours.items()}).items():
             if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device; an offloaded or empty model cannot be saved")
         return {name: tensor for name, tensor in tensors.items() if name not in tied}
@@ -108,12 +114,17 @@ class _Checkpoint:
     def _checked_skeleton(self) -> Any:
         """A loader builds the model from its config, so it must still be what that describes."""
         skeleton = skeleton_of(config_of(self.config.to_diff_dict()))
-        held, built = _outline(self._model, self._modules), _outline(skeleton, self._modules)
+        held, built = (_outline(each, self._modules | self._stacks) for each in (self._model, skeleton))
         rebuilt = dict(skeleton.named_modules(remove_duplicate=False))
         for name, layer in self._modules.items():
             held[name] = [*layer.weight.shape[:: -1 if layer.transposed else 1], layer.bias is not None]
             if hasattr(other := rebuilt.get(name), "weight"):
                 built[name] = [*other.weight.shape, other.bias is not None]  # type: ignore[union-attr]
+        for name, stack in self._stacks.items():
+            owner, _, leaf = name.rpartition(".")
+            held[name] = list(stack.weight.shape)
+            if leaf in getattr(rebuilt.get(owner), "_parameters", ()):
+                built[name] = list(weights_of(rebuilt[owner], leaf).shape)
         for name in held | built:
             if held.get(name) != built.get(name):
                 raise ValueError(

@@ -1,0 +1,145 @@
+"""Models whose experts transformers holds as stacks."""
+
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.support.checkpoints import small_model
+from tests.support.models import error
+from workbench.models import expert_conversion
+from workbench.models.quantized_experts import STACKS, as_held
+
+IDS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
+ROUTED = {"moe_intermediate_size": 96, "num_experts_per_tok": 2}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, **ROUTED},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 128, "head_dim": 32},
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, **ROUTED}
+    | {"q_lora_rank": 32, "kv_lora_rank": 32, "num_attention_heads": 2, "num_key_value_heads": 2},
+}
+
+
+def moe_model(family, **settings):
+    model = small_model(family, **FAMILIES[family] | {"initializer_range": 0.1} | settings)
+    for name, bias in model.named_parameters():
+        if name.endswith("proj_bias"):
+            bias.data.normal_(std=0.3)
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    return model(IDS.to(model.device)).logits
+
+
+def with_values_of(converted, plain):
+    """transformers' own code, on the converted experts' weights."""
+    for name, module in expert_conversion.converted_experts(converted).items():
+        for stack in STACKS:
+            values = as_held(module, stack, getattr(module, stack).weight.dequantize())
+            plain.get_parameter(f"{name}.{stack}").data = values.contiguous()
+    return plain
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_converts_copies_and_restores(device, family):
+    model = moe_model(family).to(device)
+    plain, before, keys = copy.deepcopy(model), logits(model), list(model.state_dict())
+    size = wb.layers(model).query("skipped.str.endswith('asked for them')").bytes.sum()
+    table = wb.layers(wb.convert(model, {"experts": "int8/row"})).query("skipped == ''")
+    assert table.bytes.sum() < 0.3 * size
+    assert (logits(model) - before).norm(dim=-1).median() < 0.05 * before.norm(dim=-1).median()
+    assert error(logits(model), logits(with_values_of(model, plain))) < 1e-5
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
+    assert torch.equal(logits(wb.restore(model)), before)
+    assert list(model.state_dict()) == keys
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "trouble"),
+    [
+        *((family, "int4/g32", "") for family in ("mixtral", "qwen3_moe", "deepseek_v3", "llama4_text")),
+        ("olmoe", "int8/tensor", ""),
+        ("qwen3_moe", "e4m3/row", ""),
+        ("qwen3_moe", "int4/g32/asym", "symmetric"),
+        ("qwen3_moe", ("int8/row", "int8/row"), "unquantized x"),
+        ("qwen3_moe", ("e4m3/g32", "e4m3/32x32"), "by row"),
+        ("qwen3_moe", "int4/g64", "divide their K"),
+        ("gpt_oss", "int4/g32", "no quantized experts"),
+    ],
+    ids=str,
+)
+def test_a_saved_model_loads_as_its_verdicts_say(family, recipe, trouble, tmp_path):
+    model = wb.convert(moe_model(family), {"experts": recipe, "o_proj": "int8/row"})
+    with warnings.catch_warnings(action="ignore"):
+        saved = wb.save(model, tmp_path)
+    assert torch.equal(logits(wb.load(tmp_path)), logits(model))
+    assert trouble in saved.loaders["transformers"] if trouble else not saved.loaders["transformers"]
+    if not trouble:
+        theirs = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+        by_token = (logits(theirs) - logits(model)).norm(dim=-1) / logits(model).norm(dim=-1)
+        assert by_token.median() < (0.02 if "e4m3" in recipe else 1e-4)  # it rounds FP8 experts to bf16
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_gptq_beats_rounding(family):
+    model = moe_model(family)
+    model.get_input_embeddings().weight.data *= torch.logspace(1, -1, 64)
+    experts = model.get_submodule(next(iter(expert_conversion.expert_sites(model))))
+    calls, errors = [], []
+    with experts.register_forward_hook(lambda _, args, out: calls.append((args, out))):
+        logits(model)
+    for calibration in (None, torch.randint(64, (8, 48), generator=torch.Generator().manual_seed(1))):
+        wb.convert(model, {"experts": "int3/g32"}, calibration=calibration)
+        with torch.no_grad():
+            errors.append(error(experts(*calls[0][0]), calls[0][1]))
+        wb.restore(model)
+    assert errors[1] < 0.7 * errors[0]
+
+
+def test_gptq_fits_an_expert_that_no_token_reaches():
+    experts = moe_model("mixtral").model.layers[0].mlp.experts
+    x, other = (torch.randn(192, 64) * torch.logspace(1, -1, 64) for _ in range(2))
+    fits = [expert_conversion.by_gptq("experts", experts, "int3/g32", [(x, torch.full((192, 1), e))]) for e in (0, 3)]
+    fits.append(expert_conversion.nearest(experts, "int3/g32"))
+    routing = torch.full((192, 1), 3), torch.ones(192, 1)
+    missed, reached, rounded = (error(wb.moe(other, *each, *routing), experts(other, *routing)) for each in fits)
+    assert missed < 1.1 * reached < rounded
+
+
+def test_state_dicts_load_with_their_experts_quantized_or_not():
+    earlier = wb.convert(moe_model("gpt_oss"), {"*": "int8/row", "experts": None})
+    for source in (wb.convert(moe_model("gpt_oss", initializer_range=0.05), "int8/row"), earlier):
+        model = wb.convert(moe_model("gpt_oss"), "int8/row")
+        model.load_state_dict(source.state_dict())
+        assert torch.equal(logits(model), logits(source))
+
+
+def test_an_interrupted_conversion_and_a_report_change_nothing(monkeypatch):
+    model = moe_model("mixtral", num_hidden_layers=2)
+    before, results = logits(model), iter([expert_conversion.nearest, None])
+    with monkeypatch.context() as patch:
+        patch.setattr("workbench.models.conversion.nearest", lambda *args: next(results)(*args))
+        with pytest.raises(TypeError, match="not callable"):
+            wb.convert(model, "int4/g32")
+    assert torch.equal(logits(model), before)
+    converted = logits(wb.convert(model, {"experts": "int4/g32"}))
+    assert wb.report(model, IDS, new_tokens=2).frame().loc["kl"].iloc[-1] > 0
+    assert torch.equal(logits(model), converted)
+
+
+@pytest.mark.parametrize(
+    ("settings", "recipe", "words"),
+    [({"hidden_act": "tanh"}, "int8/row", "gate is none"), ({}, "e4m3/128x128", "span gate and up")],
+)
+def test_experts_that_are_left_alone_are_logged(caplog, settings, recipe, words):
+    with caplog.at_level("INFO", "workbench"):
+        wb.convert(moe_model("mixtral", **settings), recipe)
+    assert words in caplog.text

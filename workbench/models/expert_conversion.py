@@ -1,0 +1,127 @@
+"""Converts and restores a model's experts, by rounding to nearest or by GPTQ."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..formats import parse
+from ..functional import QTensor, quantize
+from ..functional.experts import CLAMPED
+from ..ops.moe import gated
+from ..workloads.experts import experts_in
+from .quantized_experts import (
+    STACKS,
+    QuantizedExperts,
+    Stack,
+    biases_of,
+    gate_of,
+    obstacle,
+    put_parameters,
+    put_stacks,
+    weights_of,
+)
+from .quantized_linear import original_of
+from .recipes import Site
+from .rounding import Moments, fitted
+from .stacks import stack_of
+
+Stacks = tuple[QTensor, QTensor]
+ROWS_PER_FEATURE = 2  # that GPTQ wants of an expert; with fewer, it would fit their noise
+
+
+def expert_sites(model: nn.Module) -> dict[str, Site]:
+    def why(module: nn.Module) -> str:
+        if any(each.device.type not in ("cpu", "cuda") for each in module.parameters()):
+            return "their weights are not on the CPU or a GPU"
+        return obstacle(module)
+
+    found = (
+        (name, each) for name, each in model.named_modules() if experts_in(each) or isinstance(each, QuantizedExperts)
+    )
+    return {name: Site(each, [], why(each), "", False) for name, each in found}
+
+
+def format_obstacle(module: nn.Module, format: str, by_gptq: bool) -> str:
+    form, inner = parse(format), weights_of(module, STACKS[1], slice(1)).shape[2]
+    if not form.per_tensor and inner % (form.block_rows or inner + 1):
+        return f"a block of {format} would span gate and up, which checkpoints hold apart"
+    return "GPTQ cannot give all experts one second scale" if by_gptq and form.rule.has_tensor_scale else ""
+
+
+def nearest(module: nn.Module, format: str) -> Stacks:
+    form = parse(format)
+
+    def rounded(name: str) -> QTensor:
+        if form.rule.has_tensor_scale:
+            return quantize(weights_of(module, name), format)
+        experts = range(len(module.get_parameter(name)))  # one at a time, to need little memory
+        return stack_of([[quantize(weights_of(module, name, slice(e, e + 1))[0], format)] for e in experts])
+
+    return rounded(STACKS[0]), rounded(STACKS[1])
+
+
+def by_gptq(name: str, module: nn.Module, format: str, calls: Sequence[Sequence[torch.Tensor]]) -> Stacks:
+    """From each call's x and ids. An expert that met few tokens is also fitted to others, drawn at random."""
+    if not calls:
+        return nearest(module, format)
+    x, ids = (torch.cat([call[place] for call in calls]) for place in (0, 1))
+    shuffled = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
+    shuffled = shuffled[(ids[shuffled] >= 0).any(1)]
+    (bias, _), gate, found = biases_of(module), gate_of(module), []
+    for expert in range(len(module.get_parameter(STACKS[0]))):
+        gate_up, down = (weights_of(module, each, slice(expert, expert + 1))[0] for each in STACKS)
+        is_own = (ids[shuffled] == expert).any(1)
+        wanted = max(0, ROWS_PER_FEATURE * max(down.shape) - int(is_own.sum()))
+        rows = x[torch.cat([shuffled[is_own], shuffled[~is_own][:wanted]])].float()
+        (moments := Moments(gate_up)).add(rows)
+        first = fitted(f"{name}.{expert}", gate_up, format, moments)
+        both = (rows @ each.float().T + (0 if bias is None else bias[expert]) for each in (first.dequantize(), gate_up))
+        (moments := Moments(down)).add(*(gated(each, gate, gate == CLAMPED) for each in both))
+        found.append((first, fitted(f"{name}.{expert}", down, format, moments)))
+    return stack_of([each[:1] for each in found]), stack_of([each[1:] for each in found])
+
+
+def convert_experts(module: Any, weights: Stacks, x_format: str | None) -> None:
+    """The originals wait on the CPU."""
+    stacks = [Stack(each, x_format) for each in weights]
+    for name, stack in zip(STACKS, stacks, strict=True):
+        vars(stack)["_original"] = module._parameters[name]
+    put_stacks(module, stacks)
+    for stack in stacks:
+        original_of(stack).data = original_of(stack).data.cpu()
+
+
+def converted_experts(model: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, QuantizedExperts)}
+
+
+def stacks_in(module: nn.Module) -> list[Any]:
+    return [module._modules[name] for name in STACKS]
+
+
+def restore_experts(module: nn.Module) -> None:
+    """As the model's moves and casts since would have left them."""
+    for stack in stacks_in(module):
+        original_of(stack).data = original_of(stack).data.to(stack.device, stack.dtype)
+    put_parameters(module, dict(zip(STACKS, map(original_of, stacks_in(module)), strict=True)))
+
+
+@contextmanager
+def with_originals(module: nn.Module) -> Iterator[None]:
+    """For a while, with the quantized weights off the GPU."""
+    stacks = stacks_in(module)
+    home, waiting = stacks[0].device, [original_of(each).data for each in stacks]
+    try:
+        restore_experts(module)
+        for stack in stacks:
+            stack.cpu()
+        yield
+    finally:
+        for stack, values in zip(stacks, waiting, strict=True):
+            original_of(stack).data = values
+            stack.to(home)
+        if not isinstance(module, QuantizedExperts):
+            put_stacks(module, stacks)

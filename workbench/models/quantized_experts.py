@@ -1,0 +1,169 @@
+"""transformers' experts, with their two stacks of weights quantized. The module itself stays, and runs wb.moe."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.problem import ACTIVATIONS
+from ..functional import QTensor, moe
+from ..functional.checks import FLOATS
+from ..functional.experts import CLAMPED
+from ..ops.moe import gated
+from .fusion import activation_of
+from .quantized_weight import QuantizedWeight
+
+STACKS = ("gate_up_proj", "down_proj")
+
+
+def _is_llama4(module: nn.Module) -> bool:
+    """It lacks transformers' experts interface."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def _gate_first(module: Any, values: Any) -> Any:
+    """Along axis 1, where gpt-oss interleaves gate and up."""
+    if values is None or getattr(module, "is_concatenated", True):
+        return values
+    return values.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def _turned(module: Any, values: torch.Tensor) -> torch.Tensor:
+    return values.mT if _is_llama4(module) or module.is_transposed else values
+
+
+def weights_of(module: Any, name: str, experts: slice = slice(None)) -> torch.Tensor:
+    """An unconverted stack, as wb.moe takes it."""
+    values = _turned(module, module._parameters[name].detach()[experts])
+    found: torch.Tensor = _gate_first(module, values) if name == STACKS[0] else values
+    return found
+
+
+def as_held(module: Any, name: str, values: torch.Tensor) -> torch.Tensor:
+    """The inverse of `weights_of`."""
+    if name == STACKS[0] and not getattr(module, "is_concatenated", True):
+        values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return _turned(module, values)
+
+
+def biases_of(module: Any) -> tuple[Any, Any]:
+    gate_up, down = (module._parameters.get(f"{name}_bias") for name in STACKS)
+    return _gate_first(module, gate_up), down
+
+
+def gate_of(module: Any) -> str | None:
+    """wb.moe's activation, found by its values."""
+    if _is_llama4(module):
+        return activation_of(module.act_fn)
+    if any(each.state_dict() for each in module.children() if not isinstance(each, QuantizedWeight)):
+        return None
+    steps = torch.tensor([-1e3, -9, -2, -0.3, 0.5, 3, 9, 1e3], dtype=torch.float64, device="cpu")
+    probe = torch.cartesian_prod(steps, steps).view(-1, 4)
+    values, both = module._apply_gate(probe.clone()), _gate_first(module, probe)
+    known = {name: gated(both, name, False) for name in ACTIVATIONS if name} | {CLAMPED: gated(both, None, True)}
+    return next((name for name, each in known.items() if values.allclose(each)), None)
+
+
+def obstacle(module: Any) -> str:
+    """Why these experts cannot be converted; empty if they can."""
+    if isinstance(module, QuantizedExperts):
+        return ""
+    is_known = _is_llama4(module) or hasattr(module, "is_concatenated")
+    if not (is_known and type(module).__module__.startswith("transformers.")) or "forward" in vars(module):
+        return "these experts do not follow transformers' interface"
+    weights = [module._parameters.get(name) for name in STACKS]
+    if any(type(each) is not nn.Parameter for each in weights):
+        return "these experts have no gate, or weights that are not plain parameters"
+    if any(each.dtype not in FLOATS or not each.numel() for each in weights):
+        return f"their weights are empty, or {weights[0].dtype}"
+    return "" if gate_of(module) else "their gate is none that wb.moe has"
+
+
+def routed(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A call's x, ids and weights. Families name them differently."""
+    given = (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: ("weight" in name, "ind" in name))))
+    x = given[0].flatten(0, -2)
+    if not _is_llama4(module):
+        return x, given[1], given[2]
+    # It gives every expert every token, times a routing weight that is mostly 0. Such a row's result is 0.
+    owners = torch.arange(module.num_experts, device=x.device).repeat_interleave(len(x) // module.num_experts)
+    return x, torch.where(x.any(1), owners, -1)[:, None], x.new_ones(len(x), 1)
+
+
+class Stack(QuantizedWeight):
+    @property
+    def weight(self) -> QTensor:
+        """[experts, N, K], with the gate before up."""
+        weight: QTensor = self._weight()
+        return weight
+
+
+class QuantizedExperts(nn.Module):
+    """Goes before the experts' own class. The biases remain that class's parameters."""
+
+    gate_up_proj: Stack
+    down_proj: Stack
+    _gate: str | None
+
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        (x, ids, weights), (gate_up_bias, down_bias), down = (
+            routed(self, *args, **kwargs),
+            biases_of(self),
+            self.down_proj,
+        )
+        options = {"activation": self._gate, "x_format": down.x_format, "gate_up_bias": gate_up_bias}
+        out = moe(
+            down._as_it_is_taken(x), self.gate_up_proj.weight, down.weight, ids, weights, down_bias=down_bias, **options
+        )
+        return out.to(x.dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A state_dict from a release that left experts alone has them unquantized, and so they become again."""
+        if all(prefix + name in state for name in STACKS):
+            held = {name: getattr(self, name) for name in STACKS}
+            shapes = {
+                name: _turned(self, torch.empty(each.weight.shape, device="meta")).shape for name, each in held.items()
+            }
+            if all(getattr(state[prefix + name], "shape", None) == shapes[name] for name in STACKS):
+                made = {
+                    name: torch.empty(shapes[name], dtype=each.dtype, device=each.device) for name, each in held.items()
+                }
+                put_parameters(self, {name: nn.Parameter(each) for name, each in made.items()})
+                return self._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self).__bases__[1],), self.__getstate__()
+
+
+@cache
+def _quantized_class(kind: type) -> Any:
+    return type(kind.__name__, (QuantizedExperts, kind), {})
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_quantized_class(kind))
+
+
+def put_stacks(module: Any, stacks: Sequence[Stack]) -> None:
+    kind: Any = type(module)
+    vars(module)["_gate"], module.__class__ = gate_of(module), _quantized_class(kind)
+    for name, stack in zip(STACKS, stacks, strict=True):
+        del module._parameters[name]
+        module._modules[name] = stack.train(module.training)
+
+
+def put_parameters(module: Any, parameters: Mapping[str, nn.Parameter]) -> None:
+    """Undoes `put_stacks`."""
+    module.__class__ = type(module).__bases__[1]
+    del module._gate
+    for name in STACKS:
+        del module._modules[name]
+    found = {name: each for stack in STACKS for name, each in ((stack, parameters[stack]), (f"{stack}_bias", None))}
+    found = {
+        name: each for name, each in (found | module._parameters).items() if each is not None
+    }  # in their first order
+    module._parameters.clear()
+    module._parameters.update(found)
