@@ -49,6 +49,7 @@ def run(capsys, *arguments):
     return code, table["rows"]
 
 
+@pytest.mark.slow
 def test_it_tunes_a_file_exports_the_winner_and_benches_it(tmp_path, capsys, monkeypatch, device):
     whole = search.likeliest_first
     monkeypatch.setattr(search, "likeliest_first", lambda *args: whole(*args)[:2])

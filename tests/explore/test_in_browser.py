@@ -44,6 +44,7 @@ def no_gpu(monkeypatch):
     expect.set_options(timeout=120_000)
 
 
+@pytest.mark.slow
 def test_every_chart_is_drawn_and_live_after_run_all_a_rerun_an_opened_panel_and_a_reload(tmp_path):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python"}}
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, CELLS)], metadata=kernel)

@@ -6,7 +6,7 @@ from tests.support.lab import NOTEBOOKS
 from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
-SLOW = ("04-cpu", "06-model")  # one tunes many products, and the other studies a real model
+SLOW = ("04-cpu", "05-your-kernel", "06-model", "08-token")  # they tune, wait out a hang, or run a real model
 EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.

@@ -69,3 +69,13 @@ def test_where_nothing_of_ours_can_run_it_says_what_to_do_instead():
     explorer = wb.explore.throughput(wb.Problem(512, 512, 64, op="attention_backward", device="cpu"))
     assert "attention backward on a CPU. wb.explore.tiles shows" in reason(explorer)
     assert reason(explorer) in error(press(explorer))
+
+
+def test_a_layer_of_experts_is_timed_against_its_tokens_alone(monkeypatch):
+    problem = wb.Problem(64, 64, 128, "fp32", "int4/g64", op="moe", batch=8, device="cpu", options={"chosen": 2})
+    asked = []
+    monkeypatch.setattr(throughput_explorer, "doubling_up_to", lambda largest: asked.append(largest) or [])
+    explorer = wb.explore.throughput(problem)
+    explorer.shape["m"].value = 4
+    press(explorer)
+    assert asked == [problem.resized("tokens", 4)]

@@ -100,6 +100,7 @@ def test_no_result_depends_on_the_number_of_threads():
     assert torch.equal(alone, together)
 
 
+@pytest.mark.slow
 def test_under_address_sanitizer():
     command = compiler._command()
     runtime = [

@@ -82,6 +82,8 @@ def test_a_saved_model_loads_as_its_verdicts_say(family, recipe, trouble, tmp_pa
         saved = wb.save(model, tmp_path)
     assert torch.equal(logits(wb.load(tmp_path)), logits(model))
     assert trouble in saved.loaders["transformers"] if trouble else not saved.loaders["transformers"]
+    is_refused = family in ("mixtral", "gpt_oss") or trouble in ("symmetric", "by row", "divide their K")
+    assert bool(saved.loaders["vLLM"]) == is_refused
     if not trouble:
         theirs = type(model).from_pretrained(tmp_path, dtype=torch.float32)
         by_token = (logits(theirs) - logits(model)).norm(dim=-1) / logits(model).norm(dim=-1)

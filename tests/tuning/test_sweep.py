@@ -59,6 +59,7 @@ def test_each_fault_costs_one_trial_and_is_named():
     assert "9 failed" in results._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_slow_kernel_is_measured_though_its_whole_trial_outlasts_the_timeout():
     (trial,) = wb.sweep(PROBLEM, faulty, wb.Space(mode=modes.CRAWLS), timeout=4)
     assert trial.status == "ok", trial.reason

@@ -42,7 +42,7 @@ def provenance(trials: Trials, source: str) -> str:
 
 def is_square(problem: Problem) -> bool:
     """Whether n follows m along a curve, as self-attention's keys follow its queries. A layer's N never does."""
-    return problem.op not in PRODUCTS and problem.m == problem.n
+    return not problem.has_weight and problem.m == problem.n
 
 
 def with_rows(problem: Problem, m: int) -> Problem:
@@ -61,7 +61,9 @@ def family_of(op: str) -> tuple[str, ...]:
 def check_explorable(given: object) -> Problem:
     """A quantizer's format is its output's, for which there is no control."""
     problem = check_problem(given)
-    check_one_of("problem.op", problem.op, [op for op, each in SIGNATURES.items() if op in PRODUCTS or each.formats])
+    check_one_of(
+        "problem.op", problem.op, [op for op, each in SIGNATURES.items() if "weight" in each.fields or each.formats]
+    )
     return problem
 
 

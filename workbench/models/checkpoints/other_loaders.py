@@ -9,7 +9,7 @@ import torch
 from ...formats import parse
 from ..roles import stacked_experts
 from .compressed_layout import PACKED, Scheme
-from .split_experts import merged_from
+from .split_experts import NUMBERED, merged_from
 
 # vLLM runs each of these as one layer, and gives it the first one's scheme.
 FUSED = (
@@ -46,7 +46,7 @@ def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:
     return ""
 
 
-def experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
+def transformers_experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
     """transformers dequantizes experts as it merges them, all by one scheme. It leaves Llama 4's apart."""
     if not schemes or any(type(each).__name__ == "Llama4TextExperts" for each in model.modules()):
         return ""
@@ -64,6 +64,23 @@ def experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
         if fits and not scheme.x_format
         else "it takes experts in symmetric integers or in e4m3 by row, with unquantized x"
     )
+
+
+def vllm_experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
+    if (schemes or stacked_experts(model)) and merged_from(model) == NUMBERED:
+        return "it knows these experts by their older name, block_sparse_moe"
+    if schemes and model.config.model_type == "gpt_oss":
+        return "it reads gpt-oss's quantized experts only from other layouts"
+    by_module: dict[str, set[Scheme]] = {}
+    for name, scheme in schemes.items():
+        by_module.setdefault(name.rsplit(".", 2)[0], set()).add(scheme)
+    for name, (scheme, *others) in by_module.items():
+        if others:
+            return f"it takes one format for all of {name}, and groups that divide their K"
+        form = scheme.weight
+        if form.is_integer and (form.bits < 4 or form.asym or form.per_tensor):
+            return "it takes integer experts with 4 or 8 bits, symmetric, and by row or group"
+    return ""
 
 
 def _scheme_trouble(scheme: Scheme, shape: torch.Size) -> str:

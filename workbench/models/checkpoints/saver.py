@@ -21,7 +21,7 @@ from ..roles import output_layers, stacked_experts
 from . import companions, own_record, split_experts
 from .compressed_layout import Scheme
 from .compressed_writer import layer_tensors, quantization_config, scheme_of
-from .other_loaders import experts_trouble, transformers_trouble, vllm_trouble
+from .other_loaders import transformers_experts_trouble, transformers_trouble, vllm_experts_trouble, vllm_trouble
 from .own_record import CONV1D_CODES, TUNED
 from .settings import CONFIG, GENERATION_CONFIG
 from .staging import staged
@@ -89,8 +89,8 @@ class _Checkpoint:
         routed = {name: self.schemes[name] for name in experts}
         self.loaders = {
             "wb.load": "",
-            "transformers": experts_trouble(model, routed) or transformers_trouble(skeleton, dense),
-            "vLLM": vllm_trouble(self.schemes, shapes, unquantized),
+            "transformers": transformers_experts_trouble(model, routed) or transformers_trouble(skeleton, dense),
+            "vLLM": vllm_trouble(self.schemes, shapes, unquantized) or vllm_experts_trouble(model, routed),
         }
         if self.schemes:
             # To vLLM, "Linear" takes in experts and their routers, and leaves out a head.
