@@ -3,8 +3,7 @@
 import inspect
 import operator
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -12,6 +11,7 @@ from torch import fx, nn
 from ..core import Problem
 from ..core.problem import ACTIVATIONS
 from ..ops.linear import activate
+from .mixins import Mixin, mix_in, own_class
 from .quantized_linear import QuantizedLinear, is_linear
 
 
@@ -107,7 +107,7 @@ def _is_watched(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or ("forward" in own and "gated" not in own)
 
 
-class Fused(nn.Module):
+class Fused(Mixin):
     """Goes before a gated MLP's own class. Where a layer has since been replaced or hooked, the MLP's own code runs."""
 
     _gating: Gating
@@ -129,18 +129,6 @@ class Fused(nn.Module):
             values = children[name](values)
         return values
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
-
-
-@cache
-def _fused_class(kind: type) -> Any:
-    return type(kind.__name__, (Fused, kind), {})
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(_fused_class(kind))
-
 
 def _can_fuse(module: nn.Module, gating: Gating) -> bool:
     gate, up = (getattr(module, name) for name in gating[:2])
@@ -155,11 +143,11 @@ def fuse(model: nn.Module) -> None:
         gating = gating_of(module) if has_ours or is_fused else None
         if gating and _can_fuse(module, gating) != is_fused:
             if is_fused:
-                module.__class__ = type(module).__bases__[1]
+                module.__class__ = own_class(module)
                 del module._gating
             else:
-                vars(module)["_gating"], kind = gating, cast(Any, type(module))
-                module.__class__ = _fused_class(kind)
+                vars(module)["_gating"] = gating
+                mix_in(module, Fused)
 
 
 def fused_pairs(model: nn.Module) -> dict[nn.Module, tuple[nn.Module, str]]:

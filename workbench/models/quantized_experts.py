@@ -1,7 +1,6 @@
 """transformers' experts, with their two stacks of weights quantized. The module itself stays, and runs wb.moe."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from ..functional.checks import FLOATS
 from ..functional.experts import CLAMPED
 from ..ops.moe import gated
 from .fusion import activation_of
+from .mixins import Mixin, mix_in, own_class
 from .quantized_weight import QuantizedWeight
 
 STACKS = ("gate_up_proj", "down_proj")
 
 
-def _is_llama4(module: nn.Module) -> bool:
+def is_llama4(module: nn.Module) -> bool:
     """It lacks transformers' experts interface."""
     return type(module).__name__ == "Llama4TextExperts"
 
@@ -31,7 +31,7 @@ def _gate_first(module: Any, values: Any) -> Any:
 
 
 def _turned(module: Any, values: torch.Tensor) -> torch.Tensor:
-    return values.mT if _is_llama4(module) or module.is_transposed else values
+    return values.mT if is_llama4(module) or module.is_transposed else values
 
 
 def weights_of(module: Any, name: str, experts: slice = slice(None)) -> torch.Tensor:
@@ -55,7 +55,7 @@ def biases_of(module: Any) -> tuple[Any, Any]:
 
 def gate_of(module: Any) -> str | None:
     """wb.moe's activation, found by its values."""
-    if _is_llama4(module):
+    if is_llama4(module):
         return activation_of(module.act_fn)
     if any(each.state_dict() for each in module.children() if not isinstance(each, QuantizedWeight)):
         return None
@@ -70,7 +70,7 @@ def obstacle(module: Any) -> str:
     """Why these experts cannot be converted; empty if they can."""
     if isinstance(module, QuantizedExperts):
         return ""
-    is_known = _is_llama4(module) or hasattr(module, "is_concatenated")
+    is_known = is_llama4(module) or hasattr(module, "is_concatenated")
     if not (is_known and type(module).__module__.startswith("transformers.")) or "forward" in vars(module):
         return "these experts do not follow transformers' interface"
     weights = [module._parameters.get(name) for name in STACKS]
@@ -85,7 +85,7 @@ def routed(module: Any, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.
     """A call's x, ids and weights. Families name them differently."""
     given = (*args, *(kwargs[name] for name in sorted(kwargs, key=lambda name: ("weight" in name, "ind" in name))))
     x = given[0].flatten(0, -2)
-    if not _is_llama4(module):
+    if not is_llama4(module):
         return x, given[1], given[2]
     # It gives every expert every token, times a routing weight that is mostly 0. Such a row's result is 0.
     owners = torch.arange(module.num_experts, device=x.device).repeat_interleave(len(x) // module.num_experts)
@@ -100,7 +100,7 @@ class Stack(QuantizedWeight):
         return weight
 
 
-class QuantizedExperts(nn.Module):
+class QuantizedExperts(Mixin):
     """Goes before the experts' own class. The biases remain that class's parameters."""
 
     gate_up_proj: Stack
@@ -108,48 +108,26 @@ class QuantizedExperts(nn.Module):
     _gate: str | None
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        (x, ids, weights), (gate_up_bias, down_bias), down = (
-            routed(self, *args, **kwargs),
-            biases_of(self),
-            self.down_proj,
-        )
-        options = {"activation": self._gate, "x_format": down.x_format, "gate_up_bias": gate_up_bias}
-        out = moe(
-            down._as_it_is_taken(x), self.gate_up_proj.weight, down.weight, ids, weights, down_bias=down_bias, **options
-        )
-        return out.to(x.dtype)
+        x, ids, weights = routed(self, *args, **kwargs)
+        gate_up, down = self.gate_up_proj, self.down_proj
+        options: dict[str, Any] = {"activation": self._gate, "x_format": down.x_format}
+        options["gate_up_bias"], options["down_bias"] = biases_of(self)
+        return moe(down._as_it_is_taken(x), gate_up.weight, down.weight, ids, weights, **options).to(x.dtype)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A state_dict from a release that left experts alone has them unquantized, and so they become again."""
-        if all(prefix + name in state for name in STACKS):
-            held = {name: getattr(self, name) for name in STACKS}
-            shapes = {
-                name: _turned(self, torch.empty(each.weight.shape, device="meta")).shape for name, each in held.items()
-            }
-            if all(getattr(state[prefix + name], "shape", None) == shapes[name] for name in STACKS):
-                made = {
-                    name: torch.empty(shapes[name], dtype=each.dtype, device=each.device) for name, each in held.items()
-                }
-                put_parameters(self, {name: nn.Parameter(each) for name, each in made.items()})
-                return self._load_from_state_dict(state, prefix, *rest)
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
-
-
-@cache
-def _quantized_class(kind: type) -> Any:
-    return type(kind.__name__, (QuantizedExperts, kind), {})
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(_quantized_class(kind))
+        held = {name: getattr(self, name) for name in STACKS}
+        due = {name: _turned(self, torch.empty(each.weight.shape, device="meta")).shape for name, each in held.items()}
+        if any(getattr(state.get(prefix + name), "shape", None) != due[name] for name in STACKS):
+            return super()._load_from_state_dict(state, prefix, *rest)
+        made = {name: torch.empty(due[name], dtype=each.dtype, device=each.device) for name, each in held.items()}
+        put_parameters(self, {name: nn.Parameter(each) for name, each in made.items()})
+        self._load_from_state_dict(state, prefix, *rest)  # now its own class's
 
 
 def put_stacks(module: Any, stacks: Sequence[Stack]) -> None:
-    kind: Any = type(module)
-    vars(module)["_gate"], module.__class__ = gate_of(module), _quantized_class(kind)
+    vars(module)["_gate"] = gate_of(module)
+    mix_in(module, QuantizedExperts)
     for name, stack in zip(STACKS, stacks, strict=True):
         del module._parameters[name]
         module._modules[name] = stack.train(module.training)
@@ -157,13 +135,11 @@ def put_stacks(module: Any, stacks: Sequence[Stack]) -> None:
 
 def put_parameters(module: Any, parameters: Mapping[str, nn.Parameter]) -> None:
     """Undoes `put_stacks`."""
-    module.__class__ = type(module).__bases__[1]
+    module.__class__ = own_class(module)
     del module._gate
+    held = module._parameters
     for name in STACKS:
         del module._modules[name]
-    found = {name: each for stack in STACKS for name, each in ((stack, parameters[stack]), (f"{stack}_bias", None))}
-    found = {
-        name: each for name, each in (found | module._parameters).items() if each is not None
-    }  # in their first order
-    module._parameters.clear()
-    module._parameters.update(found)
+        held[name] = parameters[name]
+        if (bias := f"{name}_bias") in held:
+            held[bias] = held.pop(bias)  # after its weight, as at first

@@ -19,6 +19,8 @@ from .reader import Checkpoint, Source, read_checkpoint
 from .settings import CONFIG, GENERATION_CONFIG
 from .tensor_files import read_object
 
+Find = Callable[[str], tuple[str | None, Any]]
+
 # Stored tensors that change no result: constants that the model makes anew, and the scales of a quantized cache.
 HARMLESS = re.compile(
     r".*\.(inv_freq|masked_bias|(attn|attention)\.bias|causal_mask|(k|v|kv|q|prob)_(scale|zero_point))"
@@ -37,7 +39,7 @@ class ScaledActivation(nn.Module):
         return scaled
 
 
-def _key_finder(skeleton: Any) -> Callable[[str], tuple[str | None, Any]]:
+def _key_finder(skeleton: Any) -> Find:
     """For a stored name: its key, and if it is merged there. transformers has renamed many since they were written."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -54,9 +56,9 @@ def _key_finder(skeleton: Any) -> Callable[[str], tuple[str | None, Any]]:
     return find
 
 
-def _experts(skeleton: Any, checkpoint: Checkpoint) -> dict[str, tuple[str, split_experts.Gathered]]:
+def _experts(skeleton: Any, checkpoint: Checkpoint, find: Find) -> dict[str, tuple[str, split_experts.Gathered]]:
     """Each stored name's module and stacks. Their layers leave the checkpoint, and stand-ins join it."""
-    find, found = _key_finder(skeleton), {}
+    found = {}
     matches = [each for layer in checkpoint.layers if (each := split_experts.PROJECTION.fullmatch(layer))]
     for prefix in dict.fromkeys(each[1] for each in matches):
         if key := find(f"{prefix}.{STACKS[1]}")[0]:
@@ -76,9 +78,9 @@ def _drop_zero_bias(state: dict[str, torch.Tensor], layer: str) -> None:
         raise ValueError(f"{layer}.bias is not 0, but by {CONFIG} that layer has no bias")
 
 
-def _places(skeleton: Any, checkpoint: Checkpoint) -> dict[str, str]:
+def _places(skeleton: Any, checkpoint: Checkpoint, find: Find) -> dict[str, str]:
     """The module of each quantized layer."""
-    find, places = _key_finder(skeleton), {}
+    places = {}
     for layer, (weight, _, _) in checkpoint.layers.items():
         key, merged = find(name := f"{layer}.weight")
         if key is None:
@@ -137,8 +139,9 @@ def _built(checkpoint: Checkpoint) -> Any:
     if not checkpoint.config:
         raise ValueError(f"it has no {CONFIG}; wb.read_weights reads the tensors without one")
     skeleton = skeleton_of(config_of(checkpoint.config))
-    experts = _experts(skeleton, checkpoint)
-    places = _places(skeleton, checkpoint)
+    find = _key_finder(skeleton)
+    experts = _experts(skeleton, checkpoint, find)
+    places = _places(skeleton, checkpoint, find)
     _untie(skeleton, places)
     model, report = type(skeleton).from_pretrained(
         None,

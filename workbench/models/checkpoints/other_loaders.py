@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...formats import parse
+from ..quantized_experts import is_llama4
 from ..roles import stacked_experts
 from .compressed_layout import PACKED, Scheme
 from .split_experts import NUMBERED, merged_from
@@ -48,7 +49,7 @@ def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:
 
 def transformers_experts_trouble(model: Any, schemes: Mapping[str, Scheme]) -> str:
     """transformers dequantizes experts as it merges them, all by one scheme. It leaves Llama 4's apart."""
-    if not schemes or any(type(each).__name__ == "Llama4TextExperts" for each in model.modules()):
+    if not schemes or any(map(is_llama4, model.modules())):
         return ""
     if not merged_from(model):
         return f"it reads no quantized experts for {type(model).__name__}"

@@ -9,7 +9,7 @@ import torch
 from ...core.errors import naming
 from ...functional import QTensor
 from ..expert_conversion import converted_experts, stacks_in
-from ..quantized_experts import STACKS, Stack, obstacle, put_stacks, weights_of
+from ..quantized_experts import STACKS, Stack, is_llama4, obstacle, put_stacks, weights_of
 from ..stacks import matrices_of, stack_of
 from .stored_layers import Layer
 
@@ -19,8 +19,8 @@ PROJECTION = re.compile(rf"(.*\bexperts)\.\d+\.({'|'.join(PROJECTIONS + NUMBERED
 
 def _llama4(model: Any, tensors: dict[str, torch.Tensor], key: str) -> dict[str, int]:
     """Those of its modules that have this key, with their counts of experts."""
-    found = ((name, each) for name, each in model.named_modules() if type(each).__name__ == "Llama4TextExperts")
-    return {name: each.num_experts for name, each in found if f"{name}.{key}" in tensors}
+    modules = model.named_modules()
+    return {name: each.num_experts for name, each in modules if is_llama4(each) and f"{name}.{key}" in tensors}
 
 
 def split(model: Any, tensors: dict[str, torch.Tensor]) -> None:
@@ -48,8 +48,11 @@ def merged_from(model: Any) -> tuple[str, ...] | None:
 
 def layers_of(model: Any) -> Iterator[tuple[str, Layer]]:
     """Of its converted experts."""
-    for name, module in converted_experts(model).items():
-        (gate_up, down), names = stacks_in(module), merged_from(model) or PROJECTIONS
+    if not (modules := converted_experts(model)):
+        return
+    names = merged_from(model) or PROJECTIONS
+    for name, module in modules.items():
+        gate_up, down = stacks_in(module)
         for expert in range(down.weight.shape[0]):
             weights = *matrices_of(gate_up.weight, expert, 2), *matrices_of(down.weight, expert, 1)
             for projection, weight in zip(names, weights, strict=True):

@@ -7,7 +7,8 @@ from torch import nn
 
 from ...backends.torch_private import forward_hooks
 from ...functional.checks import FLOATS
-from ..fusion import Fused, activation_of
+from ..fusion import activation_of
+from ..mixins import own_class
 from ..quantized_linear import QuantizedLinear
 from .families import FAMILIES
 
@@ -25,7 +26,7 @@ def _drops_out(module: nn.Module) -> bool:
 
 
 def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str:
-    kind = type(module).__bases__[1] if isinstance(module, Fused) else type(module)
+    kind = own_class(module)
     if name.endswith(".act_fn"):
         if activation_of(module) is None:
             return f"{name} is a {kind.__name__}; it must compute SiLU, GELU or ReLU"
