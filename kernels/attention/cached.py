@@ -97,7 +97,8 @@ def fill_cache(
 def attend_to_cache(
     qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor,
     rotary: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, positions: tl.tensor,
-    all_sums: tl.tensor, facts: tl.tensor, scale: tl.tensor, length: tl.tensor, window: tl.tensor, splits: tl.tensor,
+    sinks: tl.tensor, all_sums: tl.tensor, facts: tl.tensor, scale: tl.tensor, length: tl.tensor, window: tl.tensor,
+    splits: tl.tensor,
     GROUP: tl.constexpr, KEY_HEADS: tl.constexpr, ROWS: tl.constexpr, BLOCK_N: tl.constexpr, SIZE: tl.constexpr,
     HEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -118,6 +119,10 @@ def attend_to_cache(
     largest = tl.where(owns, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * factor, LOWEST)
     divisor = tl.zeros((ROWS,), tl.float32) + tl.where(owns, 1.0, 0.0)
     sums = tl.zeros((ROWS, HEAD), tl.float32) + tl.where(owns, v.to(tl.float32), 0.0)
+    if sinks is not None:
+        sink = tl.load(sinks + head * GROUP + rows, (rows < GROUP) & owns, float("-inf")).to(tl.float32) * LOG2_E
+        faded, largest = tl.exp2(largest - tl.maximum(largest, sink)), tl.maximum(largest, sink)
+        divisor, sums = divisor * faded + tl.exp2(sink - largest), sums * faded[:, None]
     for first in range(max(end + 1 - window, 0) + split * BLOCK_N, end, splits * BLOCK_N):
         tokens = first + tl.arange(0, BLOCK_N)
         places, there = unit * length + tokens[:, None], tokens[:, None] < end
@@ -184,7 +189,16 @@ def triton_decode_attention(problem: Problem, args: CacheArgs, config: Config) -
     attend = Launch(
         attend_to_cache,
         grid(blocks),
-        (*_operands(args), args.positions, *parts, args.scale, problem.n, problem.option("window"), config.splits),
+        (
+            *_operands(args),
+            args.positions,
+            args.sinks,
+            *parts,
+            args.scale,
+            problem.n,
+            problem.option("window"),
+            config.splits,
+        ),
         common | _heads(problem) | tile | {"num_warps": config.num_warps, "num_stages": config.num_stages},
         overlap=overlap,
         tiling=Tiling(blocks, 1 - group / tile["ROWS"], traffic(problem)),

@@ -11,7 +11,7 @@ constexpr int kStride = kTile * WARPS * SPLITS;
 constexpr float kLowest = -1e38f;  // from -inf, a maximum over no keys would turn NaN
 
 struct Params {
-  const ELEMENT *qkv, *q_weight, *k_weight;
+  const ELEMENT *qkv, *q_weight, *k_weight, *sinks;
   ELEMENT* out;
   CACHED *keys, *values;
   float *key_scales, *value_scales;
@@ -242,10 +242,11 @@ DEVICE State own_state(const Shared& shared, int head, int quad, float factor) {
 }
 
 // Adds up the warps, the blocks and the new token, in a fixed order. A thread has four terms of one head.
-DEVICE void finish(Shared& shared, Barrier landed, int rank, float factor, ELEMENT* out) {
+DEVICE void finish(Shared& shared, Barrier landed, int rank, float factor, const ELEMENT* sinks, ELEMENT* out) {
   int head = threadIdx.x / (SIZE / 4), quad = threadIdx.x % (SIZE / 4);
-  State of_warps[WARPS], parts[SPLITS + 1];
+  State of_warps[WARPS], parts[SPLITS + 1 + SINKS];
   parts[SPLITS] = own_state(shared, min(head, GROUP - 1), quad, factor);
+  if constexpr (SINKS) parts[SPLITS + SINKS] = {to_float(sinks[min(head, GROUP - 1)]) * 1.44269504f, 1.f, {}};
   __syncthreads();
   if (head >= GROUP) return;
 #pragma unroll
@@ -319,5 +320,5 @@ decode_attention(const __grid_constant__ Params p) {
     if (next < end) walker.load_values(values, next, end);
   }
   walker.hand_in(shared.of_warps[warp]);
-  finish(shared, landed, rank, p.factor, p.out + i64(unit) * GROUP * SIZE);
+  finish(shared, landed, rank, p.factor, p.sinks + key_head * GROUP, p.out + i64(unit) * GROUP * SIZE);
 }

@@ -59,6 +59,7 @@ def cuda_decode_attention(problem: Problem, args: CacheArgs, config: Config) -> 
         "SIZE": size,
         "GROUP": group,
         "NORMED": problem.option("normed"),
+        "SINKS": problem.option("sinks"),
         "PER_SM": 16 // config.warps,  # in registers: the products before and after need the other half
         "SHARED_BYTES": shared_bytes,
     }

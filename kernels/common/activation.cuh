@@ -2,7 +2,7 @@
 #pragma once
 #include "numbers.cuh"
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, clamped };
 
 DEVICE float times_sigmoid(float value, float gate) { return __fdividef(value, 1.f + __expf(-gate)); }
 
@@ -13,6 +13,13 @@ template <Activation Kind> DEVICE float activate(float v) {
   else if constexpr (Kind == Activation::gelu_tanh) return times_sigmoid(v, v * (1.59576912f + 0.07135482f * v * v));
   else if constexpr (Kind == Activation::silu) return times_sigmoid(v, v);
   else return v;
+}
+
+// `clamped` is gpt-oss's gate.
+template <Activation Kind> DEVICE float gated(float gate, float up) {
+  if constexpr (Kind != Activation::clamped) return activate<Kind>(gate) * up;
+  gate = gate > 7.f ? 7.f : gate;
+  return times_sigmoid(gate, 1.702f * gate) * ((up > 7.f ? 7.f : up < -7.f ? -7.f : up) + 1.f);
 }
 
 // Brings a value into the range of an FP8 output. 0 * infinity is NaN, which survives the saturation.

@@ -46,6 +46,7 @@ struct Arguments {
   const float* rotary;
   const int* positions;  // none, to fill the cache
   Matrices norm_weights[2];  // of queries and of keys
+  const char* sinks;
   double eps, scale;
   i64 sequences, tokens, heads, key_heads, length, window;
 
@@ -91,6 +92,13 @@ static void attend(const Arguments& a, i64 sequence, i64 head) {
   if (head % group == 0) a.keys.write(base + end, spare), a.values.write(base + end, sums);
 
   float scale = a.scale, largest = dot_product(q, spare, SIZE) * scale, divisor = 1, weights[BLOCK];
+  if (a.sinks) {
+    float sink;
+    read_as<ELEMENT>(a.sinks + head * ELEMENT_BYTES, ELEMENT_BYTES, 1, &sink);
+    float top = greater(largest, sink), fade = exp_of(largest - top);
+    for (float& sum : sums) sum *= fade;
+    largest = top, divisor = fade + exp_of(sink - top);
+  }
   for (i64 first = greater<i64>(end + 1 - a.window, 0); first < end; first += BLOCK) {
     i64 count = lesser<i64>(BLOCK, end - first);
     float top = largest;

@@ -31,4 +31,5 @@ def cpu_cached_attention(problem: Problem, args: CacheArgs, config: Config) -> l
     )
     window = 0 if args.positions is None else problem.option("window")
     sizes = *args.qkv.shape[:2], problem.m, key_heads(problem), args.keys.stride(1) // problem.k, window
-    return [Launch(function, (), (*tensors, *described(args.q_weight, args.k_weight), args.eps, args.scale, *sizes))]
+    weights = *described(args.q_weight, args.k_weight), args.sinks
+    return [Launch(function, (), (*tensors, *weights, args.eps, args.scale, *sizes))]

@@ -10,17 +10,17 @@ import torch
 
 from workbench.core import Config, Kernel, Launch, Machine, Problem, Space, kernel, scratch
 from workbench.core.kernel import CPU
-from workbench.formats import parse, reference
+from workbench.formats import parse
 from workbench.formats.names import INTEGERS
 from workbench.ops import moe
 from workbench.ops.grouped_linear import groups_met, plain_product
 from workbench.ops.linear import LinearArgs
 from workbench.ops.moe import MoeArgs
-from workbench.ops.quantize import ScalingArgs
 
+from ..experts.layer import with_quantized_x
 from . import gemv, product, quantizer
 from .isa import vector_function, widest
-from .sources import CLAMPED, described
+from .sources import described
 
 TRAITS: dict[str, Any] = {
     "formats": ("fp32", "fp16", "bf16", *INTEGERS),
@@ -58,47 +58,21 @@ def cpu_grouped(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     return inner.build(usual, args._replace(**rows, **biases), config)
 
 
-def _products(problem: Problem) -> list[Problem]:
-    return [moe.grouped(problem, "gate_up").resized("n", problem.n), moe.grouped(problem, "down")]
-
-
 def _moe_declines(problem: Problem, machine: Machine) -> str:
-    return next(filter(None, (cpu_grouped.refusal(each, machine) for each in _products(problem))), "")
+    return next(filter(None, (cpu_grouped.refusal(each, machine) for each in moe.products(problem))), "")
 
 
-def _gated(args: LinearArgs, activation: str | None) -> LinearArgs:
-    """The two halves of its weight as gate and up. One scale may serve both."""
-    names = {"weight": "up", "weight_scales": "up_scales", "weight_zeros": "up_zeros", "bias": "up_bias"}
-    halves: dict[str, Any] = {}
-    for gate, up in names.items():
-        if (both := getattr(args, gate)) is not None:
-            halves[gate], halves[up] = both.chunk(2, 1) if both.shape[1] > 1 else (both, both)
-    return args._replace(**halves, activation=activation)
-
-
-def _quantized(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
-    if not (form := parse(problem.x)).quantized:
-        return args, []
-    (m, k), codes = args.x.shape, scratch(args.x.shape, form.dtype)
-    scales = scratch(form.scale_shape((m, k)), torch.float32)
-    step = Problem(m, 0, k, problem.out, op="quantize", out=problem.x, device="cpu")
-    given = ScalingArgs(args.x, codes, scales, None, reference.PLAIN, args.machine)
-    launches = quantizer.cpu_quantizer.launches(step, given, Config())
-    return args._replace(x=codes, x_scales=scales), launches
-
-
-@kernel("moe", lambda problem, machine: _space(_products(problem)[0], machine), declines=_moe_declines, **TRAITS)
+@kernel("moe", lambda problem, machine: _space(moe.products(problem)[0], machine), declines=_moe_declines, **TRAITS)
 def cpu_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
     slots, dtype = moe.slots(problem), args.x.dtype
     route = vector_function("route", widest(args.machine), {}, {}, "routing.h")
     counts, places = scratch((problem.batch,), torch.int32), scratch((slots,), torch.int64)
     rows, inner = scratch((slots, problem.k), dtype), scratch((slots, problem.n), dtype)
     routing = args.ids, counts, places, problem.m, problem.option("chosen"), problem.k, problem.batch
-    activation = CLAMPED if problem.option("clamped") else problem.activation
-    first = _gated(moe.grouped_args(args, "gate_up", rows, inner, counts), activation)
+    first = moe.gated_args(problem, args, rows, inner, counts)
     second = moe.grouped_args(args, "down", inner, rows, counts)
-    launches = [Launch(route, (), (*described(args.x, rows, None), *routing))]
-    for step, given in zip(_products(problem), (first, second), strict=True):
-        taken, before = _quantized(problem, given)
+    launches = [Launch(route, (), (*described(args.x, rows, None, None), *routing))]
+    for step, given in zip(moe.products(problem), (first, second), strict=True):
+        taken, before = with_quantized_x(problem, given, quantizer.cpu_quantizer)
         launches += *before, *cpu_grouped.build(step, taken, config)
-    return [*launches, Launch(route, (), (*described(args.out, rows, args.weights), *routing))]
+    return [*launches, Launch(route, (), (*described(args.out, rows, args.weights, args.residual), *routing))]

@@ -2,7 +2,7 @@
 
 struct Arguments {
   Matrices tokens, slots;  // x and its sorted copies; or the output, and the experts' sorted results
-  Matrices weights;        // only to add up
+  Matrices weights, residual;  // only to add up
   const i64* ids;
   int* counts;
   i64* places;  // of each slot among the sorted ones; -1 if it is skipped
@@ -36,6 +36,8 @@ static void add_up(const Arguments& a, i64 token, float* __restrict sums, float*
     a.weights.read(token, choice, 1, &weight), a.slots.read(place, 0, a.width, values);
     for (i64 i = 0; i < a.width; ++i) sums[i] += weight * values[i];
   }
+  if (a.residual.data) a.residual.read(token, 0, a.width, values);
+  for (i64 i = 0; a.residual.data && i < a.width; ++i) sums[i] += values[i];
   a.tokens.write(token, 0, a.width, sums);
 }
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from workbench.core.problem import ACTIVATIONS
+from workbench.ops.moe import CLAMPED
 
 from ..common.operands import matrices
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Type` in numbers.h
 BYTE = 3
-CLAMPED = "clamped"  # gpt-oss's gate
 ACTIVATION_CODES = (*ACTIVATIONS, CLAMPED)  # `Activation` in epilogue.h
 
 

@@ -24,7 +24,7 @@ def load_row(tensor: tl.tuple, row: tl.tensor, cols: tl.tensor, k: tl.tensor) ->
 @triton.jit
 def rms_norm(
     x: tl.tuple, residual: tl.tuple, weight: tl.tuple, out: tl.tensor, total: tl.tensor, scales: tl.tensor,
-    k: tl.tensor, eps: tl.tensor,
+    k: tl.tensor, out_stride: tl.tensor, eps: tl.tensor,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, LARGEST: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     ELEMENT: tl.constexpr = x[0].dtype.element_ty
@@ -40,7 +40,7 @@ def rms_norm(
         tl.store(total + row * k + cols, values.to(ELEMENT), cols < k)
     normed = (values * tl.rsqrt(tl.sum(values * values) / k + eps) * gains).to(ELEMENT)
     if scales is None:
-        tl.store(out + row * k + cols, normed, cols < k)
+        tl.store(out + row * out_stride + cols, normed, cols < k)
     else:
         CODE: tl.constexpr = out.dtype.element_ty
         values = tl.where(cols < k, normed.to(tl.float32), 0.0)
@@ -48,7 +48,8 @@ def rms_norm(
         largest = (bits & 0x7FFFFFFF).to(tl.float32, bitcast=True)
         scale = tl.maximum(tl.div_rn(largest, tl.full(largest.shape, LARGEST, tl.float32)), FLOOR)
         tl.store(scales + row * tl.cdiv(k, GROUP) + groups, tl.where(bits < 0, float("nan"), scale), groups * GROUP < k)
-        tl.store((out + row * k + cols).to(tl.pointer_type(tl.int8)), encode(values, scale, CODE, False), cols < k)
+        codes = (out + row * out_stride + cols).to(tl.pointer_type(tl.int8))
+        tl.store(codes, encode(values, scale, CODE, False), cols < k)
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
@@ -77,5 +78,5 @@ def triton_rms_norm(problem: Problem, args: NormArgs, config: Config) -> list[La
     inputs = [None if each is None else (each, *each.stride()) for each in (args.x, args.residual, weight)]
     constants = {"WIDTH": width, "GROUP": min(form.block_cols or width, width), "OVERLAP": overlap, **config}
     constants["LARGEST"] = form.largest if form.quantized else 0
-    values = *inputs, args.out, args.total, args.scales, problem.k, args.eps
+    values = *inputs, args.out, args.total, args.scales, problem.k, args.out.stride(0), args.eps
     return [Launch(rms_norm, grid(problem.m), values, constants, overlap=overlap)]

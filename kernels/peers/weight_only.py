@@ -69,22 +69,30 @@ def torch_int4_cuda(problem: Problem, args: LinearArgs, config: Config) -> list[
     return [Launch(_whole_int4, (), (problem, args))]
 
 
-def _humming(problem: Problem, args: LinearArgs) -> Call:
+def humming_layer(problem: Problem, args: LinearArgs) -> Any:
+    """Of one weight, or of a stack of experts."""
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
     (codes, scales, _), dtype = unsigned(problem, args), args.x.dtype
+    sizes = {"shape_n": problem.n, "shape_k": problem.k, "num_experts": len(codes) if codes.dim() == 3 else None}
     weight_config = {"dtype": "int4", "group_size": parse(problem.weight).block_cols}
     with args.x.device:
-        layer = HummingLayer(shape_n=problem.n, shape_k=problem.k, weight_config=weight_config, torch_dtype=dtype)
-    words = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
+        layer = HummingLayer(**sizes, weight_config=weight_config, torch_dtype=dtype)
+    words = (codes[..., ::2] | codes[..., 1::2] << 4).contiguous().view(torch.int32)
     layer.load_from_tensors({"weight": words, "weight_scale": scales.to(dtype)})
     # Codes that happen to leave -8 out would be converted to sign and magnitude, for which its kernels are slower.
     layer.weight_schema.convert_symmetric_integer_weight = lambda tensors, **_: (layer.weight_schema, tensors)
     layer.transform()
+    return layer
+
+
+def _humming(problem: Problem, args: LinearArgs) -> Call:
+    from humming.tune import get_heuristics_config
+
+    layer = humming_layer(problem, args)
     # Its own choice for this M. Left to itself, it first compiles its choices for every M.
     chosen = json.dumps(get_heuristics_config(layer.humming_config, problem.m))
-    x, out = x_values(problem, args, dtype).contiguous(), args.out.new_empty(args.out.shape)
+    x, out = x_values(problem, args, args.x.dtype).contiguous(), args.out.new_empty(args.out.shape)
     return lambda: layer(x, out, tuning_config=chosen)
 
 
@@ -92,7 +100,7 @@ def _whole_humming(problem: Problem, args: LinearArgs) -> None:
     with_epilogue(_humming, problem, args)
 
 
-def _humming_declines(problem: Problem, machine: Machine) -> str:
+def humming_declines(problem: Problem, machine: Machine) -> str:
     if not find_spec("humming"):
         return "humming-kernels is not installed"
     return _not_plain_int4(problem, machine) or (
@@ -100,6 +108,6 @@ def _humming_declines(problem: Problem, machine: Machine) -> str:
     )
 
 
-@kernel("linear", declines=_humming_declines, bare=_humming, priority=-10, **TRAITS)
+@kernel("linear", declines=humming_declines, bare=_humming, priority=-10, **TRAITS)
 def humming(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     return [Launch(_whole_humming, (), (problem, args))]

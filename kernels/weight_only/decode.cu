@@ -34,6 +34,7 @@ struct Operands {
   Matrices<const RESIDUAL> residual;
   Matrices<OUT> out;
   const float* out_scale;
+  const i64* ids;  // if ROUTED, each matrix of x names its weight; one that names none is skipped
   float alpha, beta, norm_eps;
 };
 
@@ -41,17 +42,25 @@ struct Shape {
   int m, n, k, steps;
   int blocks, block_rows;  // of one matrix
   int inner_batch, outer_step, inner_step;  // the last two are 0 where one weight serves a batch axis
+  int experts;
   int warm_steps;  // each warp fetches so many into L2 while the previous grid still runs
 };
 
 // The rows that a block owns.
 struct Share {
   int outer, inner, row, rows;
+  int expert;  // in place of `inner`, for the weight and all that goes with it
 
-  DEVICE Share(const Shape& shape) {
+  DEVICE Share(const Operands& in, const Shape& shape) {
     u32 matrix = blockIdx.x / shape.blocks;
-    outer = matrix / shape.inner_batch, inner = matrix % shape.inner_batch;
+    outer = matrix / shape.inner_batch, expert = inner = matrix % shape.inner_batch;
     row = blockIdx.x % shape.blocks * shape.block_rows, rows = min(shape.block_rows, shape.n - row);
+    if constexpr (ROUTED) {
+      if (GATED) wait_for_previous_grid();  // a layer's down product starts only after that
+      u64 id = __shfl_sync(~0u, in.ids[matrix], 0);
+      if (id < shape.experts) expert = id;
+      else expert = rows = 0;
+    }
   }
 };
 
@@ -62,7 +71,7 @@ struct Cursor {
     if (++step == shape.steps) step = 0, ++tile;
   }
   DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
-    return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.inner * shape.inner_step,
+    return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.expert * shape.inner_step,
             share.outer * shape.outer_step};
   }
 };
@@ -89,7 +98,7 @@ struct Sources {
       terms[pass] = kept(token < shape.m && first < kStep ? shape.k - first : 0);
     }
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) blocks[half] = (half ? in.up_blocks : in.blocks).of(share.outer, share.inner);
+    for (int half = 0; half < kHalves; ++half) blocks[half] = (half ? in.up_blocks : in.blocks).of(share.outer, share.expert);
     row = kept(share.row + own_row()), term = kept(lane % 4 * (kScaled ? 32 : 128));
     codes = own_row() * kLineBytes + lane % 4 * kLaneTerms * BITS / 8;
     codes = kept(BITS == 3 ? codes : swizzled<128>(codes));
@@ -219,7 +228,7 @@ DEVICE void hand_in(Sums& sums, float (&slot)[TOKENS][16 * STRIPS]) {
 }
 
 template <class T> DEVICE float addend(const Matrices<const T>& values, const Share& at, int token, int row) {
-  return values.data ? to_float(*values.at(at.outer, at.inner, token, row)) : 0.f;
+  return values.data ? to_float(*values.at(at.outer, at.expert, token, row)) : 0.f;
 }
 
 template <class T> DEVICE void store(T* target, float value) {
@@ -242,8 +251,8 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
     }
     float value = in.alpha * totals[0] + addend(in.bias, share, token, row) +
                   in.beta * addend(in.residual, share, token, row);
-    value = activate<Activation::ACTIVATION>(value);
-    if constexpr (GATED) value *= in.alpha * totals[GATED] + addend(in.up_bias, share, token, row);
+    if constexpr (!GATED) value = activate<Activation::ACTIVATION>(value);
+    else value = gated<Activation::ACTIVATION>(value, in.alpha * totals[GATED] + addend(in.up_bias, share, token, row));
     store(in.out.at(share.outer, share.inner, token, row), for_output<OUT>(value, in.out_scale));
   }
 }
@@ -255,8 +264,8 @@ DEVICE void warm_side_inputs(const Operands& in, const Sources& from, const Shap
   for (u32 i = threadIdx.x; i < share.rows * sectors; i += 32 * WARPS) {
     int row = share.row + i / sectors;
     for (int half = 0; !kDense && half < kHalves; ++half) from.blocks[half].warm(row, i % sectors * Blocks::kWarmTerms);
-    if (in.bias.data) warm(in.bias.at(0, 0, 0, row));
-    if (in.up_bias.data) warm(in.up_bias.at(0, 0, 0, row));
+    if (in.bias.data) warm(in.bias.at(0, ROUTED * share.expert, 0, row));
+    if (in.up_bias.data) warm(in.up_bias.at(0, ROUTED * share.expert, 0, row));
   }
   u32 token = threadIdx.x % TOKENS, term = (blockIdx.x % shape.blocks + threadIdx.x / TOKENS * shape.blocks) * 16;
   if (token < shape.m && term < shape.k) warm(in.x.at(share.outer, share.inner, token, 0) + term);
@@ -306,7 +315,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
 decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
             const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
-  Share share(shape);
+  Share share(in, shape);
   int warp = warp_index(), steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
   u32 first = warp * run;
   int count = min(run, steps - int(first));

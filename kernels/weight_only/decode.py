@@ -14,6 +14,7 @@ prefetch   MiB of the weight that are fetched into L2 while the previous kernel 
 
 from pathlib import Path
 
+import torch
 import triton
 
 from workbench.core import Config, CudaFunction, Launch, Machine, Problem, Refusal, Tiling, cdiv
@@ -42,24 +43,29 @@ def _declines(problem: Problem, machine: Machine) -> str:
     space, archs=(90,), needs="an sm_90 GPU", priority=30, takes_options=True, declines=_declines, estimate=estimate
 )
 def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
-    require(config, block_n=(8, 16, 32) if problem.gated else (16, 32, 64))
-    require(config, warps=range(1, 17), stages=range(2, 17), prefetch=range(65))
     check_extents(args)
     if args.norm_weight is not None and args.order is not None:
         raise Refusal("cuda_decode does not norm x for a weight with act-order")
-    cut = cut_of(problem, args.machine, config)
     a, before = aligned(four_axes(args))
     if problem.option("chained") and before:
         raise Refusal(
             "a chained product starts too early for a copy, so its operands must be aligned, with no act-order"
         )
+    return [*before, decode_launch(problem, a, config)]
+
+
+def decode_launch(problem: Problem, a: LinearArgs, config: Config, ids: torch.Tensor | None = None) -> Launch:
+    """The operands are aligned, and have four axes. With `ids`, each matrix of x meets the weight that its id names."""
+    require(config, block_n=(8, 16, 32) if problem.gated else (16, 32, 64))
+    require(config, warps=range(1, 17), stages=range(2, 17), prefetch=range(65))
+    cut = cut_of(problem, a.machine, config)
     (outer, inner, m, k), n = a.x.shape, a.weight.shape[-2]
     map_codes, map_up = code_maps(a, config.block_n, 96 if parse(problem.weight).bits == 3 else 128)
     count, block_rows = outer * inner * cut.blocks, cut.tiles * config.block_n
     warm_steps = cdiv(config.prefetch << 20, count * config.warps * cut.stage_bytes)
     shape = {"m": m, "n": n, "k": k, "steps": cut.steps, "blocks": cut.blocks, "block_rows": block_rows}
     shape |= zip(("outer_step", "inner_step"), batch_steps(map_codes.tensor), strict=True)
-    shape |= {"inner_batch": inner, "warm_steps": warm_steps}
+    shape |= {"inner_batch": inner, "warm_steps": warm_steps, "experts": a.weight.shape[1]}
     operands = {name: matrices(getattr(a, name)) for name in ("x", "bias", "up_bias", "residual", "out")} | blocks_of(a)
     operands |= {name: getattr(a, name) for name in ("norm_weight", "out_scale", "alpha", "beta", "norm_eps")}
     macros = format_macros(problem, a) | {
@@ -68,16 +74,17 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "MOST_ROWS": cut.most_rows,
         "NORMED_TERMS": cut.normed_terms,
         "CHAINED": problem.option("chained"),
+        "ROUTED": ids is not None,
         "WARPS": config.warps,
         "STAGES": config.stages,
         "PER_SM": cut.per_sm,
         "SHARED_BYTES": cut.shared_bytes,
         **{name.upper(): type_name(getattr(a, name)) for name in ("bias", "up_bias", "residual", "out")},
     }
-    product = Launch(
+    return Launch(
         CudaFunction(Path(__file__).with_suffix(".cu"), "decode_gemm", HEADERS),
         grid(count),
-        (map_codes, map_up, operands, shape),
+        (map_codes, map_up, operands | {"ids": ids}, shape),
         macros,
         threads=32 * config.warps,
         shared_bytes=cut.shared_bytes,
@@ -85,4 +92,3 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         spread=problem.option("chained"),
         tiling=Tiling(count, 1 - n / (cut.blocks * block_rows), count * cut.tiles * cut.steps * cut.stage_bytes),
     )
-    return [*before, product]

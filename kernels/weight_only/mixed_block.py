@@ -64,24 +64,27 @@ def promoted(problem: Problem, knobs: Knobs) -> bool:
     return is_grouped(problem) and span >= max(batch(knobs), 4 * knobs.block_m)
 
 
-def _at_launch(warps: int) -> int:
+def at_launch(warps: int) -> int:
     """Each of an SM's four quarters holds 512 registers a lane."""
     return min(248, 512 // cdiv(warps, 4) // 8 * 8)
+
+
+def consumer_registers(strips: int, sums: int, batch: int) -> int:
+    return SPARE_REGISTERS + strips * (sums + batch // 2 + 14) - 6
 
 
 @lru_cache(maxsize=16384)
 def plan_block(problem: Problem, knobs: Knobs) -> Block:
     """As many blocks share an SM as can. What the stages leave of shared memory buffers the output."""
     warps, count = 4 * knobs.warpgroups, strips(problem, knobs)
-    sums = knobs.block_m // 2 * (1 + promoted(problem, knobs))
-    wanted = SPARE_REGISTERS + count * (sums + batch(knobs) // 2 + 14) - 6
+    wanted = consumer_registers(count, knobs.block_m // 2 * (1 + promoted(problem, knobs)), batch(knobs))
     row_bytes = knobs.block_m * parse(problem.out).bits // 8
     staged = knobs.stages * stage_bytes(problem, knobs)
     if (inbox := cdiv(warps, knobs.cluster_k) * (knobs.cluster_k - 1) * count * 64 * knobs.block_m) > staged:
         raise OutOfResources(f"the cluster's partial sums need {inbox:,} bytes, more than its stages hold")
     fixed = staged + 16 * knobs.stages + 8
     for per_sm in (4, 3, 2, 1):
-        handover, registers = (0, 0), _at_launch(per_sm * (warps + 1))
+        handover, registers = (0, 0), at_launch(per_sm * (warps + 1))
         if per_sm == 1 and wanted + SPARE_REGISTERS > registers and (knobs.warpgroups, 1) in AFTER_HANDOVER:
             handover = AFTER_HANDOVER[knobs.warpgroups, 1]
         # ptxas wants each single wgmma to fit in the registers at launch, whatever is handed over later.

@@ -71,7 +71,7 @@ def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
         "SCALE": type_name(args.weight_scales),
         "BLOCK_ROWS": form.block_rows if form.block_rows < 2**31 else 0,
         "GROUP": form.block_cols * is_grouped(problem),
-        "GATED": problem.gated,
+        "GATED": args.up is not None,
         "ACTIVATION": args.activation or "none",
     }
 
@@ -103,7 +103,7 @@ def in_weight_order(args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
     return args._replace(x=target[..., :k].expand(args.x.shape), order=None), [gather]
 
 
-def _realigned(args: LinearArgs, *names: str) -> tuple[LinearArgs, list[Launch]]:
+def realigned(args: LinearArgs, *names: str) -> tuple[LinearArgs, list[Launch]]:
     repacker = Repacker(args.machine)
     given: dict[str, torch.Tensor] = {name: each for name in names if (each := getattr(args, name)) is not None}
     copies: dict[str, Any] = {
@@ -114,8 +114,8 @@ def _realigned(args: LinearArgs, *names: str) -> tuple[LinearArgs, list[Launch]]
 
 def aligned(args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
     """x and the codes with rows that can be read in whole pieces of 16 bytes, and the launches that come first."""
-    args, for_x = _realigned(args, "x", "norm_weight") if args.order is None else in_weight_order(args)
-    args, for_codes = _realigned(args, "weight", "up")
+    args, for_x = realigned(args, "x", "norm_weight") if args.order is None else in_weight_order(args)
+    args, for_codes = realigned(args, "weight", "up")
     return args, [*for_x, *for_codes]
 
 
@@ -123,7 +123,7 @@ def with_whole_words(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, li
     """Packed codes as a QTensor holds them need no copy."""
     codes = [each for each in (args.weight, args.up) if each is not None and parse(problem.weight).bits < 8]
     whole = all(each.stride(-1) == 1 and math.gcd(each.data_ptr(), *each.stride()[:-1]) % 4 == 0 for each in codes)
-    return (args, []) if whole else _realigned(args, "weight", "up")
+    return (args, []) if whole else realigned(args, "weight", "up")
 
 
 def blocks_of(args: LinearArgs) -> dict[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.support.cases import LAYOUTS
 from tests.support.ops import check_op, space_of
 from tests.support.targets import targets, targets_by_case
-from workbench.ops import cached_attention, rms_norm, sample
+from workbench.ops import cached_attention, rms_norm, route, sample
 
 FLOATS = ("bf16", "fp32", "fp16")
 
@@ -75,7 +75,7 @@ def at_positions(*positions):
 
 
 @pytest.mark.parametrize(
-    ("target", "case"), targets_by_case([decoding(), decoding(window=17), decoding(cache="e4m3", window=1)])
+    ("target", "case"), targets_by_case([decoding(), decoding(window=17, sinks=True), decoding(cache="e4m3", window=1)])
 )
 def test_each_sequence_sees_its_own_tokens_alone(target, case):
     check(target, case, prepare=at_positions(0, 1, 15, 16, 17, 200, 299))
@@ -88,6 +88,21 @@ def test_each_sequence_sees_its_own_tokens_alone(target, case):
 def test_long_caches_in_a_sample_of_the_configurations(target, case):
     for config in space_of(replace(case.problem, device="cuda"), target[0])[::4]:
         check(target, case, config, prepare=at_positions(4999, 2100))
+
+
+ROUTES = [Case(wb.Problem(**shape, x="fp32", op="route")) for shape in route.awkward_shapes()]
+
+
+@pytest.mark.parametrize(("target", "case"), targets_by_case(ROUTES))
+def test_routing(target, case):
+    check(target, case)
+
+
+@pytest.mark.parametrize("target", targets(ROUTES[0].problem))
+def test_of_equal_logits_the_first_is_chosen_first(target):
+    logits = torch.tensor([-math.inf, -0.0, -3.0, 0.0, -math.inf])
+    found = check(target, ROUTES[2], prepare=lambda args: args.logits.copy_(logits))
+    assert found.ids[0].tolist() == [1, 3, 2, 0, 4]
 
 
 SAMPLES = [

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support.ops import check_op
+from tests.support.ops import check_op, space_of
 from tests.support.targets import targets, targets_by_case
 from workbench.ops import grouped_linear, moe
+from workbench.selection.catalog import catalog
 
 from .test_decoding_contract import Case
 
@@ -47,14 +48,68 @@ def test_counts_that_do_not_add_up_stay_in_bounds(target, counts):
     assert out.any(1).sum() == min(9, sum(max(0, each) for each in counts))
 
 
-LAYER = wb.Problem(5, 32, 64, op="moe", batch=4, activation="silu", bias=True, options={"chosen": 2})
+LAYER = wb.Problem(5, 32, 64, op="moe", batch=64, activation="silu", bias=True, options={"chosen": 2})
 
 
 @pytest.mark.parametrize("target", targets(LAYER))
 def test_skipped_slots_and_one_busy_expert(target):
     def prepare(args):
-        args.ids.copy_(torch.tensor([[3, 3], [4, 3], [-1, 2**40], [3, -(2**62)], [3, 3]]))
+        args.ids.copy_(torch.tensor([[3, 3], [64, 3], [-1, 2**40], [3, -(2**62)], [3, 3]]))
         args.weights[2] = args.gate_up[:3] = torch.nan
 
     out = check_op(replace(LAYER, device=target[1]), target[0], prepare=prepare).out
     assert out.any(1).tolist() == [True, True, False, True, True]
+
+
+def layer(m, n, k, experts, chosen, x="bf16", weight=None, **traits):
+    options = {"chosen": chosen} | traits.pop("options", {})
+    activation = None if options.get("clamped") else "silu"
+    return wb.Problem(
+        m, n, k, x, weight or x, op="moe", batch=experts, activation=activation, options=options, **traits
+    )
+
+
+# In whole pieces of 16 bytes, as the CUDA kernels need, but with a ragged edge on every tile.
+ALIGNED = [
+    layer(1, 352, 576, 32, 4, bias=True, residual=True, options={"clamped": True}),
+    layer(2, 384, 640, 128, 3, "fp16", "int3/g128/asym", residual=True),
+    layer(1, 224, 608, 9, 2, "bf16", "int4/g32", bias=True),
+    layer(1, 256, 384, 8, 8, "bf16", "e4m3/128x128"),
+    layer(40, 200, 328, 33, 3, "fp16", bias=True, options={"clamped": True}),
+    layer(90, 256, 656, 5, 2, "e4m3/g128", "e4m3/128x128"),
+    layer(33, 208, 272, 6, 2, "int8/row", bias=True, residual=True),
+    layer(30, 192, 320, 4, 2, "bf16", "int2/g64/asym"),
+    layer(24, 144, 272, 7, 3, "fp16", "int8/row"),
+]
+
+
+@pytest.mark.parametrize(("target", "case"), targets_by_case([Case(each) for each in ALIGNED]))
+def test_layers_in_every_kind_of_format(target, case):
+    check_op(replace(case.problem, device=target[1]), target[0], repeats=2)
+
+
+SKEWED = {"options": {"hot": 1}}
+MANY_ROWS = [
+    layer(900, 200, 328, 12, 2, bias=True, **SKEWED),
+    layer(700, 256, 1152, 12, 2, "e4m3/g128", "e4m3/128x128", **SKEWED),
+    layer(500, 208, 272, 40, 4, "e4m3/row"),
+    layer(900, 224, 1056, 12, 2, "bf16", "int4/g32/asym", **SKEWED),
+    layer(400, 384, 640, 70, 2, "fp16", "int4/g128"),
+    wb.Problem(9000, 264, 272, "int8/row", op="grouped_linear", batch=3, bias=True, out="fp32"),
+    wb.Problem(3000, 77, 272, "int8/g128", op="grouped_linear", batch=1024, activation="gelu", **SKEWED),
+]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("problem", MANY_ROWS, ids=lambda problem: problem.label)
+def test_tiles_of_every_width_and_blocks_that_take_several(problem):
+    problem, kernel = replace(problem, device="cuda"), catalog()["cuda_moe" if problem.op == "moe" else "cuda_grouped"]
+    space = space_of(problem, kernel)
+    for config in (space[0], space[len(space) // 2], space[-1]):
+        check_op(problem, kernel, config, repeats=2)
+
+
+@pytest.mark.parametrize("target", [each for each in targets(GROUPED) if each.id != "cpu_grouped"])
+@pytest.mark.parametrize("layouts", [{"weight": "transposed"}, {"x": "shifted"}], ids=str)
+def test_transposed_weights_and_unaligned_x(target, layouts):
+    check_op(replace(GROUPED, m=70, n=200, k=136, device=target[1]), target[0], layouts=layouts)

@@ -1,14 +1,16 @@
-"""The kernels of attention and wb.gram take their own defaults, and compile for their chips. Needs no GPU."""
+"""The kernels of attention, wb.gram and experts take their own defaults, and compile for their chips. Needs no GPU."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.backends import binary
+from workbench.backends.torch_private import tree_leaves
 from workbench.core import Candidate
 from workbench.core.machine import chip_machine
-from workbench.ops import gram
+from workbench.ops import gram, moe
 from workbench.selection.candidates import launches_of
 from workbench.selection.catalog import applicable, catalog, timed_peers
 
@@ -67,6 +69,7 @@ def test_the_hopper_kernels_use_tma_and_wgmma_and_have_the_registers_that_they_h
 TOKEN = [
     wb.Problem(32, 4096, 128, op="decode_attention", options={"group": 4, "normed": True}),
     wb.Problem(32, 100, 128, op="fill_cache", options={"group": 4}),
+    wb.Problem(2, 128, x="fp32", op="route", options={"chosen": 8}),
     wb.Problem(2, 128256, x="fp32", op="sample"),
     wb.Problem(2, k=4096, op="rms_norm", out="int8/row", residual=True),
 ]
@@ -79,3 +82,64 @@ def test_a_tokens_small_kernels_fit_each_chip_with_no_spill(problem, chip):
     made = compile_all(problem, applicable(problem, machine)[0], machine)
     assert made
     assert not any(each.spill_bytes for each in made)
+
+
+def experts(tokens, x="bf16", weight=""):
+    return wb.Problem(tokens, 768, 2048, x, weight, op="moe", batch=128, activation="silu", options={"chosen": 8})
+
+
+@pytest.mark.parametrize(
+    ("chip", "problem"),
+    [
+        ("sm_80", experts(4096)),
+        ("sm_86", experts(100, weight="int4/g128")),
+        ("sm_89", experts(4096, "e4m3/g128", "e4m3/128x128")),
+        ("sm_120", experts(1, "int8/row")),
+    ],
+    ids=lambda value: getattr(value, "label", value),
+)
+def test_experts_fit_other_chips(chip, problem):
+    assert compile_all(problem, catalog()["triton_moe"], chip_machine(chip))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [experts(1), experts(300, "e4m3/g128", "e4m3/128x128"), experts(4096, weight="int4/g128")],
+    ids=lambda each: each.label,
+)
+def test_hopper_s_experts_keep_several_products_in_flight(problem):
+    """With too few registers, ptxas waits after each wgmma."""
+    products = [
+        each for each in compile_all(problem, applicable(problem, HOPPER)[0], HOPPER) if each.name.endswith("gemm")
+    ]
+    assert len(products) == 2
+    for sass in (binary.dump(each.code, "-sass") for each in products):
+        assert sass.count("GMMA") >= 1.5 * sass.count("WARPGROUP.DEPBAR")
+
+
+@given(
+    sizes,
+    sizes,
+    sizes,
+    st.integers(2, 300),
+    st.sampled_from([("bf16", ""), ("fp16", "int3/g64"), ("e4m3/row", ""), ("int8/g128", "")]),
+)
+def test_the_experts_kernels_accept_their_defaults(m, n, k, count, formats):
+    takes_its_defaults(wb.Problem(m, 4 * n, 4 * k, *formats, op="moe", batch=count, options={"chosen": 2}))
+    takes_its_defaults(wb.Problem(m, n, 4 * k, *formats, op="grouped_linear", batch=count))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [experts(1, weight="int4/g128"), experts(16), experts(4096, "e4m3/g128", "e4m3/128x128")],
+    ids=lambda each: each.label,
+)
+def test_scratch_stays_within_twice_the_inner_values_and_the_slots_results(problem):
+    args = moe.inputs(problem, HOPPER, "meta")
+    given = {each.untyped_storage() for each in args if isinstance(each, torch.Tensor)}
+    for kernel in (each for each in applicable(problem, HOPPER) if not each.peer):
+        leaves = tree_leaves(
+            [each.args for each in kernel.launches(problem, args, next(iter(kernel.space(problem, HOPPER))))]
+        )
+        used = {each.untyped_storage() for each in leaves if isinstance(each, torch.Tensor)} - given
+        assert 1 <= sum(each.nbytes() for each in used) / (2 * moe.slots(problem) * (problem.n + problem.k)) <= 2

@@ -3,14 +3,17 @@
 import copy
 import pickle
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 
 import workbench as wb
 from tests.support.checkpoints import small_model
+from tests.support.decoders import ROUTED as ROUTED_FAMILIES
+from tests.support.decoders import at_once, errors_by_step, forced, language_model, some_ids
 from tests.support.models import error
-from workbench.models import expert_conversion
+from workbench.models import clock, expert_conversion
 from workbench.models.quantized_experts import STACKS, as_held
 
 IDS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -145,3 +148,76 @@ def test_experts_that_are_left_alone_are_logged(caplog, settings, recipe, words)
     with caplog.at_level("INFO", "workbench"):
         wb.convert(moe_model("mixtral", **settings), recipe)
     assert words in caplog.text
+
+
+@pytest.mark.parametrize("family", ROUTED_FAMILIES)
+@pytest.mark.parametrize("recipe", [None, "int4/g32"])
+def test_the_decoder_routes_as_the_model_does(device, family, recipe):
+    model, ids = language_model(family, device), some_ids(2, 50, device=device)
+    decoder = wb.decoder(wb.convert(model, recipe) if recipe else model, batch=2, length=50)
+    assert errors_by_step(forced(decoder, ids, 27), at_once(model, ids, 27)).max() < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "batch", "recipe"),
+    [
+        ("qwen3_moe", 1, "int4/g128"),
+        ("gpt_oss", 1, "int8/row"),
+        pytest.param("gpt_oss", 3, None, marks=pytest.mark.gpu),
+        pytest.param("olmoe", 9, None, marks=pytest.mark.gpu),
+        pytest.param("mixtral", 2, {"experts": ("e4m3/g128", "e4m3/128x128")}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_a_16_bit_token_with_experts_is_all_ours(device, family, batch, recipe):
+    """A near tie can send a token to another expert, in either code, so it is the usual step that is compared."""
+    model, ids = language_model(family, device, torch.bfloat16), some_ids(batch, 80, device=device)
+    decoder = wb.decoder(wb.convert(model, recipe) if recipe else model, batch=batch, length=81)
+    truth = at_once(copy.deepcopy(model).float(), ids, 27)
+    ours, theirs = (errors_by_step(each, truth) for each in (forced(decoder, ids, 27), at_once(model, ids, 27)))
+    assert ours.median() <= 2 * theirs.median()
+    if device == "cuda" or isinstance(recipe, str):
+        assert set(decoder.profile().query("kernel == 'pytorch'").part) == {"embedding", "sampling"}
+
+
+def test_the_decoder_shares_interleaved_experts_and_runs_emulated_ones():
+    model, ids = language_model("gpt_oss"), some_ids(1, 30)
+    decoder = wb.decoder(model, length=30)
+    for name in ("gate_up_proj", "gate_up_proj_bias"):
+        model.model.layers[0].mlp.experts.get_parameter(name).data.mul_(2)
+    assert errors_by_step(forced(decoder, ids, 27), at_once(model, ids, 27)).max() < 2e-5
+    wb.convert(model, {"experts": "nvfp4"})
+    assert errors_by_step(forced(decoder, ids, 27), at_once(model, ids, 27)).max() < 2e-5
+
+
+def test_the_decoder_names_what_it_lacks():
+    with pytest.raises(ValueError, match="clip_qkv"):
+        wb.decoder(language_model("olmoe", clip_qkv=3.0))
+    with pytest.raises(ValueError, match="jitter_noise"):
+        wb.decoder(language_model("mixtral", router_jitter_noise=0.1).train())
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", pytest.param("llama4_text", marks=pytest.mark.slow)])
+def test_a_plan_weighs_experts_like_other_layers(device, family, monkeypatch):
+    monkeypatch.setattr(clock, "CPU_SECONDS", 0)
+    model = moe_model(family).to(device)
+    before = logits(model)
+    plan = wb.plan(model, IDS, formats=["int8/row", "int4/g32"], bits=6)
+    assert torch.equal(logits(model), before)
+    rows = plan.frame().query("layers.str.endswith('.experts')")
+    losses = rows.groupby("format").kl.sum()
+    assert 0 == losses["original"] < 30 * losses["int8/row"] < losses["int4/g32"]
+    assert (rows.time_us > 0).all()
+    assert (plan.token_us is None) == (family == "llama4_text")
+    roughest = replace(plan, _chosen=[unit.options[-1] for unit in plan._units])  # whatever was faster here
+    assert {
+        each.down_proj.format for each in expert_conversion.converted_experts(wb.convert(model, roughest)).values()
+    } == {"int4/g32"}
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_checkpoint_s_tuned_table_is_for_the_calls_that_its_experts_make(family):
+    model = wb.convert(moe_model(family), {"experts": ("int8/g32", "int4/g32")})
+    made = [each for each in wb.decoder(model, batch=3, length=4).problems() if each.op == "moe"]
+    assert made
+    assert {each.key for each in made} < {each.key for each in expert_conversion.expert_problems(model, 3)}

@@ -36,18 +36,28 @@ FAMILIES = {
         },
     ),
 }
+ROUTED = {
+    "qwen3_moe": (
+        "Qwen3Moe",
+        {"num_experts": 16, "moe_intermediate_size": 128, "mlp_only_layers": [0], "norm_topk_prob": True},
+    ),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "sliding_window": 20}),
+    "olmoe": ("Olmoe", {"num_experts": 8, "head_dim": 32}),
+    "gpt_oss": ("GptOss", {"num_local_experts": 4, "sliding_window": 20}),
+}
 
 
 def language_model(family="llama3", device="cpu", dtype=torch.float32, **more):
     transformers = pytest.importorskip("transformers")
-    name, settings = copy.deepcopy(FAMILIES[family])
+    name, settings = copy.deepcopy((FAMILIES | ROUTED)[family])
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 512}
+    sizes |= {"num_experts_per_tok": 2} if family in ROUTED else {}
     config = getattr(transformers, f"{name}Config")(**sizes | settings | {"eos_token_id": None} | more)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for part, tensor in model.state_dict().items():
-        tensor.normal_(1, 0.2) if "norm" in part else tensor.normal_(0, 0.1)
+        tensor.normal_(1, 0.2) if "norm" in part else tensor.normal_(0, 2 if "sinks" in part else 0.1)
     return model.to(device)
 
 

@@ -23,7 +23,7 @@ from ..models.planner import USUAL_FORMATS, options_of
 from ..models.study import Study
 from ..models.texts import USUAL_MODEL
 from . import llama_cpp, server_step
-from .models import LLAMA_3_8B, check_tokens, random_llama
+from .models import LLAMA_3_8B, QWEN3_30B_A3B, check_tokens, random_llama, random_qwen3_moe
 from .sheets import Column, Sheet
 
 LLAMA_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -86,6 +86,15 @@ def _tokens(name: str, model: Any, make: Callable[[int, int], Any], cases: Seque
         yield _row(f"{name}; {batch}, {context}", make.__name__, time_us, min(theirs), made.profile().floor_us.sum())
 
 
+def _routed_tokens(name: str, model: Any, context: int = 256) -> Row:
+    """No peer's step has experts."""
+    made = decoder(model, length=context + NEW_TOKENS)
+    _check(made, prompt := _prompts(model, 1, context - NEW_TOKENS // 2))
+    (time_us,) = _in_turns([partial(_token_us, partial(made.generate, prompt, eos_token_id=None), NEW_TOKENS)])
+    made.prefill(_prompts(model, 1, context))
+    return _row(f"{name}; 1, {context}", "", time_us, math.nan, made.profile().floor_us.sum())
+
+
 def _replayed_us(turn: Callable[[], None]) -> float:
     return median(time_on_gpu([turn] * 16))
 
@@ -130,6 +139,7 @@ def _gpu_rows(large: dict[str, int], small: dict[str, int]) -> Iterator[Row]:
     peer = server_step.humming if find_spec("humming") else server_step.cublas
     yield from _tokens("8B, int4/g128", converted, peer, [(1, 256), (1, 8192), (16, 1024)])
     del converted
+    yield _routed_tokens("Qwen3-30B-A3B, int4/g128", random_qwen3_moe(QWEN3_30B_A3B, "int4/g128"))
     torch.cuda.empty_cache()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         time_us = fresh.submit(_first_token_us, large).result()
@@ -144,7 +154,7 @@ def on_gpu(large: dict[str, int] = LLAMA_3_8B, small: dict[str, int] = LLAMA_1B)
         Column("peer", "Peer"),
     ]
     columns += [Column("peer_us", "Its time, µs", "{:,.0f}"), Column("speedup", "Ratio", "{:.2f}×")]
-    title = "A token of Llama-3.2-1B's and Llama-3-8B's shapes"
+    title = "A token of Llama-3.2-1B's, Llama-3-8B's and Qwen3-30B-A3B's shapes"
     return Sheet(title, [*columns, Column("share", "Roofline", "{:.0%}")], list(_gpu_rows(large, small)))
 
 

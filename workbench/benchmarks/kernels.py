@@ -17,6 +17,10 @@ LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and
 QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 BERT_BASE = ((768, 768), (3072, 768))
 SMALL_FORMATS = (("bf16",), ("e4m3/row",), ("int8/row",), ("bf16", "int4/g128"))
+# Experts, those chosen, the hidden size and the inner one.
+QWEN3_30B, MIXTRAL, GPT_OSS_20B = (128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880)
+EXPERT_TOKENS = (1, 16, 128, 1024, 4096)
+EXPERT_FORMATS = (("bf16",), ("e4m3/g128", "e4m3/128x128"), ("bf16", "int4/g128"))
 SUITE_M = (1, 16, 64, 256, 1024, 4096)
 WIDTHS = ("int4/g128", "int3/g128", "int2/g128", "int8/row", "e4m3/row")
 UNQUANTIZED = "cublas_unquantized"
@@ -39,6 +43,20 @@ def _suite(*formats: str) -> list[Problem]:
 
 def _untuned(*formats: str) -> list[Problem]:
     return [on_gpu(m, n, k, *formats) for n, k in QWEN2_7B for m in (3, 40, 600)]
+
+
+def _experts(models: Sequence[tuple[int, ...]], *formats: str, **options: int) -> list[Problem]:
+    return [
+        on_gpu(m, n, k, *formats, op="moe", batch=experts, activation="silu", options={"chosen": chosen, **options})
+        for experts, chosen, k, n in models
+        for m in EXPERT_TOKENS
+    ]
+
+
+def _experts_table(title: str, formats: tuple[str, ...], *models: tuple[int, ...]) -> Table:
+    return Table(
+        title, _experts((QWEN3_30B, MIXTRAL, *models), *formats), curves=_experts([QWEN3_30B], *formats, hot=4)
+    )
 
 
 def _attention(heads: int, length: int, size: int, **options: Any) -> list[Problem]:
@@ -83,6 +101,12 @@ TABLES = {
     "small": Table(
         "Small layers: BERT-base's",
         [on_gpu(m, n, k, *formats) for formats in SMALL_FORMATS for n, k in BERT_BASE for m in (1, 32, 256, 2048)],
+    ),
+    "experts": _experts_table("Experts in bf16", EXPERT_FORMATS[0], GPT_OSS_20B),
+    "experts-fp8": _experts_table("Experts in block FP8", EXPERT_FORMATS[1]),
+    "experts-int4": _experts_table("Experts in int4", EXPERT_FORMATS[2]),
+    "experts-untuned": Table(
+        "Experts, untuned and skewed", _experts([(64, 6, 2048, 1408)], "bf16", hot=4), tuned=False
     ),
     "quantize": Table(
         "Quantizers",

@@ -1,5 +1,6 @@
 """Whole models: what converting gains, and how well a plan predicts."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +22,17 @@ LLAMA_3_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+QWEN3_30B_A3B = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
 PROMPT_TOKENS = 128
 CPU_TURNS = 9
 FARTHEST_CHOICE = 0.5  # deviations of the logits below the best; a token at random lies about four below
@@ -39,6 +51,23 @@ def random_llama(sizes: dict[str, int]) -> Any:
     with torch.device("cuda"):
         config = transformers.LlamaConfig(**sizes, max_position_embeddings=2**17)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def random_qwen3_moe(sizes: dict[str, int], format: str) -> Any:
+    """Its blocks are copies of one, so that no card need hold all of them unquantized."""
+    import transformers
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = transformers.Qwen3MoeConfig(**sizes | {"num_hidden_layers": 1}, norm_topk_prob=True)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    blocks = convert(model, format, keep_originals=False).model.layers
+    for index in range(1, sizes["num_hidden_layers"]):
+        blocks.append(copy.deepcopy(blocks[0], {id(config): config}))
+        blocks[-1].self_attn.layer_idx = index
+        blocks[-1].mlp.gate.weight.data.normal_(std=config.initializer_range)
+    config.num_hidden_layers = len(blocks)
+    return model
 
 
 def check_tokens(model: Any, prompt: torch.Tensor, tokens: torch.Tensor) -> None:

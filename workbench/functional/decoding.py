@@ -9,8 +9,14 @@ import torch
 
 from ..backends.plan import stand_in
 from ..core import Problem
+from ..core.machine import machine_of
+from ..formats import STORAGE_NAMES
+from ..ops.moe import MoeArgs
+from ..ops.rms_norm import NormArgs
 from . import dispatch
 from .dispatch import Description
+from .experts import MOE_NAMES, is_one_op, moe_problem, parts_of
+from .grouped import by_name, for_each_group
 from .product import Product, describe
 from .product_checks import check_gated, check_linear
 
@@ -42,3 +48,23 @@ def chained_product(
 
     call = dispatch.prepare((eps, product.settings()), tensors := product.tensors() | norm, described)
     return partial(call.run, tensors, (1.0, 1.0)) if call.choice.ours else None
+
+
+def norm_in_place(x: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
+    problem = Problem(len(x), k=x.shape[1], x=STORAGE_NAMES[x.dtype], op="rms_norm", device=x.device.type)
+    run_op(problem, NormArgs(x, x, eps, machine_of(str(x.device)), weight))
+
+
+def experts_onto(
+    stream: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, **given: Any
+) -> Callable[[], object] | None:
+    """stream += moe(x, ...), if that is one op. Gate and up may have an axis of their own."""
+    gate_up, down, x_format = given["gate_up"], given["down"], given["x_format"]
+    if not is_one_op(gate_up, down, x_format):
+        return None
+    parts = [x, ids, weights, *parts_of(gate_up, given["gate_up_bias"]), *parts_of(down, given["down_bias"])]
+    problem = moe_problem(parts, getattr(down, "format", ""), x_format, given["activation"])
+    args = MoeArgs(
+        **for_each_group(by_name(MOE_NAMES, parts), problem.batch), out=stream, machine=machine_of(str(x.device))
+    )
+    return partial(run_op, replace(problem, residual=True), args._replace(residual=stream))

@@ -1,5 +1,6 @@
 """wb.moe."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ CLAMPED = "clamped_swiglu"
 MOE_NAMES = "x", "ids", "weights", *(name + part for name in ("gate_up", "down") for part in op.PARTS)
 
 
-def _is_one_op(gate_up: Any, down: Any, x_format: str | None) -> bool:
+def is_one_op(gate_up: Any, down: Any, x_format: str | None) -> bool:
     """Whether the weights are alike, and are multiplied as they are stored."""
     if not isinstance(gate_up, QTensor) or not isinstance(down, QTensor):
         return not (x_format or isinstance(gate_up, QTensor) or isinstance(down, QTensor))
@@ -33,14 +34,18 @@ def _is_one_op(gate_up: Any, down: Any, x_format: str | None) -> bool:
     return whole and meets and form == down._form and goes_with_any_x(form, down._stored)
 
 
+def parts_of(weight: Any, bias: torch.Tensor | None) -> Parts:
+    return [*(weight_operand(weight) if isinstance(weight, QTensor) else Operand(weight)).tensors()[:3], bias]
+
+
 def moe_problem(parts: Parts, form: str, x_format: str | None, activation: str | None, *force: Any) -> Problem:
     """From the library op's arguments."""
     tensors = by_name(MOE_NAMES, parts)
-    x, (experts, twice, _), out = tensors["x"], tensors["gate_up"].shape, STORAGE_NAMES[tensors["x"].dtype]
+    x, (experts, *rows, _), out = tensors["x"], tensors["gate_up"].shape, STORAGE_NAMES[tensors["x"].dtype]
     options = {"chosen": tensors["ids"].shape[1], "clamped": activation == CLAMPED}
     traits: dict[str, Any] = {"op": "moe", "batch": experts, "out": out, "device": device_name(x), "options": options}
     traits |= {"activation": None if activation == CLAMPED else activation, "bias": "down_bias" in tensors}
-    return Problem(len(x), twice // 2, x.shape[1], x_format or out, form, **traits)
+    return Problem(len(x), math.prod(rows) // 2, x.shape[1], x_format or out, form, **traits)
 
 
 def _moe(
@@ -96,12 +101,16 @@ def moe(
     check_one_of("activation", activation, (*ACTIVATIONS, CLAMPED))
     x_format, force = x_format and quantized_format(x_format).name, dispatch.forced(kernel, config)
 
-    parts: Parts = [x, expert_ids.long().contiguous(), expert_weights]
-    for weight, bias in ((gate_up, gate_up_bias), (down, down_bias)):
-        parts += *(weight_operand(weight) if isinstance(weight, QTensor) else Operand(weight)).tensors()[:3], bias
+    parts = [
+        x,
+        expert_ids.long().contiguous(),
+        expert_weights,
+        *parts_of(gate_up, gate_up_bias),
+        *parts_of(down, down_bias),
+    ]
     given = [each for each in parts if each is not None]
     fits = x.numel() and inner and 0 < expert_ids.shape[1] <= experts and (gate_up_bias is None) == (down_bias is None)
-    if fits and _is_one_op(gate_up, down, x_format):
+    if fits and is_one_op(gate_up, down, x_format):
         arguments = parts, down.format if isinstance(down, QTensor) else "", x_format, activation, *force.for_library()
         if is_plain(given):
             return _moe(*arguments)

@@ -58,10 +58,15 @@ def device_name(x: torch.Tensor) -> str:
     return "" if x.is_meta else x.device.type
 
 
+def for_each_group(tensors: Named, groups: int) -> dict[str, Any]:
+    """One scale for all groups is repeated."""
+    return {name: each.expand(groups, -1, -1) if each.dim() == 3 else each for name, each in tensors.items()}
+
+
 def stand_ins_of(tensors: Named, groups: int) -> tuple[Named, dict[str, Any]]:
-    """And their views, in which one scale for all groups is repeated."""
+    """And their views, for each group."""
     named = {name: stand_in(each) for name, each in tensors.items()}
-    return named, {name: each.expand(groups, -1, -1) if each.dim() == 3 else each for name, each in named.items()}
+    return named, for_each_group(named, groups)
 
 
 def _empty_product(x: list[Any], x_format: str, weight: list[Any], *rest: Any) -> torch.Tensor:

@@ -11,9 +11,12 @@ import torch
 from torch import nn
 
 from ..core.machine import machine_of
+from ..functional import moe
 from ..measure.harness import graph_of, side_stream
 from ..measure.timer import await_idle_cores, time_on_gpu
+from ..workloads.experts import experts_in
 from .calibration import Batch, device_of, input_of
+from .quantized_experts import STACKS, biases_of, gate_of, obstacle, routed, weights_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -58,6 +61,16 @@ def _on_cpu(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> di
     return {key: sorted(each[key] for each in passes)[len(passes) // 4] for key in passes[0]}
 
 
+def _by_moe(experts: nn.Module, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Callable[[], object]:
+    """Unconverted experts. transformers' own code may wait for the device, which a graph cannot."""
+    (gate_up, down), (first, second) = (weights_of(experts, name) for name in STACKS), biases_of(experts)
+    call = partial(
+        moe, x, gate_up, down, ids, weights, activation=gate_of(experts), gate_up_bias=first, down_bias=second
+    )
+    call()  # compiles
+    return call
+
+
 def _on_gpu(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> dict[Key, float]:
     """Each key's calls as one CUDA graph, after the cache has been filled with something else."""
     calls: dict[Key, list[Callable[[], object]]] = {}
@@ -66,7 +79,10 @@ def _on_gpu(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> di
     def noted(layer: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         x = input_of(Batch(args, kwargs))
         kept = inputs.setdefault((x.shape, x.stride(), x.dtype), x)
-        calls.setdefault(keys[layer], []).append(partial(function, kept, *args[1:]))
+        if not experts_in(layer):
+            calls.setdefault(keys[layer], []).append(partial(function, kept, *args[1:], **(kwargs if args else {})))
+        elif not obstacle(layer):
+            calls.setdefault(keys[layer], []).append(_by_moe(layer, *routed(layer, *args, **kwargs)))
         return function(*args, **kwargs)
 
     device = device_of(model)

@@ -15,6 +15,7 @@ from .calibration import batches_of, device_of
 from .expert_conversion import (
     convert_experts,
     converted_experts,
+    converted_twin,
     expert_sites,
     format_obstacle,
     nearest,
@@ -40,8 +41,10 @@ HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "state_dict" n
 log = logging.getLogger("workbench")
 
 
-def replacement(layer: Any, formats: Formats, weight: QTensor | None = None) -> QuantizedLinear:
-    """It shares the layer's bias and hooks."""
+def replacement(layer: Any, formats: Formats, weight: QTensor | None = None) -> nn.Module:
+    """Of a linear layer, or of experts. It shares their bias and hooks."""
+    if experts_in(layer):
+        return converted_twin(layer, formats)
     weight = quantize(weight_of(layer), formats.weight) if weight is None else weight
     made = QuantizedLinear(weight, layer.bias, formats.x, transposed=is_conv1d(layer))
     vars(made).update({name: vars(layer)[name] for name in HOOKS})

@@ -1,12 +1,15 @@
 """Converts and restores a model's experts, by rounding to nearest or by GPTQ."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from ..core import Problem
 from ..formats import parse
 from ..functional import QTensor, quantize
 from ..functional.experts import CLAMPED
@@ -19,12 +22,13 @@ from .quantized_experts import (
     biases_of,
     gate_of,
     obstacle,
+    problem_of,
     put_parameters,
     put_stacks,
     weights_of,
 )
 from .quantized_linear import original_of
-from .recipes import Site
+from .recipes import Formats, Site
 from .rounding import Moments, fitted
 from .stacks import stack_of
 
@@ -41,7 +45,10 @@ def expert_sites(model: nn.Module) -> dict[str, Site]:
     found = (
         (name, each) for name, each in model.named_modules() if experts_in(each) or isinstance(each, QuantizedExperts)
     )
-    return {name: Site(each, [], why(each), "", False) for name, each in found}
+    sites = {name: Site(each, [], why(each), "", False) for name, each in found}
+    for name, site in sites.items():
+        site.places.append((model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]))
+    return sites
 
 
 def format_obstacle(module: nn.Module, format: str, by_gptq: bool) -> str:
@@ -94,8 +101,22 @@ def convert_experts(module: Any, weights: Stacks, x_format: str | None) -> None:
         original_of(stack).data = original_of(stack).data.cpu()
 
 
+def converted_twin(module: Any, formats: Formats) -> nn.Module:
+    """The module itself is left as it is. They share biases and hooks."""
+    twin = copy.copy(module)
+    vars(twin).update(_parameters=dict(module._parameters), _modules=dict(module._modules))
+    put_stacks(twin, [Stack(each, formats.x) for each in nearest(module, formats.weight)])
+    return cast(nn.Module, twin)
+
+
 def converted_experts(model: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in model.named_modules() if isinstance(each, QuantizedExperts)}
+
+
+def expert_problems(model: nn.Module, tokens: int) -> list[Problem]:
+    """Of the converted ones: as the model calls them, and as the decoder does."""
+    found = filter(None, (problem_of(each, tokens) for each in converted_experts(model).values()))
+    return [replace(each, residual=residual) for each in found for residual in (False, True)]
 
 
 def stacks_in(module: nn.Module) -> list[Any]:

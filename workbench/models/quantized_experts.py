@@ -6,16 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core import Problem
 from ..core.problem import ACTIVATIONS
 from ..functional import QTensor, moe
 from ..functional.checks import FLOATS
-from ..functional.experts import CLAMPED
+from ..functional.experts import CLAMPED, is_one_op, moe_problem, parts_of
 from ..ops.moe import gated
+from ..workloads.experts import chosen_experts
 from .fusion import activation_of
 from .mixins import Mixin, mix_in, own_class
 from .quantized_weight import QuantizedWeight
 
 STACKS = ("gate_up_proj", "down_proj")
+BIASES = tuple(f"{name}_bias" for name in STACKS)
 
 
 def is_llama4(module: nn.Module) -> bool:
@@ -23,11 +26,15 @@ def is_llama4(module: nn.Module) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
-def _gate_first(module: Any, values: Any) -> Any:
-    """Along axis 1, where gpt-oss interleaves gate and up."""
+def _apart(module: Any, values: Any) -> Any:
+    """gpt-oss interleaves gate and up along axis 1. In this view they have an axis of their own."""
     if values is None or getattr(module, "is_concatenated", True):
         return values
-    return values.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+    return values.unflatten(1, (-1, 2)).transpose(1, 2)
+
+
+def _gate_first(module: Any, values: Any) -> Any:
+    return None if values is None else _apart(module, values).reshape(values.shape)
 
 
 def _turned(module: Any, values: torch.Tensor) -> torch.Tensor:
@@ -49,7 +56,7 @@ def as_held(module: Any, name: str, values: torch.Tensor) -> torch.Tensor:
 
 
 def biases_of(module: Any) -> tuple[Any, Any]:
-    gate_up, down = (module._parameters.get(f"{name}_bias") for name in STACKS)
+    gate_up, down = map(module._parameters.get, BIASES)
     return _gate_first(module, gate_up), down
 
 
@@ -123,6 +130,30 @@ class QuantizedExperts(Mixin):
         made = {name: torch.empty(due[name], dtype=each.dtype, device=each.device) for name, each in held.items()}
         put_parameters(self, {name: nn.Parameter(each) for name, each in made.items()})
         self._load_from_state_dict(state, prefix, *rest)  # now its own class's
+
+
+def operands_of(module: Any) -> dict[str, Any]:
+    """wb.moe's arguments, converted or not, as views of the module's own memory. Gate and up may lie apart."""
+    gate_up_bias, down_bias = (each if each is None else each.detach() for each in map(module._parameters.get, BIASES))
+    found: dict[str, Any]
+    if isinstance(module, QuantizedExperts):
+        gate_up, down = module.gate_up_proj.weight, module.down_proj.weight
+        found = {"gate_up": gate_up, "down": down, "activation": module._gate, "x_format": module.down_proj.x_format}
+    else:
+        first, second = (_turned(module, module._parameters[name].detach()) for name in STACKS)
+        found = {"gate_up": _apart(module, first), "down": second, "activation": gate_of(module), "x_format": None}
+    return found | {"gate_up_bias": _apart(module, gate_up_bias), "down_bias": down_bias}
+
+
+def problem_of(module: Any, tokens: int) -> Problem | None:
+    """None unless its config says how many experts a token meets, and its call is one op."""
+    given, chosen = operands_of(module), 1 if is_llama4(module) else chosen_experts(module.config)
+    gate_up, down = given["gate_up"], given["down"]
+    if not chosen or not is_one_op(gate_up, down, given["x_format"]):
+        return None
+    x = torch.empty(tokens, down.shape[1], dtype=down.dtype, device="meta")
+    parts = [x, x.new_empty(tokens, chosen), x, *parts_of(gate_up, None), *parts_of(down, given["down_bias"])]
+    return moe_problem(parts, getattr(down, "format", ""), given["x_format"], given["activation"])
 
 
 def put_stacks(module: Any, stacks: Sequence[Stack]) -> None:

@@ -30,7 +30,11 @@ def recorded_card(name: object) -> Machine:
 @cache
 def _kind(problem: Problem) -> tuple[object, ...]:
     forms = parse(problem.x), parse(problem.weight)
-    return *((form.bits, form.is_integer) for form in forms), problem.scaled_along_k and not problem.weight_only
+    return (
+        problem.op == "moe",
+        *((form.bits, form.is_integer) for form in forms),
+        problem.scaled_along_k and not problem.weight_only,
+    )
 
 
 def _is_aligned(problem: Problem) -> bool:
@@ -46,17 +50,19 @@ def _modelled_us(problem: Problem, card: Machine, candidate: Candidate) -> float
 class Sample(NamedTuple):
     problem: Problem
     modelled_us: float
-    time_us: float  # of an unquantized problem, cuBLAS's
+    time_us: float  # of an unquantized product, cuBLAS's
 
 
 @cache
 def samples_on(card: Machine) -> tuple[Sample, ...]:
     def sample(trial: Trial) -> Sample:
         problem = replace(trial.problem, device="cuda")
-        time_us = trial.time_us if parse(problem.weight).quantized else trial.peer_us
+        time_us = trial.time_us if parse(problem.weight).quantized or problem.op == "moe" else trial.peer_us
         return Sample(problem, _modelled_us(problem, card, Candidate(find(trial.kernel), trial.config)), time_us or 0)
 
-    return tuple(sample(t) for t in shipped("compare") if t.machine == card and t.speedup and t.problem.op in PRODUCTS)
+    return tuple(
+        sample(t) for t in shipped("compare") if t.machine == card and t.speedup and t.problem.op in (*PRODUCTS, "moe")
+    )
 
 
 def _correction(problem: Problem, samples: Iterable[Sample]) -> float | None:
@@ -88,12 +94,12 @@ def margin_on(card: Machine) -> float:
 
 @cache
 def predicted_us(problem: Problem, card: Machine) -> float:
-    """An unquantized problem's is cuBLAS's. Quantizing x counts, as a launch and its memory traffic."""
+    """An unquantized product's is cuBLAS's. Quantizing x counts, as a launch and its memory traffic."""
     correction = None if parse(problem.weight).is_preset else _correction(problem, samples_on(card))
     if correction is None:
         raise ValueError(f"formats has {problem.x} × {problem.weight}, and nothing like it was recorded on {card.name}")
     total = max(LAUNCH_US, correction * _modelled_us(problem, card, current_choice(problem, card)))
-    if parse(problem.x).quantized:
+    if parse(problem.x).quantized and problem.op in PRODUCTS:
         step = Problem(problem.m, k=problem.k, x=problem.out, out=problem.x, op="quantize", device="cuda")
         total += LAUNCH_US + max(floors_us(step, card))
     return total

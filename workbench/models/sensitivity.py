@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..backends.torch_private import tree_map_only
+from ..workloads.experts import experts_in
 from .calibration import Batch, divergence, input_of, log_probabilities
 from .conversion import replacement, swapped
 from .recipes import Formats, Site
@@ -18,15 +20,18 @@ from .recipes import Formats, Site
 RUN = 16  # tokens whose effects are added before squaring, since neighbours' errors are alike
 RUINOUS = 100.0  # stands for an overflow or NaN, which a solver cannot take
 
+Call = tuple[Batch, torch.Tensor, torch.Tensor]
+
 
 def _gradients(
     model: nn.Module, layers: Sequence[nn.Module], batch: Batch, generator: torch.Generator
-) -> tuple[dict[nn.Module, list[tuple[torch.Tensor, ...]]], int]:
-    """For each call of each layer, its input, its output and that output's gradient; and the count of tokens."""
-    calls: list[tuple[nn.Module, torch.Tensor, torch.Tensor, torch.Tensor]] = []
+) -> tuple[dict[nn.Module, list[Call]], int]:
+    """For each call of each layer, its arguments, its output and that output's gradient; and the count of tokens."""
+    calls: list[tuple[nn.Module, Batch, torch.Tensor, torch.Tensor]] = []
 
     def probe(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
-        calls.append((layer, input_of(Batch(args, kwargs)).detach(), output.detach(), torch.zeros_like(output)))
+        given = Batch(*tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs)))
+        calls.append((layer, given, output.detach(), torch.zeros_like(output)))
         return output + calls[-1][3].requires_grad_()
 
     with ExitStack() as hooks, torch.enable_grad():
@@ -38,16 +43,22 @@ def _gradients(
         shares = torch.rand(len(chances), 1, generator=generator).to(chances.device)
         drawn = torch.searchsorted(chances.detach().exp().cumsum_(1), shares).clamp_max(chances.shape[1] - 1)
         found = torch.autograd.grad(chances.gather(1, drawn).sum(), [call[3] for call in calls], materialize_grads=True)
-    by_layer: dict[nn.Module, list[tuple[torch.Tensor, ...]]] = {layer: [] for layer in layers}
+    by_layer: dict[nn.Module, list[Call]] = {layer: [] for layer in layers}
     for (layer, x, output, _), gradient in zip(calls, found, strict=True):
         by_layer[layer].append((x, output, gradient))
     return by_layer, len(chances)
 
 
-def _effects(layer: nn.Module, formats: Formats, calls: Sequence[tuple[torch.Tensor, ...]]) -> torch.Tensor:
+def _effects(layer: nn.Module, formats: Formats, calls: Sequence[Call]) -> torch.Tensor:
     """For each token."""
     rough = replacement(layer, formats)
-    found = [((rough.forward(x).float() - exact) * gradient).sum(-1).flatten() for x, exact, gradient in calls]
+    outputs = (
+        rough.forward(*x.args, **x.kwargs) if experts_in(layer) else rough.forward(input_of(x)) for x, _, _ in calls
+    )
+    found = [
+        ((each.float() - exact) * gradient).sum(-1).flatten()
+        for each, (_, exact, gradient) in zip(outputs, calls, strict=True)
+    ]
     return torch.cat(found) if found else torch.zeros(0)
 
 

@@ -14,14 +14,17 @@ from torch import nn
 from ..core import Machine, Problem
 from ..core.machine import machine_of
 from ..core.problem import check_size
+from ..workloads.experts import experts_in
 from .calibration import batches_of, device_of, evaluating, input_sharers
 from .clock import times_us, with_rows
 from .conversion import replacement, swapped
-from .decoding import decoder
+from .decoding.decoder import decoder
 from .decoding.pace import CONTEXT, usual_prompts
 from .decoding.support import obstacle
+from .expert_conversion import expert_sites, format_obstacle
 from .fusion import fuse, gating_of
 from .plans import Option, Plan, Unit, fastest_within, most_faithful_within
+from .quantized_experts import QuantizedExperts, problem_of
 from .quantized_linear import QuantizedLinear, weight_of
 from .recipes import Formats, formats_of, sites_of
 from .recorded_times import margin_on, predicted_us, recorded_card
@@ -31,6 +34,11 @@ Group = tuple[str, ...]  # layers that share a format
 Times = dict[tuple[Group, Formats | None], float]
 
 LARGEST_BATCH = 16  # above this, m stands for a prompt's rows, and no token is timed
+CONVERTED = (QuantizedLinear, QuantizedExperts)
+
+
+def _weights(layer: nn.Module) -> list[Any]:
+    return [each.weights for each in experts_in(layer).values()] or [layer.weight]
 
 
 def _asked(plan: Plan) -> dict[str, Formats | None]:
@@ -43,8 +51,8 @@ class Study:
     ) -> None:
         self.model, self.m, self._options = model, check_size("m", m), options
         self.name: str = getattr(model, "name_or_path", "") or type(model).__name__
-        self.sites = sites = sites_of(model)
-        if name := next((name for name, site in sites.items() if isinstance(site.layer, QuantizedLinear)), None):
+        self.sites = sites = sites_of(model) | (experts := expert_sites(model))
+        if name := next((name for name, site in sites.items() if isinstance(site.layer, CONVERTED)), None):
             raise ValueError(f"{name} is already converted; call wb.restore before planning")
         self.card = None if card is None else recorded_card(card)
         self.timing = f"timed on {machine_of(str(device_of(model))).name}"
@@ -52,6 +60,9 @@ class Study:
             margin = f"9 in 10 within ±{margin_on(self.card):.0%}"
             self.timing = f"predicted from trials recorded on {self.card.name}, {margin}"
         self._obstacles = {name: site.obstacle or site.caution for name, site in sites.items()}
+        for name in (name for name in experts if not self._obstacles[name]):
+            reasons = (format_obstacle(experts[name].layer, each.weight, by_gptq=False) for each in options)
+            self._obstacles[name] = next(filter(None, reasons), "")
         free = {name: site.layer for name, site in sites.items() if not self._obstacles[name]}
         with self._running():
             self.batches = batches_of(model, calibration)
@@ -89,7 +100,11 @@ class Study:
     def _kind(self, group: Group) -> tuple[object, ...]:
         """Groups of one kind take the same time."""
         layers = [(name.rpartition(".")[2].strip("0123456789"), self.sites[name].layer) for name in group]
-        return tuple((leaf, layer.weight.shape, layer.weight.dtype, layer.bias is None) for leaf, layer in layers)
+        return tuple(
+            (leaf, each.shape, each.dtype, getattr(layer, "bias", None) is None)
+            for leaf, layer in layers
+            for each in _weights(layer)
+        )
 
     def _time_here(self, times: Times) -> Iterator[None]:
         """A CPU's pace drifts, so there the formats take turns from block to block, within each pass."""
@@ -130,6 +145,10 @@ class Study:
     def _time_on(self, card: Machine, group: Group, formats: Formats | None) -> float:
         """With the model in bf16, as it would be there."""
         x, weight = formats or (None, "bf16")
+        if experts_in(layer := self.sites[group[0]].layer):
+            if self._obstacles[group[0]] or not (problem := problem_of(layer, self.m)):
+                return 0.0
+            return predicted_us(replace(problem, x=x or "bf16", weight=weight, out="bf16", device="cuda"), card)
         shapes = [weight_of(self.sites[name].layer).shape for name in group]
         problems = [Problem(self.m, n, k, x or "bf16", weight, device="cuda") for n, k in shapes]
         if formats and len(group) == 2 and (gating := gating_of(self.sites[group[0]].places[0][0])):
@@ -168,7 +187,7 @@ class Study:
                 Option(each, kl, times[group, each], in_token.get((group, each), 0.0)) for each, kl in pairs
             )
             why = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
-            weights = sum(self.sites[name].layer.weight.numel() for name in group)
+            weights = sum(each.numel() for name in group for each in _weights(self.sites[name].layer))
             self.units.append(Unit(group, weights, options, why))
 
     def _plan(self, chosen: Sequence[Option]) -> Plan:

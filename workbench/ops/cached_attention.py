@@ -5,7 +5,8 @@
 
 fill_cache         Stores `tokens` keys and values from position 0 on, and gives the rotated queries and keys.
 decode_attention   Stores one token at each sequence's position, which lies on the device. It attends to itself,
-                   unquantized, and to the cached tokens before it: to `window` tokens in all, at most.
+                   unquantized, and to the cached tokens before it: to `window` tokens in all, at most. With `sinks`,
+                   each head's softmax has one more score, whose value is zero.
 """
 
 import math
@@ -45,7 +46,7 @@ SIGNATURES = {
         check=_check,
     )
     for name, length, more, shaping in (
-        ("decode_attention", "length", {"window": ENDLESS}, ("heads", "sequences")),
+        ("decode_attention", "length", {"window": ENDLESS, "sinks": False}, ("heads", "sequences")),
         ("fill_cache", "tokens", {}, ()),
     )
 }
@@ -70,6 +71,7 @@ class CacheArgs(NamedTuple):
     eps: float = 1e-2
     positions: Any = None  # [sequences], int32, below n
     scale: float = 1.0  # of the scores
+    sinks: torch.Tensor | None = None  # [heads], of qkv's dtype
 
 
 def key_heads(problem: Problem) -> int:
@@ -97,6 +99,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Ca
     if decoding:
         behind = torch.arange(problem.batch, dtype=torch.int32, device=device) % min(n, 3)
         fields |= {"positions": n - 1 - behind, "scale": size**-0.5}
+    if decoding and problem.option("sinks"):
+        fields["sinks"] = random_operand((heads,), form, device, generator, 4.0)[0]
     return CacheArgs(qkv, qkv.new_empty(*leading, heads + cache[1] * (not decoding), size), machine=machine, **fields)
 
 
@@ -143,7 +147,10 @@ def _attended(problem: Problem, args: CacheArgs, q: torch.Tensor, *new: torch.Te
         found.append(torch.cat([cached.masked_fill(hidden, 0), own.transpose(1, 2)], 2))  # unused rows may be NaN
     scores = q.reshape(*args.keys.shape[:2], -1, problem.k) @ found[0].mT * args.scale
     scores[..., :-1].masked_fill_(hidden.mT, -math.inf)
-    return [scores.softmax(-1), *found]
+    if args.sinks is None:
+        return [scores.softmax(-1), *found]
+    sinks = args.sinks.view(*scores.shape[1:3], 1).expand(len(scores), -1, -1, -1).to(scores.dtype)
+    return [torch.cat([scores, sinks], -1).softmax(-1)[..., :-1], *found]
 
 
 def by_definition(problem: Problem, args: CacheArgs) -> None:

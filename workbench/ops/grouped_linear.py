@@ -6,6 +6,7 @@ group give zeros. A problem's rows are routed at random; with `hot`, half of the
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -80,9 +81,16 @@ def with_skew(problem: Problem, counts: torch.Tensor) -> Problem:
     return replace(problem, options=dict(problem.options) | {"hot": hot})
 
 
+@lru_cache(maxsize=4096)
 def groups_met(problem: Problem, rows: int) -> int:
     """On average, by so many rows."""
     return max(1, round(float((1 - (1 - chances(problem)) ** rows).sum())))
+
+
+@lru_cache(maxsize=4096)
+def usual_rows(problem: Problem) -> int:
+    """In the group of a row that is picked at random."""
+    return round(1 + (problem.m - 1) * float(chances(problem).square().sum()))
 
 
 def outputs(problem: Problem) -> tuple[str, ...]:

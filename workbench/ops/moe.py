@@ -12,11 +12,12 @@ from ..core import Machine, Problem, Signature
 from ..formats import parse, reference
 from . import grouped_linear, linear
 from .bounds import Bounds, half_steps
-from .grouped_linear import EVEN, groups_met, plain_product, weight_bytes
+from .grouped_linear import EVEN, OF_GROUPS, groups_met, plain_product, weight_bytes
 from .linear import LinearArgs
 from .quantize import random_operand
 
 LIMIT, SHARPNESS = 7.0, 1.702  # gpt-oss's
+CLAMPED = "clamped"  # that gate, as kernels name it
 PARTS = ("", "_scales", "_zeros", "_bias")  # of each weight
 
 
@@ -32,6 +33,8 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"chosen is {problem.option('chosen')}; it must be at most the {problem.batch} experts")
     if not takes_x(problem.x) or not (parse(problem.x).quantized or problem.out == problem.x):
         raise ValueError(f"x is {problem.x!r}; it must be the output's format, or be quantized by rows or in groups")
+    if problem.n % (rows := parse(problem.weight).block_rows or 1):
+        raise ValueError(f"inner is {problem.n}; it must be a multiple of {rows}, so that no block spans gate and up")
     if problem.option("clamped") and problem.activation:
         raise ValueError(f"activation is {problem.activation!r}, but a clamped gate has its own")
 
@@ -39,7 +42,7 @@ def _check(problem: Problem) -> None:
 SIGNATURES = {
     "moe": Signature(
         {"m": "tokens", "n": "inner", "k": "hidden", "batch": "experts"},
-        fields=("weight", "out", "bias", "activation"),
+        fields=("weight", "out", "bias", "residual", "activation"),
         options={"chosen": 1, "hot": EVEN, "clamped": False},
         varying="tokens",
         buckets=linear.BUCKETS,
@@ -49,7 +52,10 @@ SIGNATURES = {
 
 
 class MoeArgs(NamedTuple):
-    """Weights are stored as for a product, and any strides will do. A block's rows never span gate and up."""
+    """Weights are stored as for a product, and any strides will do. A block's rows never span gate and up.
+
+    Where they are interleaved, an unquantized gate_up, and its bias, have an axis of two after the experts'.
+    """
 
     x: torch.Tensor  # [tokens, hidden]
     out: torch.Tensor  # the same, contiguous
@@ -64,6 +70,7 @@ class MoeArgs(NamedTuple):
     down_scales: torch.Tensor | None = None
     down_zeros: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None  # added to the output, which it may be
 
 
 def slots(problem: Problem) -> int:
@@ -74,15 +81,54 @@ def grouped(problem: Problem, name: str, **changes: Any) -> Problem:
     """The product of all slots by gate_up, or by down."""
     n, k = (2 * problem.n, problem.k) if name == "gate_up" else (problem.k, problem.n)
     options = {"hot": problem.option("hot")}
-    traits = {"op": "grouped_linear", "batch": problem.batch, "activation": None, "options": options} | changes
+    traits = {
+        "op": "grouped_linear",
+        "batch": problem.batch,
+        "activation": None,
+        "residual": False,
+        "options": options,
+    } | changes
     return plain_product(problem, slots(problem), n=n, k=k, **traits)
 
 
-def grouped_args(args: MoeArgs, name: str, x: torch.Tensor, out: torch.Tensor, counts: torch.Tensor) -> LinearArgs:
+def products(problem: Problem) -> tuple[Problem, Problem]:
+    """As kernels run them: the first is gated, so it has as many columns as the gate."""
+    return grouped(problem, "gate_up").resized("n", problem.n), grouped(problem, "down")
+
+
+def grouped_args(
+    args: MoeArgs, name: str, x: torch.Tensor, out: torch.Tensor, counts: torch.Tensor | None = None
+) -> LinearArgs:
     weight, scales, zeros, bias = (getattr(args, name + part) for part in PARTS)
     return LinearArgs(
-        x, weight, out, bias, None, 1.0, 1.0, None, args.machine, None, scales, weight_zeros=zeros, counts=counts
+        x,
+        weight.flatten(1, -2),
+        out,
+        None if bias is None else bias.flatten(1),
+        None,
+        1.0,
+        1.0,
+        None,
+        args.machine,
+        None,
+        scales,
+        weight_zeros=zeros,
+        counts=counts,
     )
+
+
+def gated_args(
+    problem: Problem, args: MoeArgs, x: torch.Tensor, out: torch.Tensor, counts: torch.Tensor | None = None
+) -> LinearArgs:
+    """The two halves of gate_up as gate and up. One scale may serve both."""
+    whole, halves = grouped_args(args, "gate_up", x, out, counts), dict[str, Any]()
+    for part, gate, up in zip(PARTS, OF_GROUPS, ("up", "up_scales", "up_zeros", "up_bias"), strict=True):
+        if (both := getattr(args, "gate_up" + part)) is not None:
+            is_apart = both.dim() > getattr(whole, gate).dim()
+            halves[gate], halves[up] = (
+                both.unbind(1) if is_apart else both.chunk(2, 1) if both.shape[1] > 1 else (both, both)
+            )
+    return whole._replace(**halves, activation=CLAMPED if problem.option("clamped") else problem.activation)
 
 
 def outputs(problem: Problem) -> tuple[str, ...]:
@@ -109,6 +155,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Mo
         fields |= {name + part: each for part, each in zip(PARTS, parts, strict=True)}
     x = random_operand((problem.m, problem.k), parse(problem.out), device, generator, problem.k**-0.25)[0]
     weights = random_operand(shape, parse("fp32"), device, generator, problem.n**-0.25 / shape[1])[0]
+    if problem.residual:
+        fields["residual"] = random_operand(x.shape, parse(problem.out), device, generator, problem.k**-0.25)[0]
     return MoeArgs(x, torch.empty_like(x), _ids(problem, seed).to(device), weights, machine=machine, **fields)
 
 
@@ -154,12 +202,16 @@ def _product(
     return step, given
 
 
+def _residual(args: MoeArgs) -> torch.Tensor | int:
+    return 0 if args.residual is None else args.residual
+
+
 def by_definition(problem: Problem, args: MoeArgs) -> None:
     routing, dtype = Routing.of(args.ids, problem.batch), args.out.dtype
     grouped_linear.by_definition(*(first := _product(problem, args, "gate_up", args.x[routing.tokens], routing.counts)))
     inner = gated(first[1].out, problem.activation, problem.option("clamped")).to(dtype)
     grouped_linear.by_definition(*(second := _product(problem, args, "down", inner, routing.counts)))
-    args.out.copy_(routing.summed(second[1].out, args.weights))
+    args.out.copy_(routing.summed(second[1].out, args.weights) + _residual(args))
 
 
 def expected(problem: Problem, args: MoeArgs) -> Bounds:
@@ -178,7 +230,9 @@ def expected(problem: Problem, args: MoeArgs) -> Bounds:
         variances[span] = (errors[span] + relative * inner[span].abs()).square() @ weight.square().T
     variances += (step * values).square()  # a slot's result may be rounded too
     slack = routing.summed(variances, args.weights.double().square(), torch.float64).sqrt()
-    return Bounds.around(routing.summed(values, args.weights, torch.float64), slack.float(), args.out.dtype)
+    return Bounds.around(
+        routing.summed(values, args.weights, torch.float64) + _residual(args), slack.float(), args.out.dtype
+    )
 
 
 def flops(problem: Problem) -> int:

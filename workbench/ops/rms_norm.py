@@ -42,7 +42,7 @@ SIGNATURES = {
 
 
 class NormArgs(NamedTuple):
-    """Outputs are contiguous; the rest have any strides."""
+    """Outputs are contiguous, but `out` may have rows apart, and may be x. The rest have any strides."""
 
     x: torch.Tensor  # [m, k]
     out: torch.Tensor

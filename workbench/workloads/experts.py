@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "num_selected_experts")
+
 
 class Experts(NamedTuple):
     weights: torch.Tensor  # with the experts along its first axis
@@ -26,3 +28,8 @@ def experts_in(module: nn.Module) -> dict[str, Experts]:
             n, k = weights.shape[:0:-1] if is_transposed else weights.shape[1:]
             found[name] = Experts(weights, getattr(module, f"{name}_bias", None), n, k)
     return found
+
+
+def chosen_experts(config: object) -> int | None:
+    """By each token."""
+    return next((count for key in CHOSEN_EXPERTS if isinstance(count := getattr(config, key, None), int)), None)

@@ -11,13 +11,13 @@ from ..core import Problem, cdiv
 from ..core.errors import needed
 from ..core.files import keyword
 from . import cells
-from .experts import experts_in
+from .experts import chosen_experts, experts_in
 from .skeletons import Settings, config_of, named_class, skeleton_of
 from .workload import Workload
 
 # Models that come with code of their own, and whose layers are another's.
 ALIASES = {"mimo": "qwen2", "kimi_k2": "deepseek_v3", "deepseek_ref": "deepseek_v4", "minimax_m3": "minimax_m3_vl_text"}
-CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k", "num_selected_experts")
+
 UNEXPLAINED_SHARE = 0.1
 GATES = {
     "relu": "relu",
@@ -87,9 +87,8 @@ class Model:
         self.dtype = cells.number_format("dtype", str(next(filter(None, said), "bf16")))
 
     def _chosen_experts(self) -> int:
-        for key in CHOSEN_EXPERTS:
-            if isinstance(count := getattr(self._config, key, None), int):
-                return count
+        if (count := chosen_experts(self._config)) is not None:
+            return count
         raise ValueError(f"it does not say how many experts a token meets. {ADVICE}")
 
     def _linear(self, path: str, module: Any) -> Iterator[Layer]:

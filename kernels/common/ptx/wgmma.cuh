@@ -43,13 +43,13 @@ template <class T, int Extent, int Depth, bool KMajor, int Sharers, int Halves =
     for (int box = 0; box < kPanels * Halves; ++box) maps[box % Halves]->warm(corner(k, box / Halves));
   }
 
-  DEVICE void load(int k, u32 tile, Barrier landed) const {
+  template <bool Once = false> DEVICE void load(int k, u32 tile, Barrier landed) const {
 #pragma unroll
     for (int box = 0; box < kPanels * Halves; ++box) {
       int panel = box / Halves, half = box % Halves;
       const TensorMap& map = *maps[half];
       u32 target = tile + panel * kPanelBytes + (half * Sharers + sharer) * kShare * 128;
-      if constexpr (Sharers == 1) map.load(corner(k, panel), target, landed);
+      if constexpr (Sharers == 1) map.load<Once>(corner(k, panel), target, landed);
       else map.multicast(corner(k, panel), target, landed, sharer_ranks);
     }
   }

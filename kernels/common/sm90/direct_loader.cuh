@@ -4,15 +4,14 @@
 // thread holds both factors of its outputs.
 #pragma once
 #include "scales.cuh"
-#include "tile.cuh"
-#include "wgmma.cuh"
+#include "sum_stages.cuh"
 #include "wgmma_instruction.cuh"
 
 struct DirectLoader {
   using Sum = SUM;
   static constexpr int kStrips = kOutStrips, kSumCols = TILE_COLS * (1 + GATED);
   static constexpr int kTerms = 32 / sizeof(ELEMENT);  // of K, in one wgmma
-  static constexpr int kLastTerms = 0;
+  static constexpr int kLastTerms = 0, kCopiers = 0;
   static constexpr bool kLooksAhead = false;
 
   using Sums = Sum[kStrips][kSumCols / 2];
@@ -100,26 +99,15 @@ struct DirectLoader {
       }
     }
 
-    // The tensor cores keep the sums from first term to last.
     DEVICE void sum_in_place(Sums& sums, const Tile& tile, Ring& ring, u32 stages) const {
-      pin(sums);
-#pragma unroll 1
-      for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-        ring.wait_until_full();
-        wgmma_fence();
+      sum_stages(sums, tile, ring, [&] {
 #pragma unroll
         for (int term = 0; term < TILE_K; term += kTerms) {
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip)
             issue<kTerms, true>(sums[strip], stages + ring.stage * kStageBytes, strip, term);
         }
-        wgmma_commit();
-        // This stage's products stay in flight, so the tensor cores never drain between stages.
-        wgmma_wait<1>();
-        if (k > tile.k_begin) ring.release(ring.previous());
-      }
-      wgmma_wait<0>();
-      pin(sums);
+      });
       if (tile.k_end > tile.k_begin) ring.release(ring.previous());
     }
 

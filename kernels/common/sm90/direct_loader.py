@@ -49,6 +49,7 @@ def direct_loader(geometry: Geometry, a: Direct, b: Direct, up: Direct | None = 
     macros = {
         "ELEMENT": a.form.element.name,
         "SUM": "int" if a.form.is_integer else "float",
+        "WIDTHS": halves * geometry.tile_cols,
         "PROMOTED": promoted,
         "GATED": up is not None,
         "A_SCALING": scaling(a.form),

@@ -1,4 +1,4 @@
-// A ring of shared-memory stages between one producer thread and the consumer warps.
+// A ring of shared-memory stages between the producer and the consumer warps.
 #pragma once
 #include "sync.cuh"
 
@@ -13,10 +13,10 @@ template <int Stages, int Sharers> struct Pipeline {
   DEVICE Barrier full(u32 index) const { return {barriers + 8 * index}; }
   DEVICE Barrier empty(u32 index) const { return {barriers + 8 * (Stages + index)}; }
 
-  // Called by a whole warp.
-  DEVICE void init(int consumer_warps) const {
+  // Called by a whole warp. A stage is full once TMA is done, and so many threads that copy by themselves.
+  DEVICE void init(int consumer_warps, int copiers) const {
     for (int index = lane_index(); index < Stages; index += 32) {
-      full(index).init(1);
+      full(index).init(1 + copiers);
       empty(index).init(consumer_warps * Sharers);
     }
   }
@@ -26,9 +26,9 @@ template <int Stages, int Sharers> struct Pipeline {
   }
 
   // Producer. On the first lap the wait passes at once: a new barrier counts as past phase 1.
-  DEVICE Barrier acquire(u32 bytes) const {
+  DEVICE Barrier acquire(u32 bytes, bool drives_tma) const {
     empty(stage).wait(phase ^ 1);
-    full(stage).arrive_expecting(bytes);
+    if (drives_tma) full(stage).arrive_expecting(bytes);
     return full(stage);
   }
 

@@ -5,18 +5,28 @@
 // A unit of work is one cluster's tiles, for one matrix of the batch and one of so many splits of K.
 struct Unit { int row, col, inner, outer, split, splits; };
 
+// Where one of so many near-equal runs of `count` things begins. A run may be empty.
+DEVICE int first_of_run(u32 run, u32 runs, u32 count) { return count / runs * run + min(run, count % runs); }
+
 struct Schedule {
   int units, rows, cols, inner_batch, outer_batch, splits, k_tiles;
   int group;  // rows walked together, so that the units in flight form a square that L2 can hold
+};
 
-  // Where one of `parts` near-equal runs of K tiles begins. A run may be empty.
-  DEVICE int first_k_tile(u32 part, u32 parts) const {
-    return k_tiles / parts * part + min(part, k_tiles % parts);
-  }
+struct Tile;
+
+// The host has counted the units. A scheduler that counts them itself keeps `kBytes` of shared memory.
+struct StaticScheduler {
+  using Params = Schedule;
+  using Tile = ::Tile;
+  static constexpr int kBytes = 0;
+
+  static DEVICE void count_units(const Schedule&) {}
+  static DEVICE int units(const Schedule& schedule) { return schedule.units; }
 };
 
 // `Splits`: K may be split through a workspace.
-template <bool Splits> struct DenseScheduler {
+template <bool Splits> struct DenseScheduler : StaticScheduler {
   static DEVICE Unit unit(const Schedule& s, u32 index) {
     u32 per_matrix = s.rows * s.cols, per_group = s.group * s.cols;
     u32 matrix = index / per_matrix, place = index % per_matrix;
@@ -30,7 +40,7 @@ template <bool Splits> struct DenseScheduler {
 };
 
 // The squares of a lower triangle. It walks a rectangle, in which the triangle's short rows fill out its long ones.
-struct TriangularScheduler {
+struct TriangularScheduler : StaticScheduler {
   static DEVICE Unit unit(const Schedule& schedule, u32 index) {
     Unit unit = DenseScheduler<false>::unit(schedule, index);
     int half = schedule.cols / 2;

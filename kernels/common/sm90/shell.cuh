@@ -1,11 +1,12 @@
-// The shell of every product on Hopper: persistent blocks, a producer thread, and consumer warpgroups.
+// The shell of every product on Hopper: persistent blocks, a producer, and consumer warpgroups.
 //
 // It owns the barriers, the warps' roles and the loop over tiles. Three parts do the rest:
-//   Scheduler   which tile is next                                  scheduler.cuh
-//   Loader      how the operands reach the tensor cores             direct_loader.cuh, weight_only/mixed.cu
-//   Epilogue    what happens to the sums, and how they are stored   epilogue.cuh, gram/hopper.cu
+//   Scheduler   which tile is next                                  scheduler.cuh, experts/
+//   Loader      how the operands reach the tensor cores             direct_loader.cuh, weight_only/mixed.cu, experts/
+//   Epilogue    what happens to the sums, and how they are stored   epilogue.cuh, gram/hopper.cu, experts/
 #pragma once
 #include "cluster_sum.cuh"
+#include "copy.cuh"
 #include "tile.cuh"
 #include "wgmma.cuh"
 
@@ -15,24 +16,27 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
     typename Loader::Params operands;
     typename Epilogue::Params output;
     Shape shape;
-    Schedule schedule;
+    typename Scheduler::Params schedule;
   };
 
+  using Tile = typename Scheduler::Tile;
   using Sum = ClusterSum<typename Loader::Sum, CLUSTER_K, kConsumerWarps, Loader::kStrips, Loader::kSumCols / 2>;
 
-  // Shared memory: the stages, then each warp's chunks of output, then the barriers.
+  // Shared memory: the stages, then each warp's chunks of output, the barriers, and the scheduler's.
   static constexpr int kChunksAt = STAGES * Loader::kStageBytes;
   static constexpr int kBarriersAt = kChunksAt + kConsumerWarps * Epilogue::kWarpBytes;
-  static_assert(kBarriersAt + Ring::kBarrierBytes + 8 == SHARED_BYTES, "the host laid shared memory out otherwise");
+  static_assert(kBarriersAt + Ring::kBarrierBytes + 8 + Scheduler::kBytes == SHARED_BYTES,
+                "the host laid shared memory out otherwise");
 
   static DEVICE int first_unit() { return blockIdx.x / kClusterSize; }
   static DEVICE int unit_stride() { return gridDim.x / kClusterSize; }
+  static DEVICE int units(const Params& p) { return Scheduler::units(p.schedule); }
   static DEVICE Tile tile_at(const Params& p, int index, Rank rank) {
     return {Scheduler::unit(p.schedule, index), p.schedule, rank};
   }
 
   static DEVICE void produce(const Params& p, Ring ring, u32 stages, Rank rank) {
-    for (int index = first_unit(); index < p.schedule.units; index += unit_stride()) {
+    for (int index = first_unit(); index < units(p); index += unit_stride()) {
       Tile tile = tile_at(p, index, rank);
       typename Loader::Producer producer(p.operands, tile, rank);
       if (index == first_unit()) {
@@ -42,37 +46,54 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
       }
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-        if (Loader::kLastTerms && index + unit_stride() >= p.schedule.units && tile.k_end - k <= Loader::kLastTerms)
+        if (Loader::kLastTerms && index + unit_stride() >= units(p) && tile.k_end - k <= Loader::kLastTerms)
           let_next_grid_start();
-        Barrier landed = ring.acquire(p.operands.loaded_bytes);
+        Barrier landed = ring.acquire(p.operands.loaded_bytes, !Loader::kCopiers || is_first_producer());
         producer.load(k, stages + ring.stage * Loader::kStageBytes, landed);
       }
     }
+    if (Loader::kCopiers) wait_for_copies();
   }
 
-  static DEVICE void consume(const Params& p, Ring ring, const Sum& cluster_sum, const u8* shared, int warp, Rank rank) {
-    Epilogue epilogue(p.output, p.shape, __cvta_generic_to_shared(shared) + kChunksAt + warp * Epilogue::kWarpBytes, warp);
+  // A consumer warp's walk over its tiles.
+  struct Consumer {
+    const Params& p;
+    const Sum& cluster_sum;
+    const u8* shared;
+    int warp;
+    Rank rank;
+    Ring ring;
+    Epilogue epilogue{p.output, p.shape, u32(__cvta_generic_to_shared(shared)) + kChunksAt + warp * Epilogue::kWarpBytes, warp};
     Tile next = tile_at(p, first_unit(), rank);
-    typename Loader::Consumer consumer(p.operands, p.shape, next, warp);
-    wait_for_previous_grid();
-    consumer.start(next);
+    typename Loader::Consumer loader{p.operands, p.shape, next, warp};
 
-    for (int index = first_unit(); index < p.schedule.units; index += unit_stride()) {
-      const Tile tile = Loader::kLooksAhead ? next : tile_at(p, index, rank);
-      epilogue.prefetch(tile);
-      typename Loader::Sum sums[Loader::kStrips][Loader::kSumCols / 2] = {};
-      auto scales = consumer.multiply(sums, tile, ring, shared);
+    // It is compiled for each of the WIDTHS of sums that a tile can need, and runs the narrowest that will do.
+    template <int Cols, int... Wider> DEVICE void compute(const Tile& tile, int index) {
+      if constexpr (sizeof...(Wider) > 0)
+        if (__any_sync(~0u, tile.cols > Cols)) return compute<Wider...>(tile, index);
+      typename Loader::Sum sums[Loader::kStrips][Cols / 2] = {};
+      auto scales = loader.multiply(sums, tile, ring, shared);
       if constexpr (CLUSTER_K > 1) {
         cluster_sync();  // every block is now done with its stages
-        if (!cluster_sum.reduce(sums, warp)) break;
+        if (!cluster_sum.reduce(sums, warp)) return;
       } else if constexpr (Loader::kLooksAhead) {
-        if (index + unit_stride() < p.schedule.units) consumer.look_ahead(next = tile_at(p, index + unit_stride(), rank));
+        if (index + unit_stride() < units(p)) loader.look_ahead(next = tile_at(p, index + unit_stride(), rank));
       }
       epilogue.template store<Loader>(sums, scales, tile, p.schedule);
-      if constexpr (CLUSTER_K > 1) break;  // such a cluster has one unit only
     }
-    epilogue.finish();
-  }
+
+    DEVICE void run() {
+      wait_for_previous_grid();
+      loader.start(next);
+      for (int index = first_unit(); index < units(p); index += unit_stride()) {
+        const Tile tile = Loader::kLooksAhead ? next : tile_at(p, index, rank);
+        epilogue.prefetch(tile);
+        compute<WIDTHS>(tile, index);
+        if constexpr (CLUSTER_K > 1) break;  // such a cluster has one unit only
+      }
+      epilogue.finish();
+    }
+  };
 
   static DEVICE void run(const Params& p) {
     extern __shared__ __align__(1024) u8 shared[];
@@ -81,27 +102,29 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
     Rank rank{int(blockIdx.x % kClusterSize)};
     Ring ring{stages + kBarriersAt, u32(rank.value - rank.value % kSharers)};
     Sum cluster_sum{{ring.barriers + Ring::kBarrierBytes}, stages, rank.part(), rank.value, kSharers};
-    bool is_producer = threadIdx.x == 32 * kConsumerWarps;
 
     if (warp == 0) {
-      ring.init(kConsumerWarps);
+      ring.init(kConsumerWarps, Loader::kCopiers);
       if (CLUSTER_K > 1 && lane_index() == 0) cluster_sum.init();
       fence_barrier_init();
       fence_async_proxy();
-    } else if (is_producer) {
+    } else if (is_first_producer()) {
       p.operands.prefetch_maps(), p.output.prefetch_maps();
     }
+    if (Scheduler::kBytes && warp == 1) Scheduler::count_units(p.schedule);
     __syncthreads();
+    // The host could not count the units, so it launched blocks for the most that there can be.
+    if (Scheduler::kBytes && first_unit() >= units(p)) return wait_for_previous_grid();
     if (CLUSTER_K > 1 && threadIdx.x == 0) cluster_sum.expect();
     if constexpr (kSharers > 1) cluster_sync();
 
     if (warp >= kConsumerWarps) {
       if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-      if (is_producer) produce(p, ring, stages, rank);
+      if (Loader::kCopiers || is_first_producer()) produce(p, ring, stages, rank);
       if constexpr (kClusterSize > 1) cluster_sync();
     } else {
       if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
-      consume(p, ring, cluster_sum, shared, warp, rank);
+      Consumer{p, cluster_sum, shared, warp, rank, ring}.run();
       // No block may leave while another can still arrive on its barriers.
       if constexpr (kSharers > 1 && CLUSTER_K == 1) cluster_sync();
     }

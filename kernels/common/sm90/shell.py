@@ -17,11 +17,14 @@ GROUP_ROWS = 2048  # of tiles walked together: a wave of the largest tiles is th
 
 
 class Part(NamedTuple):
-    """A loader or an epilogue."""
+    """A scheduler, a loader or an epilogue."""
 
     params: Mapping[str, Any]  # the members of its `Params`, by name
     macros: Mapping[str, Any]
     generated: tuple[tuple[str, str], ...] = ()
+
+
+STATIC = Part({}, {})  # the schedulers of scheduler.cuh need no more than `shell_launch` gives
 
 
 class Geometry(NamedTuple):
@@ -107,6 +110,8 @@ def shell_launch(
     shape: tuple[int, ...],
     units: tuple[int, int],
     splits: int = 1,
+    scheduler: Part = STATIC,
+    include: tuple[Path, ...] = (),
     machine: Machine,
     tiling: Tiling,
 ) -> Launch:
@@ -121,13 +126,18 @@ def shell_launch(
     schedule = {"units": count, "rows": down, "cols": across, "inner_batch": inner, "outer_batch": outer}
     schedule |= {"splits": splits, "k_tiles": cdiv(k, geometry.tile_k)}
     schedule["group"] = min(down, cdiv(GROUP_ROWS, geometry.tile_rows * geometry.cluster_rows))
-    params = {"operands": loader.params, "output": epilogue.params, "schedule": schedule}
+    params = {"operands": loader.params, "output": epilogue.params, "schedule": {**schedule, **scheduler.params}}
     layout = geometry._asdict() | block._asdict() | {"threads": block.threads}
     return Launch(
-        CudaFunction(source, name, HEADERS, loader.generated),
+        CudaFunction(source, name, HEADERS + include, loader.generated),
         (clusters * cluster,),
         ({**params, "shape": {"rows": rows, "cols": cols, "k": k}},),
-        {**{knob.upper(): value for knob, value in layout.items()}, **loader.macros, **epilogue.macros},
+        {
+            **{knob.upper(): value for knob, value in layout.items()},
+            **loader.macros,
+            **epilogue.macros,
+            **scheduler.macros,
+        },
         threads=block.threads,
         shared_bytes=block.shared_bytes,
         overlap=True,

@@ -16,6 +16,8 @@ using Ring = Pipeline<STAGES, kSharers>;
 
 struct Shape { int rows, cols, k; };
 
+DEVICE bool is_first_producer() { return threadIdx.x == 32 * kConsumerWarps; }
+
 // Where a warp's 16 rows of a strip start within the tile.
 DEVICE int row_in_tile(int warp, int strip) { return (warp / 4 * kOutStrips + strip) * 64 + warp % 4 * 16; }
 
@@ -44,8 +46,8 @@ struct Tile {
       : row((unit.row * CLUSTER_ROWS + rank.row()) * TILE_ROWS), col((unit.col * CLUSTER_COLS + rank.col()) * TILE_COLS),
         inner(unit.inner), outer(unit.outer), split(unit.split) {
     int part = unit.split * CLUSTER_K + rank.part(), parts = unit.splits * CLUSTER_K;
-    k_begin = schedule.first_k_tile(part, parts) * TILE_K;
-    k_end = schedule.first_k_tile(part + 1, parts) * TILE_K;
+    k_begin = first_of_run(part, parts, schedule.k_tiles) * TILE_K;
+    k_end = first_of_run(part + 1, parts, schedule.k_tiles) * TILE_K;
   }
 
   DEVICE Strip strip(const Shape& shape, int warp, int strip, int first_col = 0) const {

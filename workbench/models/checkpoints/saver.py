@@ -14,6 +14,7 @@ import torch
 from ...core.errors import needed
 from ...store.tuned_tables import write_table_for
 from ...workloads.skeletons import config_of, skeleton_of
+from ..expert_conversion import expert_problems
 from ..fusion import problems
 from ..quantized_experts import Stack, weights_of
 from ..quantized_linear import QuantizedLinear
@@ -162,7 +163,12 @@ def _write(model: Any, checkpoint: _Checkpoint, folder: Path, tokenizer: Any) ->
             for name in written:
                 companions.copy(folder / name, stage / name)
         is_ours = TUNED in earlier.companions or not (folder / TUNED).exists()
-        write_table_for(lambda m: problems(model, m), stage / TUNED, folder / TUNED, keep_others=not is_ours)
+        write_table_for(
+            lambda m: problems(model, m) + expert_problems(model, m),
+            stage / TUNED,
+            folder / TUNED,
+            keep_others=not is_ours,
+        )
         checkpoint.write(
             stage, {name: companions.digest(stage / name) for name in written | ({TUNED} if is_ours else set())}
         )

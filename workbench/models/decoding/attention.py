@@ -21,30 +21,32 @@ from .program import Part, Run
 QUERIES_AT_ONCE = 1024  # under a window's mask
 
 
-def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int) -> torch.Tensor:
+def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int, sinks: Any) -> torch.Tensor:
     length, group = q.shape[2], q.shape[1] // k.shape[1]
     q, k, v = (each.float() if each.is_cpu else each for each in (q, k, v))
-    if length <= window and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
+    is_plain = length <= window and sinks is None
+    if is_plain and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
         return attention(q, k, v, causal=True, scale=scale)
-    # Not all of torch's quick kernels take groups.
-    k, v, attend = (
-        k.repeat_interleave(group, 1),
-        v.repeat_interleave(group, 1),
-        partial(F.scaled_dot_product_attention, scale=scale),
-    )
-    if length <= window:
-        return attend(q, k, v, is_causal=True)
+    k, v = (each.repeat_interleave(group, 1) for each in (k, v))  # not all of torch's quick kernels take groups
+    if is_plain:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     pieces, places, step = [], torch.arange(length, device=q.device), QUERIES_AT_ONCE
     for start in range(0, length, step):
         rows, seen = slice(start, start + step), slice(max(0, start + 1 - window), start + step)
-        ago = places[rows, None] - places[seen]
-        pieces.append(attend(q[:, :, rows], k[:, :, seen], v[:, :, seen], (ago >= 0) & (ago < window)))
+        ago, keys, values = places[rows, None] - places[seen], k[:, :, seen], v[:, :, seen]
+        mask = (ago >= 0) & (ago < window)
+        if sinks is not None:  # a key and a value of zeros, with the sink added to its score
+            keys, values = (F.pad(each, (0, 0, 0, 1)) for each in (keys, values))
+            mask = F.pad(mask.to(q.dtype).log(), (0, 1)).repeat(1, len(sinks), 1, 1)
+            mask[..., -1] = sinks[:, None]
+        pieces.append(F.scaled_dot_product_attention(q[:, :, rows], keys, values, mask, scale=scale))
     return torch.cat(pieces, 2)
 
 
 class CachedAttention:
     def __init__(self, block: Block, batch: int, rotary: torch.Tensor, cache: str | None) -> None:
         self._size, self._scale, self._window = block.head_size, block.scale, min(block.window or ENDLESS, ENDLESS)
+        self._sinks = block.sinks
         self._heads, self._key_heads = (layer.out_features // block.head_size for layer in block.qkv[:2])
         like, shape = block.attention_norm.weight, (batch, self._key_heads, len(rotary), self._size)
         self._cache: dict[str, Any] = {
@@ -69,8 +71,13 @@ class CachedAttention:
 
     def step(self, run: Run, qkv: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
         qkv, out = (each.view(len(qkv), 1, -1, self._size) for each in (qkv, out))
-        args = CacheArgs(qkv, out, positions=positions, scale=self._scale, **self._cache, **self._fixed)
-        run(Part("attention"), partial(self._run, "decode_attention", args, window=self._window))
+        args = CacheArgs(
+            qkv, out, positions=positions, scale=self._scale, sinks=self._sinks, **self._cache, **self._fixed
+        )
+        run(
+            Part("attention"),
+            partial(self._run, "decode_attention", args, window=self._window, sinks=self._sinks is not None),
+        )
 
     def prefill(self, qkv: torch.Tensor, out: torch.Tensor, lengths: Sequence[int]) -> None:
         """The sequences' tokens follow each other, with no padding."""
@@ -87,5 +94,5 @@ class CachedAttention:
             self._run("fill_cache", CacheArgs(heads, rotated, **cache, **self._fixed))
             q, k = rotated.transpose(1, 2).split([self._heads, self._key_heads], 1)
             v = heads[:, :, -self._key_heads :].transpose(1, 2)
-            mixed.copy_(_causal(q, k, v, self._scale, self._window).transpose(1, 2))
+            mixed.copy_(_causal(q, k, v, self._scale, self._window, self._sinks).transpose(1, 2))
             sequence, token = sequence + count, token + count * length

@@ -219,7 +219,7 @@ class Decoder:
 
 
 def decoder(model: nn.Module, *, batch: int = 1, length: int = 4096, cache: str | None = None) -> Decoder:
-    """Runs a Llama, Mistral, Qwen2 or Qwen3 model's whole token on our kernels, converted or not.
+    """Runs a Llama, Mistral, Mixtral, Qwen2, Qwen3, OLMoE or gpt-oss model's token on our kernels, converted or not.
 
     It has room for `batch` sequences of `length` tokens. The cache is in the model's dtype, or in "e4m3".
     """

@@ -9,12 +9,12 @@ import torch
 
 from ...core import Problem
 from ...core.machine import machine_of
-from ...functional.decoding import run_op
+from ...functional.decoding import norm_in_place, run_op
 from ...ops.sample import SampleArgs
-from ..fusion import activation_of
 from .attention import CachedAttention
 from .blocks import Block, Norm
 from .families import FAMILIES
+from .mlps import mlp_of
 from .program import Part, Recorder, Run, program_of, run_now
 from .projections import Merged, Projection
 from .rotary import Rotary
@@ -39,20 +39,19 @@ class Activations(NamedTuple):
 
 class Layer:
     def __init__(self, block: Block, attention: CachedAttention, immovable: set[int]) -> None:
-        self.attention, self._norms = attention, (block.attention_norm, block.mlp_norm)
-        self._qkv = Merged(block.qkv, immovable)
-        self._out, self._down = Projection.of(block.out), Projection.of(block.down)
-        self._gate_up = Projection.gated(*block.gate_up, activation_of(block.activation))
-        qkv = sum(layer.out_features for layer in block.qkv)
-        self.widths = block.out.out_features, qkv, block.out.in_features, block.down.in_features
+        self.attention, self._norm, self._whole_norms = attention, block.attention_norm, block.whole_norms
+        self._qkv, self._out = Merged(block.qkv, immovable), Projection.of(block.out)
+        self._mlp, self._parts = mlp_of(block.mlp, block.mlp_norm), [layer.out_features for layer in block.qkv]
+        self.widths = block.out.out_features, sum(self._parts), block.out.in_features, self._mlp.width
 
     def forward(self, run: Run, values: Activations, attend: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
         stream, qkv, mixed, inner = values.narrowed(self.widths)
-        self._qkv(run, "qkv", stream, qkv, self._norms[0])
+        self._qkv(run, "qkv", stream, qkv, self._norm)
+        for norm, heads in zip(self._whole_norms or (), qkv.split(self._parts, 1), strict=False):
+            run(Part("norm"), partial(norm_in_place, heads, *norm))
         attend(qkv, mixed)
         self._out(run, "out", mixed, stream, add=True)
-        self._gate_up(run, "gate_up", stream, inner, self._norms[1])
-        self._down(run, "down", inner, stream, add=True)
+        self._mlp(run, stream, inner)
 
 
 class Network:

@@ -16,7 +16,7 @@ class Rotary:
 
     def _rows(self, positions: torch.Tensor) -> torch.Tensor:
         cos, sin = self._module(torch.empty(0, dtype=torch.float32, device="cpu"), positions.cpu()[None])
-        return torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], -1)
+        return torch.cat([each[0, :, : len(self._module.inv_freq)] for each in (cos, sin)], -1)  # most repeat them
 
     def start(self, longest: int) -> None:
         if self._follows_length:

@@ -7,12 +7,17 @@ from torch import nn
 
 from ...backends.torch_private import forward_hooks
 from ...functional.checks import FLOATS
+from ...workloads.experts import experts_in
 from ..fusion import activation_of
 from ..mixins import own_class
+from ..quantized_experts import Stack
+from ..quantized_experts import obstacle as experts_obstacle
 from ..quantized_linear import QuantizedLinear
+from ..quantized_weight import QuantizedWeight
 from .families import FAMILIES
 
-CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, nn.ModuleList)
+CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, nn.ModuleList, Stack)
+RANDOM = ("attention_dropout", "jitter_noise")  # while training
 
 
 def _is_hooked(module: nn.Module) -> bool:
@@ -22,7 +27,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 
 def _drops_out(module: nn.Module) -> bool:
-    return bool(module.training and vars(module).get("attention_dropout"))
+    return bool(module.training and any(vars(module).get(name) for name in RANDOM))
 
 
 def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str:
@@ -35,10 +40,12 @@ def _module_obstacle(name: str, module: nn.Module, home: str, dtype: Any) -> str
     if _is_hooked(module):
         return f"{name or 'the model'} has a hook, or a forward of its own, which it would skip"
     if _drops_out(module):
-        return f"{name} has attention_dropout; call model.eval()"
+        return f"{name} has {' or '.join(each for each in RANDOM if vars(module).get(each))}; call model.eval()"
+    if experts_in(module) and (reason := experts_obstacle(module)):
+        return f"of {name}, {reason}"
     if isinstance(module, nn.Embedding) and module.max_norm is not None:
         return f"{name} has a max_norm"
-    dtypes = [module.dtype] if isinstance(module, QuantizedLinear) else [p.dtype for p in module.parameters(False)]
+    dtypes = [module.dtype] if isinstance(module, QuantizedWeight) else [p.dtype for p in module.parameters(False)]
     return next((f"{name} is in {each}, and the embedding in {dtype}" for each in dtypes if each != dtype), "")
 
 
@@ -49,6 +56,9 @@ def obstacle(model: Any) -> str:
         return f"it is a {kind.__name__}, and not one of transformers' {', '.join(FAMILIES)}"
     if getattr(model.config, "is_causal", True) is False:
         return "its config has is_causal=False"
+    for setting in getattr(FAMILIES[kind.__name__], "UNSUPPORTED", ()):
+        if getattr(model.config, setting, None) is not None:
+            return f"its config has {setting}"
     devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         return f"it lies on {' and '.join(sorted(map(str, devices)))}, and must lie on the CPU or on one GPU"
@@ -67,7 +77,7 @@ def state_of(model: Any) -> list[object]:
     found: list[object] = [repr(vars(model.config))]
     for module in model.modules():
         found += id(module), _is_hooked(module), _drops_out(module)
-        found += [each for each in vars(module).values() if type(each) in (int, float)]
+        found += [each for name, each in vars(module).items() if type(each) in (int, float) or name == "norm_topk_prob"]
         found += module.inv_freq.tolist() if "inv_freq" in module._buffers and not module.inv_freq.is_meta else ()
         tensors = itertools.chain(module._parameters.values(), module._buffers.values())
         found += [each.data_ptr() for each in tensors if each is not None]

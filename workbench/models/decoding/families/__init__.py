@@ -1,4 +1,7 @@
-"""The models that the decoder knows. A file here with a `MODEL` and a `block` adds one."""
+"""The models that the decoder knows. A file here with a `MODEL` and a `block` adds one.
+
+Its `UNSUPPORTED`, if any, names settings of the config that must be None.
+"""
 
 import importlib
 import pkgutil

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..blocks import Block, Norm
+from ..blocks import Block, Gated, Norm, Routed
 
 MODEL = "LlamaForCausalLM"
 
 
-def block(layer: Any) -> Block:
+def block(layer: Any, routed: Routed | None = None) -> Block:
     attention, mlp = layer.self_attn, layer.mlp
     return Block(
         attention_norm=Norm.of(layer.input_layernorm),
@@ -16,7 +16,5 @@ def block(layer: Any) -> Block:
         head_size=attention.head_dim,
         scale=attention.scaling,
         mlp_norm=Norm.of(layer.post_attention_layernorm),
-        gate_up=(mlp.gate_proj, mlp.up_proj),
-        activation=mlp.act_fn,
-        down=mlp.down_proj,
+        mlp=routed or Gated(mlp.gate_proj, mlp.up_proj, mlp.act_fn, mlp.down_proj),
     )

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..blocks import Block
+from ..blocks import Block, Routed
 from . import llama
 
 MODEL = "Qwen2ForCausalLM"
 
 
-def block(layer: Any) -> Block:
-    return llama.block(layer)._replace(window=layer.self_attn.sliding_window)
+def block(layer: Any, routed: Routed | None = None) -> Block:
+    return llama.block(layer, routed)._replace(window=layer.self_attn.sliding_window)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ..blocks import Block, Norm
+from ..blocks import Block, Norm, Routed
 from . import qwen2
 
 MODEL = "Qwen3ForCausalLM"
 
 
-def block(layer: Any) -> Block:
-    return qwen2.block(layer)._replace(head_norms=(Norm.of(layer.self_attn.q_norm), Norm.of(layer.self_attn.k_norm)))
+def block(layer: Any, routed: Routed | None = None) -> Block:
+    norms = Norm.of(layer.self_attn.q_norm), Norm.of(layer.self_attn.k_norm)
+    return qwen2.block(layer, routed)._replace(head_norms=norms)

@@ -1,0 +1,1 @@
+"""Grouped products, and whole layers of experts, on a GPU."""

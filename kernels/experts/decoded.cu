@@ -1,0 +1,28 @@
+// A grouped product of 16-bit x by quantized weights. hopper.py explains the design.
+#include "decoded_weights.cuh"
+#include "gathering_loader.cuh"
+#include "ragged_epilogue.cuh"
+#include "shell.cuh"
+
+struct DecodedExperts : DecodedWeights {
+  struct Params : DecodedWeights::Params { Shape weight_shape; };
+
+  struct Producer : DecodedWeights::Producer {
+    const Shape& shape;
+
+    DEVICE Producer(const Params& p, const Tile& tile) : DecodedWeights::Producer(p, tile), shape(p.weight_shape) {}
+
+    // A tile's scales are read just once, so they would come from DRAM. The producer runs far enough ahead to fetch them.
+    DEVICE void warm_scales(const Tile& tile, int thread, int threads) const {
+#pragma unroll 1
+      for (int i = thread; i < (1 + GATED) * TILE_ROWS; i += threads) {
+        Blocks blocks = (i < TILE_ROWS ? p.blocks : p.up_blocks).of(0, tile.inner);
+#pragma unroll 1
+        for (u32 term = 0; term < shape.k; term += Blocks::kWarmTerms)
+          blocks.warm(min(tile.row + i % TILE_ROWS, shape.rows - 1), term);
+      }
+    }
+  };
+};
+
+HOPPER_KERNEL(grouped_gemm, GroupedScheduler, GatheringLoader<DecodedExperts>, RaggedEpilogue)

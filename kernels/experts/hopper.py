@@ -1,0 +1,174 @@
+"""Experts on the Hopper shell: a scheduler that reads the counts, and a loader that gathers x's rows.
+
+The product is transposed, as in `cuda_mixed`. An expert's rows of x then lie on wgmma's free axis, and each tile takes
+the width that it needs, in steps of 8 or 16. So a tile is hardly padded, whatever the routing.
+
+block_m, block_n, block_k   the tile; block_m is the most that it can have
+warpgroups                  that share its block_n rows of the weight, 64 or 128 each
+per_sm                      blocks. Each has as many stages as then fit
+A layer has these for each of its two products.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, TensorMap, Tiling, cdiv, kernel
+from workbench.formats import parse
+from workbench.ops import moe
+from workbench.ops.grouped_linear import groups_met, usual_rows
+from workbench.ops.linear import LinearArgs
+from workbench.ops.moe import MoeArgs
+
+from ..common.operands import check_whole_sums, matrices, type_name
+from ..common.sm90.direct_loader import scaling
+from ..common.sm90.shell import Geometry, Part, shell_launch, steps
+from ..common.sm90.wgmma import instruction_header, register_instruction_header
+from ..common.tma import storable
+from ..quantize.groups import cuda_groups
+from ..weight_only import mixed_block
+from ..weight_only.operands import (
+    addressed,
+    blocks_of,
+    code_maps,
+    declines_narrow_groups,
+    format_macros,
+    realigned,
+)
+from .hopper_block import Knobs, checked, col_step, plan_block, promoted, space, weight_bytes, widths
+from .knobs import of_products, paired
+from .layer import layer, stacked_axes, too_many
+from .operands import ON_HOPPER, check_in_place, unaligned
+
+FOLDERS = (Path(__file__).parents[1] / "weight_only",)
+MOST_GROUPS = 1024  # that one warp counts
+BAND = 16  # tiles of a group's rows that are walked together
+
+
+def _declines(problem: Problem, machine: Machine) -> str:
+    x, weight = parse(problem.x), parse(problem.weight)
+    if problem.batch > MOST_GROUPS or max(problem.n, problem.k) >= 2**28:
+        return f"it takes up to {MOST_GROUPS} groups, of fewer than 2²⁸ rows and terms"
+    if problem.weight_only:
+        return declines_narrow_groups(problem, machine) or unaligned(problem) or too_many(problem)
+    if scaling(x) in ("", "block") or not scaling(weight) or (x.quantized and not weight.is_plain_byte):
+        return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
+    return check_whole_sums(problem) or unaligned(problem) or too_many(problem)
+
+
+def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
+    """decoded.cu."""
+    line = knobs.block_k * parse(problem.weight).bits // 8
+    codes, up = code_maps(a, knobs.block_n, line, 256 if knobs.block_m <= 32 else 128)
+    params = {"codes": codes, "up_codes": up, **blocks_of(a), "code_steps": steps(codes.tensor)}
+    params["weight_shape"] = {"rows": problem.n, "k": problem.k}
+    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(knobs.as_mixed)}
+    return Part(params, macros, (register_instruction_header(problem.x, *widths(knobs.block_m)),))
+
+
+def _plain_weights(problem: Problem, a: LinearArgs, knobs: Knobs, k_major: bool) -> Part:
+    """plain_weights.cuh."""
+    x, weight = parse(problem.x), parse(problem.weight)
+    box = (knobs.block_n, 1024 // weight.bits) if k_major else (knobs.block_k, 64)
+    views = {name: each if k_major else each.mT for name in ("weight", "up") if (each := getattr(a, name)) is not None}
+    maps = {name: TensorMap(addressed(each), (1, 1, *box), 128, 256) for name, each in views.items()}
+    if maps["weight"].tensor.shape[1] != problem.batch:
+        raise Refusal("the groups share one weight")
+    macros = {"ELEMENT": x.element.name, "SUM": "int" if x.is_integer else "float", "SCALING": scaling(weight)}
+    header = instruction_header(weight.element.name, x.element.name, *widths(knobs.block_m))
+    scales = {"scales": matrices(a.weight_scales), "up_scales": matrices(a.up_scales)}
+    return Part(maps | scales, macros | {"K_MAJOR": k_major}, (header,))
+
+
+def _gathered_x(a: LinearArgs, tokens: torch.Tensor | None) -> dict[str, Any]:
+    """For gathering_loader.cuh."""
+    width, k = a.x.element_size(), a.x.shape[-1]
+    strides = [(matrices(a.x) or ())[3] * width, *(matrices(a.x_scales) or (0, 0))[-2:]]
+    if max(strides) >= 2**31:
+        raise Refusal("neighbouring rows of x, or its scales, lie 2³¹ or more apart")
+    found = {"x": a.x, "x_scales": a.x_scales, "tokens": tokens, "x_bytes": k * width, "last_k_block": (k - 1) // 128}
+    return found | dict(zip(("x_stride", "scale_stride", "scale_step"), strides, strict=True))
+
+
+def _epilogue(a: LinearArgs, knobs: Knobs) -> Part:
+    """ragged_epilogue.cuh."""
+    if type_name(a.bias) != type_name(a.up_bias if a.up is not None else a.bias):
+        raise Refusal("the biases of gate and up differ in dtype")
+    tensors = {name: each.mT for name in ("out", "bias", "up_bias") if (each := getattr(a, name)) is not None}
+    in_vectors = a.out.element_size() == 2 and knobs.block_m > 8 and storable(a.out) is not None
+    macros = {"OUT": type_name(a.out), "BIAS": type_name(a.bias), "BIASED": a.bias is not None}
+    macros |= {"IN_VECTORS": in_vectors, "GATED": a.up is not None, "ACTIVATION": a.activation or "none"}
+    return Part({name: matrices(each) for name, each in tensors.items()}, macros)
+
+
+def _product(
+    problem: Problem, args: LinearArgs, config: Config, tokens: torch.Tensor | None = None, in_layer: bool = True
+) -> list[Launch]:
+    (m, n, k), groups, gated = problem.mnk, problem.batch, args.up is not None
+    knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
+    a, before = realigned(a, "x")
+    weights = _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major)
+    epilogue, fills = _epilogue(a, knobs), not in_layer
+    kept_bytes = 2048 * knobs.warpgroups * epilogue.macros["IN_VECTORS"] + 8 * (groups + fills + 1)
+    block, stages = plan_block(problem, gated, knobs, kept_bytes)
+
+    loaded = {"loaded_bytes": weight_bytes(problem, gated, knobs), "warm_terms": stages * knobs.block_k}
+    macros: dict[str, Any] = {"PROMOTED": promoted(problem, knobs), "GATHERS": tokens is not None}
+    macros |= {"WIDTHS": ",".join(map(str, widths(knobs.block_m))), "READ_ONCE": usual_rows(problem) <= knobs.block_m}
+    loader = Part(
+        {**weights.params, **loaded, **_gathered_x(a, tokens)}, {**weights.macros, **macros}, weights.generated
+    )
+    # In a layer, only the first launch after the sort can meet counts that are not yet written.
+    settled = in_layer and (not gated or a.x_scales is not None)
+    scheduler = Part(
+        {"counts": a.counts, "cols": m, "group": BAND},
+        {"GROUPS": groups, "FILLS": fills, "SETTLED": settled, "COL_STEP": col_step(knobs.block_m)},
+    )
+    down, met = cdiv(n, knobs.block_n), groups_met(problem, m)
+    most, usual = min(m, m // knobs.block_m + groups + fills), met * cdiv(m, met * knobs.block_m)
+    step_bytes = usual * loaded["loaded_bytes"] + m * knobs.block_k * a.x.element_size()
+    padded = m + met * col_step(knobs.block_m) / 2
+    product = shell_launch(
+        Path(__file__).with_name("decoded.cu" if problem.weight_only else "plain.cu"),
+        "grouped_gemm",
+        Geometry(knobs.block_n, knobs.block_m, knobs.block_k, stages),
+        block,
+        loader,
+        epilogue,
+        scheduler=scheduler,
+        include=FOLDERS,
+        shape=(1, 1, n, m, k),
+        units=(down, most),
+        machine=a.machine,
+        tiling=Tiling(
+            down * usual, 1 - m * n / (padded * down * knobs.block_n), down * cdiv(k, knobs.block_k) * step_bytes
+        ),
+    )
+    return [*before, product]
+
+
+def _grouped_space(problem: Problem, machine: Machine) -> Space:
+    return space(problem, False, machine)
+
+
+@kernel("grouped_linear", _grouped_space, declines=_declines, priority=30, **ON_HOPPER)
+def cuda_grouped(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    return _product(problem, args, config, in_layer=False)
+
+
+def _moe_declines(problem: Problem, machine: Machine) -> str:
+    return next(filter(None, (_declines(each, machine) for each in moe.products(problem))), "")
+
+
+def _moe_space(problem: Problem, machine: Machine) -> Space:
+    gated, down = moe.products(problem)
+    return paired(space(gated, True, machine), space(down, False, machine))
+
+
+@kernel("moe", _moe_space, declines=_moe_declines, priority=30, **ON_HOPPER)
+def cuda_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
+    def product(step: Problem, given: LinearArgs, tokens: torch.Tensor | None) -> list[Launch]:
+        return _product(step, given, of_products(config)[tokens is None], tokens)
+
+    return layer(problem, args, product, cuda_groups)

@@ -1,0 +1,112 @@
+"""The grouped kernel's knobs, how a block of it divides an SM, and which configurations are worth trying."""
+
+import itertools
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from workbench.core import Config, Machine, OutOfResources, Problem, Space, cdiv
+from workbench.formats import parse
+from workbench.ops.grouped_linear import groups_met, usual_rows
+
+from ..common.operands import require
+from ..common.sm90.block import RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
+from ..weight_only import mixed_block
+
+HEIGHTS = (8, *range(16, 257, 16))
+MOST_STAGES = 12
+HANDOVERS = {2: ((56, 224), (40, 232)), 3: ((56, 152),)}  # by warpgroups: the producer's registers, a consumer's
+
+
+class Knobs(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warpgroups: int
+    per_sm: int
+
+    @property
+    def as_mixed(self) -> mixed_block.Knobs:
+        return mixed_block.Knobs(*self[:3], 0, self.warpgroups, 1, 1, 0)
+
+
+def depths(problem: Problem) -> list[int]:
+    bits = parse(problem.weight).bits
+    return mixed_block.depths(bits) if problem.weight_only else [1024 // bits, 2048 // bits]
+
+
+def checked(problem: Problem, gated: bool, config: Config) -> Knobs:
+    require(config, block_m=HEIGHTS, block_k=depths(problem), warpgroups=(1, 2, 3), per_sm=range(1, 5))
+    require(
+        config, block_n=[rows for rows in (64 * config.warpgroups, 128 * config.warpgroups)[: 2 - gated] if rows <= 256]
+    )
+    return Knobs(*(config[knob] for knob in Knobs._fields))
+
+
+def col_step(block_m: int) -> int:
+    return 8 if block_m <= 32 else 16
+
+
+def widths(block_m: int) -> list[int]:
+    """Those that a main loop is compiled for: closely spaced near the widest, where most tiles are."""
+    every = range(col_step(block_m), block_m + 1, col_step(block_m))
+    return [width for width in every if width >= block_m - 64 or width % 32 == 0]
+
+
+def promoted(problem: Problem, knobs: Knobs) -> bool:
+    return mixed_block.promoted(problem, knobs.as_mixed) if problem.weight_only else problem.promoted
+
+
+def weight_bytes(problem: Problem, gated: bool, knobs: Knobs) -> int:
+    """Of a stage."""
+    return knobs.block_n * (1 + gated) * knobs.block_k * parse(problem.weight).bits // 8
+
+
+def _stage_bytes(problem: Problem, gated: bool, knobs: Knobs) -> int:
+    x = parse(problem.x)
+    scales = knobs.block_k // 128 * 1024 * x.quantized
+    return weight_bytes(problem, gated, knobs) + knobs.block_m * knobs.block_k * x.bits // 8 + scales
+
+
+def _registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
+    """That a consumer wants."""
+    strips, sums = knobs.block_n * (1 + gated) // (64 * knobs.warpgroups), knobs.block_m // 2
+    if problem.weight_only:
+        return mixed_block.consumer_registers(
+            strips, sums * (1 + promoted(problem, knobs)), mixed_block.batch(knobs.as_mixed)
+        )
+    return SPARE_REGISTERS + strips * sums + problem.promoted * (sums + sums // 2)
+
+
+@lru_cache(maxsize=4096)
+def plan_block(problem: Problem, gated: bool, knobs: Knobs, kept_bytes: int) -> tuple[Block, int]:
+    """And its stages: as many as fit beside the `kept_bytes` of the epilogue and the scheduler."""
+    wanted, handover = _registers(problem, gated, knobs), (0, 0)
+    registers = mixed_block.at_launch(knobs.per_sm * (4 * knobs.warpgroups + 1))
+    if knobs.per_sm == 1 and knobs.warpgroups in HANDOVERS:  # and a whole warpgroup gathers
+        choices = HANDOVERS[knobs.warpgroups]
+        handover = next((each for each in choices if each[1] >= wanted), choices[-1])
+    if wanted > (handover[1] or registers) or knobs.block_m // 2 + SPARE_REGISTERS > registers:
+        raise OutOfResources(f"{wanted} registers for each thread do not fit on an SM")
+    each, room = _stage_bytes(problem, gated, knobs) + 16, SM_SHARED_BYTES // knobs.per_sm - RESERVED_BYTES
+    if (stages := min(MOST_STAGES, (room - kept_bytes - 8) // each)) < 2:
+        raise OutOfResources(f"two stages of {each:,} bytes do not fit in a block's {room:,}")
+    return Block(knobs.warpgroups, knobs.per_sm, *handover, 0, 0, stages * each + kept_bytes + 8), stages
+
+
+@lru_cache(maxsize=256)
+def space(problem: Problem, gated: bool, machine: Machine) -> Space:
+    rows, found = usual_rows(problem), {}
+    want = rows + 3 * rows**0.5
+    shapes = ((64, 1), (128, 2), (192, 3), *(() if gated else ((128, 1), (256, 2))))
+    for (block_n, warpgroups), block_k, per_sm in itertools.product(shapes, depths(problem), (1, 2, 3, 4)):
+        fit = []
+        for block_m in HEIGHTS:
+            with suppress(OutOfResources):
+                knobs = Knobs(block_m, block_n, block_k, warpgroups, per_sm)
+                if plan_block(problem, gated, knobs, 2048 * warpgroups + 8 * problem.batch + 16)[1] >= 3:
+                    fit.append(knobs)
+        if fit and fit[-1].block_m >= min(want, 112):
+            knobs = next((each for each in fit if each.block_m >= min(want, problem.m)), fit[-1])
+            found[knobs] = (-knobs.block_n if rows > 32 else knobs.block_n, abs(per_sm - 2), groups_met(problem, 1))
+    return Space.of(knobs._asdict() for knobs in sorted(found, key=found.__getitem__))

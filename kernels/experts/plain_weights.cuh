@@ -1,0 +1,168 @@
+// The half of a gathering loader that brings in weights which wgmma reads as they are: 16-bit floats, FP8 and int8.
+//
+// The weight's rows lie on wgmma's 64-row axis. If GATED, a warpgroup's later strips come from the up projection.
+#pragma once
+#include "scales.cuh"
+#include "sum_stages.cuh"
+#include "wgmma_instruction.cuh"
+
+struct PlainWeights {
+  using Sum = float;
+  static constexpr int kHalves = 1 + GATED, kStrips = kOutStrips * kHalves, kSumCols = TILE_COLS;
+  static constexpr int kTerms = 32 / sizeof(ELEMENT);  // of K, in one wgmma
+  static constexpr int kLastTerms = 512;
+  static constexpr bool kLooksAhead = false;
+
+  using TileX = OperandTile<ELEMENT, TILE_COLS, TILE_K, true, 1>;
+  using TileWeight = OperandTile<ELEMENT, TILE_ROWS, TILE_K, K_MAJOR, 1>;
+  using RowScales = Scales<Scaling::SCALING, false>;
+  static constexpr int kScalesAt = TileX::kBytes + kHalves * TileWeight::kBytes;
+  static constexpr int kStageBytes = kScalesAt + (sizeof(ELEMENT) == 1) * TILE_K / 128 * 1024;
+
+  // Of x's scales in a stage. The four that a thread needs of each 16 columns lie together.
+  static DEVICE int scale_at(int panel, int col) {
+    return kScalesAt + 1024 * panel + 4 * (col / 16 * 16 + col % 8 / 2 * 4 + col % 16 / 8 * 2 + col % 2);
+  }
+
+  struct Params {
+    TensorMap weight, up;
+    RowScales scales, up_scales;
+    int warm_terms, loaded_bytes;
+
+    DEVICE void prefetch_maps() const {
+      weight.prefetch_self();
+      if (GATED) up.prefetch_self();
+    }
+  };
+
+  struct Producer {
+    const Params& p;
+    int row, inner;
+
+    DEVICE Producer(const Params& p, const Tile& tile) : p(p), row(tile.row), inner(tile.inner) {}
+
+    DEVICE TileWeight of(int half) const { return {{half ? &p.up : &p.weight}, row, inner}; }
+
+    DEVICE void warm(int k) const {
+      for (int half = 0; half < kHalves; ++half) of(half).warm(k);
+    }
+    DEVICE void warm_scales(const Tile&, int, int) const {}
+
+    DEVICE void load(int k, u32 stage, Barrier landed) const {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half)
+        of(half).load<READ_ONCE>(k, stage + TileX::kBytes + half * TileWeight::kBytes, landed);
+    }
+  };
+
+  struct LastScales {
+    RowScales halves[kHalves];
+
+    DEVICE const RowScales& of_rows(int half, int) const { return halves[half]; }
+  };
+
+  struct Consumer {
+    const Params& p;
+    const Shape shape;
+    int warp;
+
+    DEVICE Consumer(const Params& p, const Shape& shape, const Tile&, int warp) : p(p), shape(shape), warp(warp) {}
+
+    DEVICE void start(const Tile&) const {}
+
+    template <int Count>
+    DEVICE LastScales multiply(float (&sums)[kStrips][Count], const Tile& tile, Ring& ring, const u8* shared) const {
+      LastScales scales;
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) {
+        scales.halves[i / kOutStrips] = i / kOutStrips ? p.up_scales : p.scales;
+        scales.halves[i / kOutStrips].template prefetch<16>(tile.strip(shape, warp, i % kOutStrips));
+      }
+      if constexpr (PROMOTED) sum_and_promote(sums, scales, tile, ring, shared);
+      else sum_in_place(sums, tile, ring, shared);
+      return scales;
+    }
+
+   private:
+    template <bool Add, class Sums> DEVICE void issue(Sums& sums, const u8* stage, int strip, int term) const {
+      u32 x = __cvta_generic_to_shared(stage), weight = x + TileX::kBytes + strip / kOutStrips * TileWeight::kBytes;
+      u64 rows = TileWeight::descriptor(weight, (warp / 4 * kOutStrips + strip % kOutStrips) * 64, term);
+      wgmma<Add, !K_MAJOR, false>(sums, rows, TileX::descriptor(x, 0, term));
+    }
+
+    // Those of a thread's columns, times a factor.
+    template <int Count> struct ColScales {
+      float values[ceil_div(Count, 8) * 4];
+
+      DEVICE ColScales(const u8* stage, int term, float factor = 1.f) {
+        auto* own = reinterpret_cast<const float4*>(stage + scale_at(term / 128, 0)) + lane_index() % 4;
+#pragma unroll
+        for (int i = 0; i < Count / 2; i += 4) {
+          float4 four = sizeof(ELEMENT) == 1 ? own[i] : float4{1.f, 1.f, 1.f, 1.f};
+          values[i] = four.x * factor, values[i + 1] = four.y * factor;
+          values[i + 2] = four.z * factor, values[i + 3] = four.w * factor;
+        }
+        if (sizeof(ELEMENT) == 1) pin(values), __syncwarp();  // so the stage may be released
+      }
+      DEVICE float of_sum(int i) const { return values[i / 4 * 2 + i % 2]; }
+    };
+
+    template <int Count>
+    DEVICE void sum_in_place(float (&sums)[kStrips][Count], const Tile& tile, Ring& ring, const u8* shared) const {
+      if (FILLS && tile.k_end == 0) return;
+      SUM exact[kStrips][Count] = {};
+      sum_stages(exact, tile, ring, [&] {
+#pragma unroll
+        for (int i = 0; i < TILE_K / kTerms * kStrips; ++i)
+          issue<true>(exact[i % kStrips], shared + ring.stage * kStageBytes, i % kStrips, i / kStrips * kTerms);
+      });
+      ColScales<Count> cols(shared + ring.previous() * kStageBytes, 0);
+      ring.release(ring.previous());
+#pragma unroll
+      for (int i = 0; i < kStrips * Count; ++i)
+        sums[i / Count][i % Count] = float(exact[i / Count][i % Count]) * cols.of_sum(i % Count);
+    }
+
+    // The tensor cores sum 128 terms of one strip at a time. While a warpgroup scales those, they work for another.
+    template <class Sums>
+    DEVICE void sum_and_promote(Sums& sums, const LastScales& scales, const Tile& tile, Ring& ring, const u8* shared) const {
+      constexpr int kCount = sizeof(sums[0]) / 4, kLapTerms = RowScales::kAlongK ? 512 : TILE_K;
+      const int last_k_block = u32(shape.k - 1) / 128;
+      Strip corner = tile.strip(shape, warp, 0);
+      ScaleFeed<Scaling::SCALING, false, kOutStrips> feeds[kHalves];
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) feeds[half].load(scales.halves[half], corner, 0, last_k_block);
+#pragma unroll 1
+      for (int lap = 0; lap < tile.k_end; lap += kLapTerms) {
+#pragma unroll
+        for (int step = 0; step < kLapTerms / 128; ++step) {
+          int term = step * 128 % TILE_K;
+          if (term == 0 && lap + step * 128 >= tile.k_end) break;
+          if (term == 0) ring.wait_until_full();
+          const u8* stage = shared + ring.stage * kStageBytes;
+#pragma unroll
+          for (int strip = 0; strip < kStrips; ++strip) {
+            SUM part[kCount];
+            wgmma_fence();
+            issue<false>(part, stage, strip, term);
+#pragma unroll
+            for (int later = kTerms; later < 128; later += kTerms) issue<true>(part, stage, strip, term + later);
+            wgmma_commit();
+            auto& feed = feeds[strip / kOutStrips];
+            if (strip % kOutStrips == 0)  // in the shadow of the products
+              feed.advance(scales.halves[strip / kOutStrips], corner, step, u32(lap) / 128, last_k_block);
+            constexpr bool kRowsDiffer = Scaling::SCALING == Scaling::group;
+            ColScales<kCount> cols(stage, term, kRowsDiffer ? 1.f : feed.factor(strip % kOutStrips, 0));
+            wgmma_wait<0>();
+            pin(part);
+            if (term + 128 == TILE_K && strip == kStrips - 1) ring.release(ring.stage), ring.advance();
+#pragma unroll
+            for (int i = 0; i < kCount; ++i)
+              sums[strip][i] += float(part[i]) * (kRowsDiffer ? feed.factor(strip % kOutStrips, i / 2 % 2) : 1.f) * cols.of_sum(i);
+            pin(sums[strip]);
+          }
+        }
+      }
+    }
+  };
+};

@@ -1,0 +1,97 @@
+// The epilogue of a grouped product: scales, its group's bias, and the activation or the gate.
+//
+// A tile ends where another group's begins, so TMA cannot store it. If IN_VECTORS, a warp turns 16 columns at a time
+// in shared memory, and each lane stores 16 bytes.
+#pragma once
+#include "activation.cuh"
+#include "grouped_scheduler.cuh"
+
+struct RaggedEpilogue {
+  static constexpr int kWarpBytes = 512 * IN_VECTORS;
+
+  // By the kernel's axes: the output's rows are the columns here.
+  struct Params {
+    Matrices<OUT> out;
+    Matrices<const BIAS> bias, up_bias;
+
+    DEVICE void prefetch_maps() const {}
+  };
+
+  const Params& p;
+  const Shape shape;
+  u32 chunk;
+  int warp;
+
+  DEVICE RaggedEpilogue(const Params& p, const Shape& shape, u32 chunk, int warp)
+      : p(p), shape(shape), chunk(chunk), warp(warp) {}
+
+  DEVICE const BIAS* bias_at(int half, const Strip& strip, int row) const {
+    return (half ? p.up_bias : p.bias).at(0, strip.inner, min(strip.row + row, strip.rows - 1), 0);
+  }
+
+  DEVICE void prefetch(const Tile& tile) const {
+    for (int i = 0; BIASED && i < kOutStrips * (1 + GATED); ++i)
+      warm(bias_at(i / kOutStrips, tile.strip(shape, warp, i % kOutStrips), lane_index() % 16));
+  }
+
+  template <class Loader, class Sums, class Scales>
+  DEVICE void store(const Sums& sums, const Scales& scales, const RaggedTile& tile, const Schedule&) const {
+    constexpr int kCols = 2 * sizeof(sums[0]) / sizeof(float);
+#pragma unroll
+    for (int strip = 0; strip < kOutStrips; ++strip) {
+      Strip place = tile.strip(shape, warp, strip);
+      float factors[1 + GATED][2] = {}, biases[1 + GATED][2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * (1 + GATED) && (!FILLS || tile.k_end); ++i) {
+        int row = lane_index() / 4 + i % 2 * 8;
+        factors[i / 2][i % 2] = scales.of_rows(i / 2, strip).after(place, row);
+        if (BIASED) biases[i / 2][i % 2] = to_float(*bias_at(i / 2, place, row));
+      }
+      auto scaled = [&](int half, int i) {
+        float value = sums[half * kOutStrips + strip][i] * factors[half][i / 2 % 2];
+        return BIASED ? value + biases[half][i / 2 % 2] : value;
+      };
+      auto value = [&](int i) {
+        if constexpr (GATED) return gated<Activation::ACTIVATION>(scaled(0, i), scaled(1, i));
+        else return activate<Activation::ACTIVATION>(scaled(0, i));
+      };
+      if constexpr (IN_VECTORS && kCols % 16 == 0) store_vectors<kCols>(value, place, tile.cols);
+      else store_elements<kCols>(value, place, tile.cols);
+    }
+  }
+
+  DEVICE void finish() const {}
+
+ private:
+  template <int Cols, class Value> DEVICE void store_elements(Value value, const Strip& strip, int cols) const {
+    int first_row = strip.row + lane_index() / 4, first_col = lane_index() % 4 * 2;
+    OUT* first = p.out.at(0, 0, first_row, strip.col + first_col);
+#pragma unroll
+    for (int i = 0; i < Cols / 2; ++i) {
+      int row = i / 2 % 2 * 8, col = i / 4 * 8 + i % 2;
+      if (first_row + row < strip.rows && first_col + col < cols)
+        first[row * p.out.row_stride + col * p.out.col_stride] = from_float<OUT>(value(i));
+    }
+  }
+
+  // Where the upper or lower eight rows of a column lie in the chunk.
+  DEVICE u32 staged(int col, int lower) const { return chunk + (col / 8 * 2 + lower) * 128 + (col ^ 4 * lower) % 8 * 16; }
+
+  template <int Cols, class Value> DEVICE void store_vectors(Value value, const Strip& strip, int cols) const {
+    int lane = lane_index(), row = strip.row + lane % 2 * 8;
+    u32 written = staged(lane % 8 + lane / 16 * 8, lane / 8 % 2), read = staged(lane / 2, lane % 2);
+    OUT* target = p.out.at(0, 0, row, strip.col + lane / 2);
+#pragma unroll
+    for (int col = 0; col < Cols; col += 16, target += 16 * p.out.col_stride) {
+      uint4 vector;
+      auto pair = [&](int i) { return pack<OUT>(value(col / 2 + 2 * i), value(col / 2 + 2 * i + 1)); };
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                   ::"r"(written), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+      __syncwarp();
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "r"(read) : "memory");
+      __syncwarp();
+      if (row < strip.rows && col + lane / 2 < cols) *reinterpret_cast<uint4*>(target) = vector;
+    }
+  }
+};
