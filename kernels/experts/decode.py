@@ -9,7 +9,7 @@ from dataclasses import replace
 from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, kernel, scratch
 from workbench.formats import parse
 from workbench.ops import moe
-from workbench.ops.grouped_linear import groups_met, plain_product
+from workbench.ops.grouped_linear import plain_product
 from workbench.ops.moe import MoeArgs
 
 from ..weight_only import decode_model
@@ -31,7 +31,7 @@ def _products(problem: Problem) -> list[Problem]:
 
 def _declines(problem: Problem, machine: Machine) -> str:
     slots = moe.slots(problem)
-    if slots > MOST_SLOTS or (problem.m > 1 and groups_met(problem, slots) < LEAST_DISTINCT * slots):
+    if slots > MOST_SLOTS or moe.experts_met(problem) < LEAST_DISTINCT * slots:
         return f"cuda_moe_decode takes up to {MOST_SLOTS} slots that seldom share an expert"
     narrow = declines_narrow_groups(problem, machine) if parse(problem.weight).quantized else ""
     return narrow or unaligned(problem)

@@ -17,9 +17,10 @@ struct DecodedExperts : DecodedWeights {
 #pragma unroll 1
       for (int i = thread; i < (1 + GATED) * TILE_ROWS; i += threads) {
         Blocks blocks = (i < TILE_ROWS ? p.blocks : p.up_blocks).of(0, tile.inner);
+        int row = min(tile.row + i % TILE_ROWS, shape.rows - 1);
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(Blocks::find(blocks.scales, row, 0)));  // needed at once
 #pragma unroll 1
-        for (u32 term = 0; term < shape.k; term += Blocks::kWarmTerms)
-          blocks.warm(min(tile.row + i % TILE_ROWS, shape.rows - 1), term);
+        for (u32 term = ZEROS ? 0 : Blocks::kWarmTerms; term < shape.k; term += Blocks::kWarmTerms) blocks.warm(row, term);
       }
     }
   };

@@ -19,28 +19,21 @@ struct RaggedTile : Tile {
 
 struct GroupedScheduler {
   // Of the schedule, `rows` counts tiles, and `cols` the columns themselves.
-  struct Params : Schedule { const int* counts; };
+  struct Params : Schedule {
+    const int* counts;
+    int* tickets;  // unless FILLS: from 0, the units that blocks have claimed beyond their first
+  };
   using Tile = RaggedTile;
 
   // Where each group starts, and where the last one ends.
   struct alignas(8) Start { int col, tile; };
-  static constexpr int kGroups = GROUPS + FILLS, kBytes = (kGroups + 1) * sizeof(Start);
+  static constexpr int kGroups = GROUPS + FILLS, kClaims = 16, kBytes = (kGroups + 1) * sizeof(Start) + 4 * kClaims;
+  static_assert(STAGES + 2 <= kClaims);
   static constexpr int kEach = ceil_div(kGroups, 32);  // groups, of a lane
 
   static DEVICE Start* starts() {
     extern __shared__ __align__(1024) u8 shared[];
     return reinterpret_cast<Start*>(shared + SHARED_BYTES - kBytes);
-  }
-
-  // The sum over the lanes before this one, or `most` if that is less.
-  static DEVICE u32 sum_before(u32 value, u32 most) {
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) {
-      u32 earlier = __shfl_up_sync(~0u, value, step);
-      if (lane_index() >= step) value = min(value + earlier, most);
-    }
-    value = __shfl_up_sync(~0u, value, 1);
-    return lane_index() ? value : 0;
   }
 
   // Called by a whole warp. SETTLED counts are older than the previous grid, which has waited for them.
@@ -56,7 +49,7 @@ struct GroupedScheduler {
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
       end += counts[i] = min(counts[i], most - end), tiles += (counts[i] + TILE_COLS - 1) / TILE_COLS;
-    u32 tile = sum_before(tiles, ~0u);
+    u32 tile = sum_before(tiles);
     if (lane_index() == 0) starts()[0] = {};
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -66,6 +59,35 @@ struct GroupedScheduler {
   }
 
   static DEVICE int units(const Params& p) { return starts()[kGroups].tile * p.rows; }
+
+  // Tiles differ in width, so in a layer a block claims its next one when it is about to need it. Tiles that share rows
+  // of the weight then start together, and meet them in L2. A tile's last stage tells the consumers of the claim.
+  struct Claims {
+    const Params& p;
+    int index = blockIdx.x, count = 0, ticket = 0;
+
+    DEVICE volatile int& slot() const { return reinterpret_cast<int*>(starts() + kGroups + 1)[count % kClaims]; }
+    DEVICE int next() const { return __shfl_sync(~0u, slot(), 0); }
+    DEVICE void advance() { index = next(), ++count; }
+
+    // The producer's. It loads the stage at `k` next.
+    DEVICE bool ends_within(int, const Tile& tile, int k) {
+      if (!is_first_producer()) return false;
+      if (k == max(tile.k_end - 2 * TILE_K, 0)) ticket = atomicAdd(p.tickets, 1);
+      if (k + TILE_K < tile.k_end) return false;
+      slot() = gridDim.x + ticket;
+      return gridDim.x + ticket >= units(p);
+    }
+    DEVICE void advance_producer() {
+      asm volatile("bar.sync 1, %0;" ::"n"(THREADS - 32 * kConsumerWarps) : "memory");
+      advance();
+    }
+  };
+#if FILLS
+  using Walk = Strides<GroupedScheduler>;
+#else
+  using Walk = Claims;
+#endif
 
   // Called by a whole warp.
   static DEVICE GroupedUnit unit(const Params& p, int index) {

@@ -36,10 +36,11 @@ from ..weight_only.operands import (
     format_macros,
     realigned,
 )
-from .hopper_block import Knobs, checked, col_step, plan_block, promoted, space, weight_bytes, widths
+from .hopper_block import Knobs, checked, col_step, plan_block, promoted, scheduler_bytes, space, weight_bytes, widths
 from .knobs import of_products, paired
 from .layer import layer, stacked_axes, too_many
 from .operands import ON_HOPPER, check_in_place, unaligned
+from .sort import Sorted, cuda_sort
 
 FOLDERS = (Path(__file__).parents[1] / "weight_only",)
 MOST_GROUPS = 1024  # that one warp counts
@@ -102,15 +103,13 @@ def _epilogue(a: LinearArgs, knobs: Knobs) -> Part:
     return Part({name: matrices(each) for name, each in tensors.items()}, macros)
 
 
-def _product(
-    problem: Problem, args: LinearArgs, config: Config, tokens: torch.Tensor | None = None, in_layer: bool = True
-) -> list[Launch]:
+def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
     (m, n, k), groups, gated = problem.mnk, problem.batch, args.up is not None
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
     weights = _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major)
-    epilogue, fills = _epilogue(a, knobs), not in_layer
-    kept_bytes = 2048 * knobs.warpgroups * epilogue.macros["IN_VECTORS"] + 8 * (groups + fills + 1)
+    epilogue, fills, tokens = _epilogue(a, knobs), slots is None, slots.tokens if slots and gated else None
+    kept_bytes = 2048 * knobs.warpgroups * epilogue.macros["IN_VECTORS"] + scheduler_bytes(groups + fills)
     block, stages = plan_block(problem, gated, knobs, kept_bytes)
 
     loaded = {"loaded_bytes": weight_bytes(problem, gated, knobs), "warm_terms": stages * knobs.block_k}
@@ -120,9 +119,14 @@ def _product(
         {**weights.params, **loaded, **_gathered_x(a, tokens)}, {**weights.macros, **macros}, weights.generated
     )
     # In a layer, only the first launch after the sort can meet counts that are not yet written.
-    settled = in_layer and (not gated or a.x_scales is not None)
+    settled = not fills and (not gated or a.x_scales is not None)
     scheduler = Part(
-        {"counts": a.counts, "cols": m, "group": BAND},
+        {
+            "counts": a.counts,
+            "cols": m,
+            "group": BAND,
+            "tickets": None if slots is None else slots.tickets[int(gated) :],
+        },
         {"GROUPS": groups, "FILLS": fills, "SETTLED": settled, "COL_STEP": col_step(knobs.block_m)},
     )
     down, met = cdiv(n, knobs.block_n), groups_met(problem, m)
@@ -154,7 +158,7 @@ def _grouped_space(problem: Problem, machine: Machine) -> Space:
 
 @kernel("grouped_linear", _grouped_space, declines=_declines, priority=30, **ON_HOPPER)
 def cuda_grouped(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
-    return _product(problem, args, config, in_layer=False)
+    return _product(problem, args, config)
 
 
 def _moe_declines(problem: Problem, machine: Machine) -> str:
@@ -168,7 +172,7 @@ def _moe_space(problem: Problem, machine: Machine) -> Space:
 
 @kernel("moe", _moe_space, declines=_moe_declines, priority=30, **ON_HOPPER)
 def cuda_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
-    def product(step: Problem, given: LinearArgs, tokens: torch.Tensor | None) -> list[Launch]:
-        return _product(step, given, of_products(config)[tokens is None], tokens)
+    def product(step: Problem, given: LinearArgs, slots: Sorted) -> list[Launch]:
+        return _product(step, given, of_products(config)[given.up is None], slots)
 
-    return layer(problem, args, product, cuda_groups)
+    return layer(problem, args, cuda_sort, cuda_groups, product)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from workbench.core import Config, Machine, OutOfResources, Problem, Space, cdiv
+from workbench.core import Config, Machine, OutOfResources, Problem, Space
 from workbench.formats import parse
 from workbench.ops.grouped_linear import groups_met, usual_rows
 
@@ -51,6 +51,10 @@ def widths(block_m: int) -> list[int]:
     """Those that a main loop is compiled for: closely spaced near the widest, where most tiles are."""
     every = range(col_step(block_m), block_m + 1, col_step(block_m))
     return [width for width in every if width >= block_m - 64 or width % 32 == 0]
+
+
+def scheduler_bytes(groups: int) -> int:
+    return 8 * (groups + 1) + 64
 
 
 def promoted(problem: Problem, knobs: Knobs) -> bool:
@@ -104,7 +108,7 @@ def space(problem: Problem, gated: bool, machine: Machine) -> Space:
         for block_m in HEIGHTS:
             with suppress(OutOfResources):
                 knobs = Knobs(block_m, block_n, block_k, warpgroups, per_sm)
-                if plan_block(problem, gated, knobs, 2048 * warpgroups + 8 * problem.batch + 16)[1] >= 3:
+                if plan_block(problem, gated, knobs, 2048 * warpgroups + scheduler_bytes(problem.batch + 1))[1] >= 3:
                     fit.append(knobs)
         if fit and fit[-1].block_m >= min(want, 112):
             knobs = next((each for each in fit if each.block_m >= min(want, problem.m)), fit[-1])

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workbench.core import Kernel, Launch, Problem, cdiv, scratch
+from workbench.core import Kernel, Launch, Machine, Problem, cdiv, scratch
 from workbench.formats import parse, reference
 from workbench.ops import moe
 from workbench.ops.linear import LinearArgs
@@ -19,36 +19,12 @@ from workbench.ops.quantize import ScalingArgs
 
 from ..common.operands import grid
 from ..common.triton_parts import follow_previous_grid
-from ..quantize.blocks import triton_blocks
+from .sort import Sorted
 
 MOST_SLOTS = 2**31 - 2**16  # they are counted in 32 bits
 
-# From a grouped product's problem and arguments, and for the gated one, the row of x for each of its rows.
-Product = Callable[[Problem, LinearArgs, torch.Tensor | None], list[Launch]]
-
-
-@triton.jit(do_not_specialize=["slots"])
-def sort_slots(
-    ids: tl.tensor, counts: tl.tensor, tokens: tl.tensor, places: tl.tensor, slots: tl.tensor,
-    CHOSEN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program for each expert. All read every id, so none waits for another.
-
-    The order within an expert changes no result. So each lane counts the slots that it meets, and gets a run for them.
-    """
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    follow_previous_grid(OVERLAP)
-    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, slots, BLOCK):
-        owners = tl.load(ids + first + lanes, mask=first + lanes < slots, other=-1)
-        earlier, own = earlier + (owners.to(tl.uint64) < expert.to(tl.uint64)), own + (owners == expert)
-    tl.store(counts + expert, tl.sum(own))
-    sorted_at = tl.sum(earlier) + tl.cumsum(own) - own
-    for first in range(0, slots, BLOCK):
-        is_own = tl.load(ids + first + lanes, mask=first + lanes < slots, other=-1) == expert
-        tl.store(places + first + lanes, sorted_at, mask=is_own)
-        tl.store(tokens + sorted_at, (first + lanes) // CHOSEN, mask=is_own)
-        sorted_at += is_own
+Product = Callable[[Problem, LinearArgs, Sorted], list[Launch]]
+Sort = Callable[[torch.Tensor, Sorted, Machine], Launch]
 
 
 @triton.jit
@@ -102,28 +78,18 @@ def too_many(problem: Problem) -> str:
     return f"it has {rows:,} rows, and {MOST_SLOTS:,} is the most" if rows > MOST_SLOTS else ""
 
 
-def sorting(
-    problem: Problem, args: MoeArgs, counts: torch.Tensor, tokens: torch.Tensor, places: torch.Tensor, chosen: int
-) -> Launch:
-    slots, overlap = moe.slots(problem), args.machine.arch >= 90
-    block, warps = (128, 1) if slots <= 128 else (1024, 8) if slots <= 2048 else (4096, 32)
-    constants = {"CHOSEN": chosen, "BLOCK": block, "OVERLAP": overlap, "num_warps": warps}
-    return Launch(sort_slots, (problem.batch,), (args.ids, counts, tokens, places, slots), constants, overlap=overlap)
-
-
-def layer(problem: Problem, args: MoeArgs, product: Product, quantizer: Kernel = triton_blocks) -> list[Launch]:
-    slots = moe.slots(problem)
-    counts, tokens, places = (scratch((size,), torch.int32) for size in (problem.batch, slots, slots))
-    inner, values = (scratch((slots, width), args.x.dtype) for width in (problem.n, problem.k))
-    launches = [sorting(problem, args, counts, tokens, places, problem.option("chosen"))]
+def layer(problem: Problem, args: MoeArgs, sort: Sort, quantizer: Kernel, product: Product) -> list[Launch]:
+    """`product` is called for the gated one, and then for the down one."""
+    inner, values = (scratch((moe.slots(problem), width), args.x.dtype) for width in (problem.n, problem.k))
+    launches = [sort(args.ids, slots := Sorted.empty(args.ids, problem.batch), args.machine)]
     operands = (
-        moe.gated_args(problem, args, args.x, inner, counts),
-        moe.grouped_args(args, "down", inner, values, counts),
+        moe.gated_args(problem, args, args.x, inner, slots.counts),
+        moe.grouped_args(args, "down", inner, values, slots.counts),
     )
-    for step, given, rows in zip(moe.products(problem), operands, (tokens, None), strict=True):
+    for step, given in zip(moe.products(problem), operands, strict=True):
         taken, before = with_quantized_x(problem, given, quantizer)
-        launches += *before, *product(step, taken, rows)
-    return [*launches, summed(problem, args, values, places)]
+        launches += *before, *product(step, taken, slots)
+    return [*launches, summed(problem, args, values, slots.places)]
 
 
 def stacked_axes(args: LinearArgs) -> LinearArgs:

@@ -90,17 +90,16 @@ struct PlainWeights {
       wgmma<Add, !K_MAJOR, false>(sums, rows, TileX::descriptor(x, 0, term));
     }
 
-    // Those of a thread's columns, times a factor.
+    // Those of a thread's columns.
     template <int Count> struct ColScales {
       float values[ceil_div(Count, 8) * 4];
 
-      DEVICE ColScales(const u8* stage, int term, float factor = 1.f) {
+      DEVICE void load(const u8* stage, int term) {
         auto* own = reinterpret_cast<const float4*>(stage + scale_at(term / 128, 0)) + lane_index() % 4;
 #pragma unroll
         for (int i = 0; i < Count / 2; i += 4) {
           float4 four = sizeof(ELEMENT) == 1 ? own[i] : float4{1.f, 1.f, 1.f, 1.f};
-          values[i] = four.x * factor, values[i + 1] = four.y * factor;
-          values[i + 2] = four.z * factor, values[i + 3] = four.w * factor;
+          values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
         }
         if (sizeof(ELEMENT) == 1) pin(values), __syncwarp();  // so the stage may be released
       }
@@ -116,7 +115,8 @@ struct PlainWeights {
         for (int i = 0; i < TILE_K / kTerms * kStrips; ++i)
           issue<true>(exact[i % kStrips], shared + ring.stage * kStageBytes, i % kStrips, i / kStrips * kTerms);
       });
-      ColScales<Count> cols(shared + ring.previous() * kStageBytes, 0);
+      ColScales<Count> cols;
+      cols.load(shared + ring.previous() * kStageBytes, 0);
       ring.release(ring.previous());
 #pragma unroll
       for (int i = 0; i < kStrips * Count; ++i)
@@ -140,6 +140,7 @@ struct PlainWeights {
           if (term == 0 && lap + step * 128 >= tile.k_end) break;
           if (term == 0) ring.wait_until_full();
           const u8* stage = shared + ring.stage * kStageBytes;
+          ColScales<kCount> cols;
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             SUM part[kCount];
@@ -151,14 +152,13 @@ struct PlainWeights {
             auto& feed = feeds[strip / kOutStrips];
             if (strip % kOutStrips == 0)  // in the shadow of the products
               feed.advance(scales.halves[strip / kOutStrips], corner, step, u32(lap) / 128, last_k_block);
-            constexpr bool kRowsDiffer = Scaling::SCALING == Scaling::group;
-            ColScales<kCount> cols(stage, term, kRowsDiffer ? 1.f : feed.factor(strip % kOutStrips, 0));
+            if (strip == 0) cols.load(stage, term);
             wgmma_wait<0>();
             pin(part);
             if (term + 128 == TILE_K && strip == kStrips - 1) ring.release(ring.stage), ring.advance();
 #pragma unroll
             for (int i = 0; i < kCount; ++i)
-              sums[strip][i] += float(part[i]) * (kRowsDiffer ? feed.factor(strip % kOutStrips, i / 2 % 2) : 1.f) * cols.of_sum(i);
+              sums[strip][i] += float(part[i]) * (feed.factor(strip % kOutStrips, i / 2 % 2) * cols.of_sum(i));
             pin(sums[strip]);
           }
         }

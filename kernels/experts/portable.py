@@ -6,7 +6,6 @@ that are left over end at once. The product is transposed, since a group has few
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
@@ -21,10 +20,12 @@ from ..common.operands import grid, matrices, require
 from ..common.triton_parts import block_scales, finish, follow_previous_grid, pointers, times_sigmoid
 from ..dense import portable as dense
 from ..dense import triton_space
+from ..quantize.blocks import triton_blocks
 from ..weight_only import portable as mixed
 from ..weight_only.operands import WEIGHTS, with_whole_words
 from ..weight_only.triton_decode import format_constants
 from .layer import layer, stacked_axes, too_many
+from .sort import Sorted, triton_sort
 
 MOST_GROUPS = 4096
 TRAITS: dict[str, Any] = {
@@ -149,14 +150,18 @@ def _space(problem: Problem, machine: Machine) -> Space:
     )
 
 
-def _product(problem: Problem, args: LinearArgs, config: Config, tokens: torch.Tensor | None = None) -> list[Launch]:
+def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
     require(config, block_m=triton_space.SIDES, block_n=triton_space.SIDES, num_warps=(1, 2, 4, 8, 16))
     deepest = triton_space.deepest_step(problem) if parse(problem.x).quantized else 256
     least = 32 if parse(problem.weight).quantized else 16
     require(config, block_k=[side for side in triton_space.SIDES if least <= side <= deepest], num_stages=range(1, 17))
     a, repack = with_whole_words(problem, stacked_axes(args))
     weights = a.weight, a.weight_scales, a.weight_zeros, a.up, a.up_scales, a.up_zeros
-    values = *map(matrices, (a.x, a.x_scales, *weights, a.out, a.bias, a.up_bias)), a.counts, tokens
+    values = (
+        *map(matrices, (a.x, a.x_scales, *weights, a.out, a.bias, a.up_bias)),
+        a.counts,
+        slots.tokens if slots and a.up is not None else None,
+    )
     fixed = triton_space.constants(problem, a, config)
     fixed |= format_constants(problem, fixed.pop("BLOCK_K"))
     fixed |= {"X_TERMS": parse(problem.x).block_cols, "GROUPS": triton.next_power_of_2(problem.batch + 1)}
@@ -174,4 +179,6 @@ def triton_grouped(problem: Problem, args: LinearArgs, config: Config) -> list[L
 
 @kernel("moe", _space, declines=_declines, **TRAITS)
 def triton_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
-    return layer(problem, args, lambda step, given, tokens: _product(step, given, config, tokens))
+    return layer(
+        problem, args, triton_sort, triton_blocks, lambda step, given, slots: _product(step, given, config, slots)
+    )

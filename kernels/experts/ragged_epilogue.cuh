@@ -91,7 +91,9 @@ struct RaggedEpilogue {
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "r"(read) : "memory");
       __syncwarp();
-      if (row < strip.rows && col + lane / 2 < cols) *reinterpret_cast<uint4*>(target) = vector;
+      if (row < strip.rows && col + lane / 2 < cols)  // the compiler would store each word by itself
+        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                     ::"l"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w) : "memory");
     }
   }
 };

@@ -16,7 +16,7 @@ from workbench.formats import parse
 from workbench.ops import grouped_linear, linear, moe
 from workbench.ops.moe import MoeArgs
 
-from .routing import Padded, add_up, input_rows
+from .routing import Padded, adder, input_rows
 from .weight_only import TRAITS, humming_declines, humming_layer
 
 ON_HOPPER: dict[str, Any] = TRAITS | {"archs": (90,), "needs": "an sm_90 GPU"}
@@ -53,11 +53,12 @@ def _in_bf16(problem: Problem, args: MoeArgs, name: str) -> torch.Tensor:
 
 def _by_torch(problem: Problem, args: MoeArgs) -> Layer:
     gate_up, down = (_in_bf16(problem, args, name).mT for name in STACKS)
+    add_up = adder(problem, args, rows := Padded(problem, args, 1))
 
     def layer() -> None:
-        rows = Padded.of(problem, args, 1)
+        rows()
         both = grouped_mm(input_rows(problem, args.x, rows, gated=False)[0], gate_up, rows.ends)
-        add_up(problem, args, grouped_mm(input_rows(problem, both, None, gated=True)[0], down, rows.ends), rows.places)
+        add_up(grouped_mm(input_rows(problem, both, None, gated=True)[0], down, rows.ends))
 
     return layer
 
@@ -83,6 +84,7 @@ def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
     ]
     configs = [get_heuristics_config(each.humming_config, slots, gemm_type="indexed") for each in layers]
     tiles = [each["block_shape"][0] for each in configs]
+    by_tile, add_up = {tile: Padded(problem, args, tile) for tile in set(tiles)}, adder(problem, args, None)
 
     def product(place: int, x: torch.Tensor, rows: Padded) -> Any:
         routing = {"sorted_ids": rows.slots, "expert_ids": rows.owners, "num_tokens_padded": rows.ends[-1:]}
@@ -90,9 +92,10 @@ def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
         return layers[place](x, x.new_empty(slots, layers[place].shape_n), top_k=slots // len(x), **routing, **settings)
 
     def layer() -> None:
-        rows = {tile: Padded.of(problem, args, tile) for tile in set(tiles)}
-        inner = input_rows(problem, product(0, args.x, rows[tiles[0]]), None, gated=True)[0]
-        add_up(problem, args, product(1, inner, rows[tiles[1]]), None)
+        for each in by_tile.values():
+            each()
+        inner = input_rows(problem, product(0, args.x, by_tile[tiles[0]]), None, gated=True)[0]
+        add_up(product(1, inner, by_tile[tiles[1]]))
 
     return layer
 
@@ -109,16 +112,19 @@ def humming_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]
 def _by_deep_gemm(problem: Problem, args: MoeArgs) -> Layer:
     import deep_gemm
 
-    def product(name: str, x: Any, rows: Padded) -> torch.Tensor:
+    rows = Padded(problem, args, deep_gemm.get_mk_alignment_for_contiguous_layout(), by_row=True)
+    add_up = adder(problem, args, rows)
+
+    def product(name: str, x: Any) -> torch.Tensor:
         weight = getattr(args, name), getattr(args, f"{name}_scales")
         out = args.x.new_empty(len(x[0]), weight[0].shape[1])
         deep_gemm.m_grouped_fp8_gemm_nt_contiguous(x, weight, out, rows.owners)
         return out
 
     def layer() -> None:
-        rows = Padded.of(problem, args, deep_gemm.get_mk_alignment_for_contiguous_layout(), by_row=True)
-        both = product("gate_up", input_rows(problem, args.x, rows, gated=False, fp8=True), rows)
-        add_up(problem, args, product("down", input_rows(problem, both, rows, gated=True, fp8=True), rows), rows.places)
+        rows()
+        both = product("gate_up", input_rows(problem, args.x, rows, gated=False, fp8=True))
+        add_up(product("down", input_rows(problem, both, rows, gated=True, fp8=True)))
 
     return layer
 

@@ -1,17 +1,21 @@
 """The steps that the peers' grouped products leave to their caller, each as one launch, as a server has them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import triton
 import triton.language as tl
 
+from workbench.backends.plan import Plan
 from workbench.core import Launch, Problem, cdiv
+from workbench.core.machine import machine_of
 from workbench.ops import moe
 from workbench.ops.moe import MoeArgs
 
 from ..common.triton_parts import times_sigmoid
-from ..experts.layer import sorting, summed
+from ..experts.layer import summed
+from ..experts.sort import Sorted, cuda_sort
 
 COLS = tl.constexpr(1024)
 
@@ -61,27 +65,36 @@ def next_input(
     tl.store(out + row * width + cols, values, mask=cols < width)
 
 
-def _run(launch: Launch) -> None:
-    launch.function[launch.grid](*launch.args, **{**launch.constants, "OVERLAP": False})
+def _launcher(launch: Launch, *tensors: torch.Tensor | None) -> Callable[..., None]:
+    """For any tensors that are laid out like these."""
+    like = [each for each in tensors if each is not None]
+    plan = Plan([launch], like, machine_of(str(like[0].device)), like[0].device)
+
+    def run(*given: torch.Tensor | None) -> None:
+        plan.run(found := [each for each in given if each is not None], [each.data_ptr() for each in found])
+
+    return run
 
 
-class Padded(NamedTuple):
-    """The slots by expert, each expert's in whole tiles. All are int32."""
+class Padded:
+    """The slots by expert, each expert's in whole tiles, once it has been called. All are int32."""
 
-    slots: torch.Tensor  # of each row; for padding, their count
-    owners: torch.Tensor  # of each row, or of each tile
-    places: torch.Tensor  # of each slot
-    ends: torch.Tensor  # of each expert's rows
-
-    @classmethod
-    def of(cls, problem: Problem, args: MoeArgs, tile: int, by_row: bool = False) -> "Padded":
+    def __init__(self, problem: Problem, args: MoeArgs, tile: int, by_row: bool = False) -> None:
         slots, experts, per_owner = moe.slots(problem), problem.batch, 1 if by_row else tile
-        room = cdiv(slots + min(slots, experts) * (tile - 1), tile) * tile
-        sizes = experts, slots, room, room // per_owner, slots, experts + 1
-        counts, order, *made = (args.ids.new_empty(size, dtype=torch.int32) for size in sizes)
-        _run(sorting(problem, args, counts, order, made[2], 1))
-        pad_groups[experts + 1,](counts, order, *made, slots, room, triton.next_power_of_2(experts), tile, per_owner)
-        return cls._make([*made[:3], made[3][:-1]])
+        room, made = cdiv(slots + min(slots, experts) * (tile - 1), tile) * tile, Sorted.empty(args.ids, experts)
+        self.slots = made.counts.new_empty(room)  # of each row; for padding, their count
+        self.owners = made.counts.new_empty(room // per_owner)  # of each row, or of each tile
+        self.places, ends = made.places, made.counts.new_empty(experts + 1)
+        self.ends = ends[:-1]  # of each expert's rows
+        self._sort = partial(
+            _launcher(cuda_sort(args.ids.view(-1, 1), made, args.machine), args.ids, *made), args.ids, *made
+        )
+        operands = made.counts, made.tokens, self.slots, self.owners, self.places, ends, slots, room
+        self._pad = partial(pad_groups[experts + 1,], *operands, triton.next_power_of_2(experts), tile, per_owner)
+
+    def __call__(self) -> None:
+        self._sort()
+        self._pad()
 
 
 def input_rows(
@@ -96,5 +109,8 @@ def input_rows(
     return out, scales
 
 
-def add_up(problem: Problem, args: MoeArgs, values: torch.Tensor, places: torch.Tensor | None) -> None:
-    _run(summed(problem, args, values, places))
+def adder(problem: Problem, args: MoeArgs, rows: Padded | None) -> Callable[[torch.Tensor], None]:
+    """Adds up the slots' results, which lie in these rows, or else in their own order."""
+    values, places = torch.empty(1, problem.k, dtype=args.x.dtype, device=args.x.device), rows and rows.places
+    fixed = args.ids, places, args.weights, args.residual, args.out
+    return partial(_launcher(summed(problem, args, values, places), *fixed, values), *fixed)

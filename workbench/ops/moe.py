@@ -12,12 +12,13 @@ from ..core import Machine, Problem, Signature
 from ..formats import parse, reference
 from . import grouped_linear, linear
 from .bounds import Bounds, half_steps
-from .grouped_linear import EVEN, OF_GROUPS, groups_met, plain_product, weight_bytes
+from .grouped_linear import EVEN, OF_GROUPS, plain_product, weight_bytes
 from .linear import LinearArgs
 from .quantize import random_operand
 
 LIMIT, SHARPNESS = 7.0, 1.702  # gpt-oss's
 CLAMPED = "clamped"  # that gate, as kernels name it
+DRAWS = 12
 PARTS = ("", "_scales", "_zeros", "_bias")  # of each weight
 
 
@@ -135,14 +136,27 @@ def outputs(problem: Problem) -> tuple[str, ...]:
     return ("out",)
 
 
-def _ids(problem: Problem, seed: int) -> torch.Tensor:
+def _drawn_ids(problem: Problem, generator: torch.Generator) -> torch.Tensor:
     """Each token's experts differ. Half of them are hot, where there are so many."""
-    generator, chosen, hot = torch.Generator().manual_seed(seed), problem.option("chosen"), problem.option("hot")
+    chosen, hot = problem.option("chosen"), problem.option("hot")
     keys = torch.rand(problem.m, problem.batch, generator=generator, device="cpu")
     if hot != EVEN:
         wanted = (chosen + torch.randint(2, (problem.m, 1), generator=generator, device="cpu")) // 2
         keys[:, :hot] += torch.where(keys[:, :hot].argsort().argsort() < wanted, 1, -1)
     return keys.topk(chosen).indices
+
+
+def experts_met(problem: Problem) -> int:
+    """On average."""
+    missed = (1 - problem.option("chosen") * grouped_linear.chances(problem)).clamp(min=0) ** problem.m
+    return round(float((1 - missed).sum()))
+
+
+def _ids(problem: Problem, seed: int) -> torch.Tensor:
+    """The time of a few tokens follows the experts that they meet, so of several draws this is the most usual."""
+    generator, usual = torch.Generator().manual_seed(seed), experts_met(problem)
+    draws = (_drawn_ids(problem, generator) for _ in range(1 if usual == problem.batch or problem.m == 1 else DRAWS))
+    return min(draws, key=lambda ids: abs(len(ids.unique()) - usual))
 
 
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> MoeArgs:
@@ -157,7 +171,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Mo
     weights = random_operand(shape, parse("fp32"), device, generator, problem.n**-0.25 / shape[1])[0]
     if problem.residual:
         fields["residual"] = random_operand(x.shape, parse(problem.out), device, generator, problem.k**-0.25)[0]
-    return MoeArgs(x, torch.empty_like(x), _ids(problem, seed).to(device), weights, machine=machine, **fields)
+    ids = torch.empty(shape, dtype=torch.int64, device=device) if device == "meta" else _ids(problem, seed).to(device)
+    return MoeArgs(x, torch.empty_like(x), ids, weights, machine=machine, **fields)
 
 
 def gated(both: torch.Tensor, activation: str | None, clamped: bool) -> torch.Tensor:
@@ -241,8 +256,7 @@ def flops(problem: Problem) -> int:
 
 def traffic(problem: Problem) -> int:
     expert = weight_bytes(problem, 2 * problem.n, problem.k) + weight_bytes(problem, problem.k, problem.n)
-    met = max(problem.option("chosen"), groups_met(problem, slots(problem)))
-    return int(met * expert + 2 * problem.m * problem.k * parse(problem.out).bits // 8)
+    return int(experts_met(problem) * expert + 2 * problem.m * problem.k * parse(problem.out).bits // 8)
 
 
 def awkward_shapes() -> list[dict[str, object]]:

@@ -21,6 +21,17 @@ template <int First = 1> DEVICE float max_over_lanes(float value) {
   return value;
 }
 
+// Over the lanes before this one; or `most`, if that is less.
+DEVICE u32 sum_before(u32 value, u32 most = ~0u) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    u32 earlier = __shfl_up_sync(~0u, value, step);
+    if (lane_index() >= step) value = min(value + earlier, most);
+  }
+  value = __shfl_up_sync(~0u, value, 1);
+  return lane_index() ? value : 0;
+}
+
 // One lane of the warp, chosen so that the compiler knows it is just one.
 DEVICE bool is_elected() {
   u32 elected;

@@ -15,10 +15,28 @@ struct Schedule {
 
 struct Tile;
 
+// A block's walk over the units: each cluster takes every so many.
+template <class Scheduler> struct Strides {
+  static constexpr int kBlocks = CLUSTER_ROWS * CLUSTER_COLS * CLUSTER_K;
+
+  const typename Scheduler::Params& p;
+  int index = blockIdx.x / kBlocks;
+
+  DEVICE int next() const { return index + int(gridDim.x / kBlocks); }
+  DEVICE void advance() { index = next(); }
+  DEVICE void advance_producer() { advance(); }
+
+  // Whether, from the stage at `k` on, this block has no more than so many terms to load.
+  template <class Tile> DEVICE bool ends_within(int terms, const Tile& tile, int k) const {
+    return tile.k_end - k <= terms && next() >= Scheduler::units(p);
+  }
+};
+
 // The host has counted the units. A scheduler that counts them itself keeps `kBytes` of shared memory.
 struct StaticScheduler {
   using Params = Schedule;
   using Tile = ::Tile;
+  using Walk = Strides<StaticScheduler>;
   static constexpr int kBytes = 0;
 
   static DEVICE void count_units(const Schedule&) {}

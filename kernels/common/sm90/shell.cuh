@@ -20,6 +20,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
   };
 
   using Tile = typename Scheduler::Tile;
+  using Walk = typename Scheduler::Walk;
   using Sum = ClusterSum<typename Loader::Sum, CLUSTER_K, kConsumerWarps, Loader::kStrips, Loader::kSumCols / 2>;
 
   // Shared memory: the stages, then each warp's chunks of output, the barriers, and the scheduler's.
@@ -29,25 +30,23 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
                 "the host laid shared memory out otherwise");
 
   static DEVICE int first_unit() { return blockIdx.x / kClusterSize; }
-  static DEVICE int unit_stride() { return gridDim.x / kClusterSize; }
   static DEVICE int units(const Params& p) { return Scheduler::units(p.schedule); }
   static DEVICE Tile tile_at(const Params& p, int index, Rank rank) {
     return {Scheduler::unit(p.schedule, index), p.schedule, rank};
   }
 
   static DEVICE void produce(const Params& p, Ring ring, u32 stages, Rank rank) {
-    for (int index = first_unit(); index < units(p); index += unit_stride()) {
-      Tile tile = tile_at(p, index, rank);
+    for (Walk walk{p.schedule}; walk.index < units(p); walk.advance_producer()) {
+      Tile tile = tile_at(p, walk.index, rank);
       typename Loader::Producer producer(p.operands, tile, rank);
-      if (index == first_unit()) {
+      if (walk.index == first_unit()) {
         producer.warm(tile, p.schedule);
         wait_for_previous_grid();
         if (!Loader::kLastTerms) let_next_grid_start();  // its blocks can set up beside ours, and then wait for us
       }
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
-        if (Loader::kLastTerms && index + unit_stride() >= units(p) && tile.k_end - k <= Loader::kLastTerms)
-          let_next_grid_start();
+        if (Loader::kLastTerms && walk.ends_within(Loader::kLastTerms, tile, k)) let_next_grid_start();
         Barrier landed = ring.acquire(p.operands.loaded_bytes, !Loader::kCopiers || is_first_producer());
         producer.load(k, stages + ring.stage * Loader::kStageBytes, landed);
       }
@@ -68,16 +67,16 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
     typename Loader::Consumer loader{p.operands, p.shape, next, warp};
 
     // It is compiled for each of the WIDTHS of sums that a tile can need, and runs the narrowest that will do.
-    template <int Cols, int... Wider> DEVICE void compute(const Tile& tile, int index) {
+    template <int Cols, int... Wider> DEVICE void compute(const Tile& tile, const Walk& walk) {
       if constexpr (sizeof...(Wider) > 0)
-        if (__any_sync(~0u, tile.cols > Cols)) return compute<Wider...>(tile, index);
+        if (__any_sync(~0u, tile.cols > Cols)) return compute<Wider...>(tile, walk);
       typename Loader::Sum sums[Loader::kStrips][Cols / 2] = {};
       auto scales = loader.multiply(sums, tile, ring, shared);
       if constexpr (CLUSTER_K > 1) {
         cluster_sync();  // every block is now done with its stages
         if (!cluster_sum.reduce(sums, warp)) return;
       } else if constexpr (Loader::kLooksAhead) {
-        if (index + unit_stride() < units(p)) loader.look_ahead(next = tile_at(p, index + unit_stride(), rank));
+        if (int index = walk.next(); index < units(p)) loader.look_ahead(next = tile_at(p, index, rank));
       }
       epilogue.template store<Loader>(sums, scales, tile, p.schedule);
     }
@@ -85,10 +84,10 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
     DEVICE void run() {
       wait_for_previous_grid();
       loader.start(next);
-      for (int index = first_unit(); index < units(p); index += unit_stride()) {
-        const Tile tile = Loader::kLooksAhead ? next : tile_at(p, index, rank);
+      for (Walk walk{p.schedule}; walk.index < units(p); walk.advance()) {
+        const Tile tile = Loader::kLooksAhead ? next : tile_at(p, walk.index, rank);
         epilogue.prefetch(tile);
-        compute<WIDTHS>(tile, index);
+        compute<WIDTHS>(tile, walk);
         if constexpr (CLUSTER_K > 1) break;  // such a cluster has one unit only
       }
       epilogue.finish();
