@@ -13,6 +13,14 @@ def follow_previous_grid(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def precede_next_grid(OVERLAP: tl.constexpr) -> None:
+    """As `follow_previous_grid`, for a kernel so short that the next one must start before the wait to be ready."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
 def pointers(matrices: tl.tuple, outer: tl.tensor, inner: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     # Widened before the products, which pass 2³¹ long before the indices do.
     base = matrices[0] + tl.cast(outer, tl.int64) * matrices[1] + tl.cast(inner, tl.int64) * matrices[2]

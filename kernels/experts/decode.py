@@ -20,6 +20,7 @@ from .layer import stacked_axes, summed
 from .operands import ON_HOPPER, check_in_place, unaligned
 
 MOST_SLOTS = 32
+SHORT_RUN = 3  # steps of a warp
 LEAST_DISTINCT = 0.9  # of the slots' experts: one that two slots share is read twice
 
 
@@ -37,8 +38,17 @@ def _declines(problem: Problem, machine: Machine) -> str:
     return narrow or unaligned(problem)
 
 
+def _of_product(problem: Problem, machine: Machine) -> Space:
+    """A short run needs few stages, and so leaves room for the next grid."""
+    default, *others = decode_model.space(problem, machine)
+    cut = decode_model.cut_of(problem, machine, default)
+    return Space.of(
+        [Config(default, stages=2)] * (cut.tiles * cut.steps <= SHORT_RUN * default.warps) + [default, *others]
+    )
+
+
 def _space(problem: Problem, machine: Machine) -> Space:
-    return paired(*(decode_model.space(each, machine) for each in _products(problem)))
+    return paired(*(_of_product(each, machine) for each in _products(problem)))
 
 
 @kernel("moe", _space, declines=_declines, priority=40, **ON_HOPPER)

@@ -21,6 +21,12 @@ template <class Weights> struct GatheringLoader : Weights {
     u32 scale_stride, scale_step, last_k_block;
   };
 
+  static DEVICE void warm(const Params& p, const Tile& tile) {
+    typename Weights::Producer weights(p, tile);
+#pragma unroll 1
+    for (int k = 0; k < min(tile.k_end, p.warm_terms); k += TILE_K) weights.warm(k);
+  }
+
   struct Producer {
     static constexpr int kAtOnce = kCopiers / 8;  // rows: eight threads copy a line
     static constexpr int kRows = ceil_div(TILE_COLS, kAtOnce), kScales = ceil_div(TILE_COLS, kCopiers);
@@ -42,8 +48,7 @@ template <class Weights> struct GatheringLoader : Weights {
     }
 
     DEVICE void warm(const Tile& tile, const Schedule&) const {
-#pragma unroll 1
-      for (int k = 0; SETTLED && thread == 0 && k < min(tile.k_end, p.warm_terms); k += TILE_K) weights.warm(k);
+      if (SETTLED && thread == 0) GatheringLoader::warm(p, tile);
     }
 
     DEVICE void load(int k, u32 stage, Barrier landed) const {

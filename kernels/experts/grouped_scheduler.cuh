@@ -21,6 +21,7 @@ struct GroupedScheduler {
   // Of the schedule, `rows` counts tiles, and `cols` the columns themselves.
   struct Params : Schedule {
     const int* counts;
+    int guesses;  // that this block's first tile is the one that it would be if each group had just one
     int* tickets;  // unless FILLS: from 0, the units that blocks have claimed beyond their first
   };
   using Tile = RaggedTile;
@@ -58,6 +59,12 @@ struct GroupedScheduler {
     }
   }
 
+  // Before the counts are known.
+  template <class Loader> static DEVICE void warm_likely_tile(const Params& p, const typename Loader::Params& operands) {
+    GroupedUnit likely{{int(blockIdx.x % p.rows), 0, int(blockIdx.x / p.rows), 0, 0, 1}};
+    if (!SETTLED && p.guesses && likely.inner < GROUPS) Loader::warm(operands, RaggedTile(likely, p, {}));
+  }
+
   static DEVICE int units(const Params& p) { return starts()[kGroups].tile * p.rows; }
 
   // Tiles differ in width, so in a layer a block claims its next one when it is about to need it. Tiles that share rows
@@ -70,13 +77,12 @@ struct GroupedScheduler {
     DEVICE int next() const { return __shfl_sync(~0u, slot(), 0); }
     DEVICE void advance() { index = next(), ++count; }
 
-    // The producer's. It loads the stage at `k` next.
+    // The producer loads the stage at `k` next. The next grid may start at once: it finds room as our blocks end.
     DEVICE bool ends_within(int, const Tile& tile, int k) {
       if (!is_first_producer()) return false;
       if (k == max(tile.k_end - 2 * TILE_K, 0)) ticket = atomicAdd(p.tickets, 1);
-      if (k + TILE_K < tile.k_end) return false;
-      slot() = gridDim.x + ticket;
-      return gridDim.x + ticket >= units(p);
+      if (k + TILE_K == tile.k_end) slot() = gridDim.x + ticket;
+      return count == 0 && k == 0;
     }
     DEVICE void advance_producer() {
       asm volatile("bar.sync 1, %0;" ::"n"(THREADS - 32 * kConsumerWarps) : "memory");

@@ -17,7 +17,7 @@ import torch
 from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, TensorMap, Tiling, cdiv, kernel
 from workbench.formats import parse
 from workbench.ops import moe
-from workbench.ops.grouped_linear import groups_met, usual_rows
+from workbench.ops.grouped_linear import groups_met
 from workbench.ops.linear import LinearArgs
 from workbench.ops.moe import MoeArgs
 
@@ -36,7 +36,9 @@ from ..weight_only.operands import (
     format_macros,
     realigned,
 )
-from .hopper_block import Knobs, checked, col_step, plan_block, promoted, scheduler_bytes, space, weight_bytes, widths
+from .hopper_block import Knobs, checked, col_step, kept_bytes, plan_block, promoted, weight_bytes, widths
+from .hopper_space import space
+from .interleave import interleaved
 from .knobs import of_products, paired
 from .layer import layer, stacked_axes, too_many
 from .operands import ON_HOPPER, check_in_place, unaligned
@@ -44,6 +46,8 @@ from .sort import Sorted, cuda_sort
 
 FOLDERS = (Path(__file__).parents[1] / "weight_only",)
 MOST_GROUPS = 1024  # that one warp counts
+WARM_BYTES = 12 << 20  # of the weights, fetched into L2 while the previous grid ends
+NEARLY_ALL = 0.9
 BAND = 16  # tiles of a group's rows that are walked together
 
 
@@ -103,57 +107,59 @@ def _epilogue(a: LinearArgs, knobs: Knobs) -> Part:
     return Part({name: matrices(each) for name, each in tensors.items()}, macros)
 
 
+def _scheduler(problem: Problem, a: LinearArgs, knobs: Knobs, slots: Sorted | None) -> Part:
+    """grouped_scheduler.cuh. The counts are settled unless the sort may still be running when the grid starts."""
+    gated, guesses = a.up is not None, groups_met(problem, problem.m) > NEARLY_ALL * problem.batch
+    params = {"counts": a.counts, "cols": problem.m, "group": BAND, "guesses": guesses}
+    macros = {"GROUPS": problem.batch, "FILLS": slots is None, "COL_STEP": col_step(knobs.block_m)}
+    macros["SETTLED"] = slots is not None and (not gated or a.x_scales is not None)
+    return Part(params | {"tickets": slots and slots.tickets[int(gated) :]}, macros)
+
+
+def _tiling(problem: Problem, knobs: Knobs, stage_weight_bytes: int) -> Tiling:
+    """With the rows spread evenly."""
+    (m, n, k), met = problem.mnk, groups_met(problem, problem.m)
+    down, across = cdiv(n, knobs.block_n), met * cdiv(m, met * knobs.block_m)
+    step_bytes = across * stage_weight_bytes + m * knobs.block_k * parse(problem.x).bits // 8
+    area = (m + met * col_step(knobs.block_m) / 2) * down * knobs.block_n
+    return Tiling(down * across, 1 - m * n / area, down * cdiv(k, knobs.block_k) * step_bytes)
+
+
 def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
-    (m, n, k), groups, gated = problem.mnk, problem.batch, args.up is not None
+    (m, n, k), gated, groups = problem.mnk, args.up is not None, problem.batch + (slots is None)
+    # It pays for the gated product, whose x has a row for each token and not for each slot.
+    interleaves = gated and parse(problem.weight).bits == 4
+    args, first = interleaved(args) if interleaves else (args, [])
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
     weights = _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major)
-    epilogue, fills, tokens = _epilogue(a, knobs), slots is None, slots.tokens if slots and gated else None
-    kept_bytes = 2048 * knobs.warpgroups * epilogue.macros["IN_VECTORS"] + scheduler_bytes(groups + fills)
-    block, stages = plan_block(problem, gated, knobs, kept_bytes)
+    epilogue, tiling = _epilogue(a, knobs), _tiling(problem, knobs, loaded := weight_bytes(problem, gated, knobs))
+    block, stages = plan_block(problem, gated, knobs, kept_bytes(knobs, groups, epilogue.macros["IN_VECTORS"]))
 
-    loaded = {"loaded_bytes": weight_bytes(problem, gated, knobs), "warm_terms": stages * knobs.block_k}
-    macros: dict[str, Any] = {"PROMOTED": promoted(problem, knobs), "GATHERS": tokens is not None}
-    macros |= {"WIDTHS": ",".join(map(str, widths(knobs.block_m))), "READ_ONCE": usual_rows(problem) <= knobs.block_m}
-    loader = Part(
-        {**weights.params, **loaded, **_gathered_x(a, tokens)}, {**weights.macros, **macros}, weights.generated
-    )
-    # In a layer, only the first launch after the sort can meet counts that are not yet written.
-    settled = not fills and (not gated or a.x_scales is not None)
-    scheduler = Part(
-        {
-            "counts": a.counts,
-            "cols": m,
-            "group": BAND,
-            "tickets": None if slots is None else slots.tickets[int(gated) :],
-        },
-        {"GROUPS": groups, "FILLS": fills, "SETTLED": settled, "COL_STEP": col_step(knobs.block_m)},
-    )
-    down, met = cdiv(n, knobs.block_n), groups_met(problem, m)
-    most, usual = min(m, m // knobs.block_m + groups + fills), met * cdiv(m, met * knobs.block_m)
-    step_bytes = usual * loaded["loaded_bytes"] + m * knobs.block_k * a.x.element_size()
-    padded = m + met * col_step(knobs.block_m) / 2
+    warm_stages = cdiv(WARM_BYTES // (1 + gated), min(tiling.tiles, a.machine.sms * knobs.per_sm) * loaded)
+    params = _gathered_x(a, slots.tokens if slots and gated else None)
+    params |= {"loaded_bytes": loaded, "warm_terms": warm_stages * knobs.block_k}
+    macros: dict[str, Any] = {"PROMOTED": promoted(problem, knobs), "GATHERS": gated, "INTERLEAVED": interleaves}
+    macros |= {"WIDTHS": ",".join(map(str, widths(knobs.block_m))), "READ_ONCE": m <= problem.batch * knobs.block_m}
     product = shell_launch(
         Path(__file__).with_name("decoded.cu" if problem.weight_only else "plain.cu"),
         "grouped_gemm",
         Geometry(knobs.block_n, knobs.block_m, knobs.block_k, stages),
         block,
-        loader,
+        Part({**weights.params, **params}, {**weights.macros, **macros}, weights.generated),
         epilogue,
-        scheduler=scheduler,
+        scheduler=_scheduler(problem, a, knobs, slots),
         include=FOLDERS,
         shape=(1, 1, n, m, k),
-        units=(down, most),
+        units=(cdiv(n, knobs.block_n), min(m, m // knobs.block_m + groups)),  # at most
         machine=a.machine,
-        tiling=Tiling(
-            down * usual, 1 - m * n / (padded * down * knobs.block_n), down * cdiv(k, knobs.block_k) * step_bytes
-        ),
+        tiling=tiling,
     )
-    return [*before, product]
+    return [*first, *before, product]
 
 
 def _grouped_space(problem: Problem, machine: Machine) -> Space:
-    return space(problem, False, machine)
+    return space(problem, False)
 
 
 @kernel("grouped_linear", _grouped_space, declines=_declines, priority=30, **ON_HOPPER)
@@ -167,7 +173,7 @@ def _moe_declines(problem: Problem, machine: Machine) -> str:
 
 def _moe_space(problem: Problem, machine: Machine) -> Space:
     gated, down = moe.products(problem)
-    return paired(space(gated, True, machine), space(down, False, machine))
+    return paired(space(gated, True), space(down, False))
 
 
 @kernel("moe", _moe_space, declines=_moe_declines, priority=30, **ON_HOPPER)

@@ -1,13 +1,10 @@
-"""The grouped kernel's knobs, how a block of it divides an SM, and which configurations are worth trying."""
+"""The grouped kernel's knobs, and how a block of it divides an SM's shared memory and registers."""
 
-import itertools
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from workbench.core import Config, Machine, OutOfResources, Problem, Space
+from workbench.core import Config, OutOfResources, Problem
 from workbench.formats import parse
-from workbench.ops.grouped_linear import groups_met, usual_rows
 
 from ..common.operands import require
 from ..common.sm90.block import RESERVED_BYTES, SM_SHARED_BYTES, SPARE_REGISTERS, Block
@@ -53,8 +50,9 @@ def widths(block_m: int) -> list[int]:
     return [width for width in every if width >= block_m - 64 or width % 32 == 0]
 
 
-def scheduler_bytes(groups: int) -> int:
-    return 8 * (groups + 1) + 64
+def kept_bytes(knobs: Knobs, groups: int, in_vectors: bool) -> int:
+    """Of shared memory, by the epilogue and the scheduler."""
+    return 2048 * knobs.warpgroups * in_vectors + 8 * (groups + 1) + 64
 
 
 def promoted(problem: Problem, knobs: Knobs) -> bool:
@@ -83,8 +81,8 @@ def _registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
 
 
 @lru_cache(maxsize=4096)
-def plan_block(problem: Problem, gated: bool, knobs: Knobs, kept_bytes: int) -> tuple[Block, int]:
-    """And its stages: as many as fit beside the `kept_bytes` of the epilogue and the scheduler."""
+def plan_block(problem: Problem, gated: bool, knobs: Knobs, kept: int) -> tuple[Block, int]:
+    """And its stages: as many as fit beside the bytes that are `kept`."""
     wanted, handover = _registers(problem, gated, knobs), (0, 0)
     registers = mixed_block.at_launch(knobs.per_sm * (4 * knobs.warpgroups + 1))
     if knobs.per_sm == 1 and knobs.warpgroups in HANDOVERS:  # and a whole warpgroup gathers
@@ -93,24 +91,6 @@ def plan_block(problem: Problem, gated: bool, knobs: Knobs, kept_bytes: int) -> 
     if wanted > (handover[1] or registers) or knobs.block_m // 2 + SPARE_REGISTERS > registers:
         raise OutOfResources(f"{wanted} registers for each thread do not fit on an SM")
     each, room = _stage_bytes(problem, gated, knobs) + 16, SM_SHARED_BYTES // knobs.per_sm - RESERVED_BYTES
-    if (stages := min(MOST_STAGES, (room - kept_bytes - 8) // each)) < 2:
+    if (stages := min(MOST_STAGES, (room - kept - 8) // each)) < 2:
         raise OutOfResources(f"two stages of {each:,} bytes do not fit in a block's {room:,}")
-    return Block(knobs.warpgroups, knobs.per_sm, *handover, 0, 0, stages * each + kept_bytes + 8), stages
-
-
-@lru_cache(maxsize=256)
-def space(problem: Problem, gated: bool, machine: Machine) -> Space:
-    rows, found = usual_rows(problem), {}
-    want = rows + 3 * rows**0.5
-    shapes = ((64, 1), (128, 2), (192, 3), *(() if gated else ((128, 1), (256, 2))))
-    for (block_n, warpgroups), block_k, per_sm in itertools.product(shapes, depths(problem), (1, 2, 3, 4)):
-        fit = []
-        for block_m in HEIGHTS:
-            with suppress(OutOfResources):
-                knobs = Knobs(block_m, block_n, block_k, warpgroups, per_sm)
-                if plan_block(problem, gated, knobs, 2048 * warpgroups + scheduler_bytes(problem.batch + 1))[1] >= 3:
-                    fit.append(knobs)
-        if fit and fit[-1].block_m >= min(want, 112):
-            knobs = next((each for each in fit if each.block_m >= min(want, problem.m)), fit[-1])
-            found[knobs] = (-knobs.block_n if rows > 32 else knobs.block_n, abs(per_sm - 2), groups_met(problem, 1))
-    return Space.of(knobs._asdict() for knobs in sorted(found, key=found.__getitem__))
+    return Block(knobs.warpgroups, knobs.per_sm, *handover, 0, 0, stages * each + kept + 8), stages

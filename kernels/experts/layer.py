@@ -5,6 +5,7 @@ are added in their order, so results repeat bit for bit.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import triton
@@ -18,7 +19,8 @@ from workbench.ops.moe import MoeArgs
 from workbench.ops.quantize import ScalingArgs
 
 from ..common.operands import grid
-from ..common.triton_parts import follow_previous_grid
+from ..common.triton_parts import precede_next_grid
+from ..quantize.groups import cuda_groups
 from .sort import Sorted
 
 MOST_SLOTS = 2**31 - 2**16  # they are counted in 32 bits
@@ -42,7 +44,7 @@ def sum_slots(
         share = tl.load(weights[0] + token * weights[1] + choice * weights[2]).to(tl.float32)
         place = slot if places is None else tl.load(places + slot).to(tl.int64)
         slots += (((owner >= 0) & (owner < experts), place, share),)
-    follow_previous_grid(OVERLAP)
+    precede_next_grid(OVERLAP)
     total = tl.zeros((COLS,), tl.float32)
     for choice in tl.static_range(CHOSEN):
         taken, place, share = slots[choice]
@@ -88,6 +90,8 @@ def layer(problem: Problem, args: MoeArgs, sort: Sort, quantizer: Kernel, produc
     )
     for step, given in zip(moe.products(problem), operands, strict=True):
         taken, before = with_quantized_x(problem, given, quantizer)
+        if quantizer is cuda_groups and given.up is None:
+            before = [replace(each, constants={**each.constants, "EARLY": True}) for each in before]
         launches += *before, *product(step, taken, slots)
     return [*launches, summed(problem, args, values, slots.places)]
 

@@ -7,7 +7,7 @@ from workbench.core import Config, Launch, Machine, Problem, kernel
 from workbench.ops.route import RouteArgs
 
 from ..common.operands import grid
-from ..common.triton_parts import follow_previous_grid
+from ..common.triton_parts import precede_next_grid
 
 MOST_EXPERTS = 4096
 TAKEN = tl.constexpr(-(2**31))
@@ -25,7 +25,7 @@ def choose_experts(
     NORMALIZED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    follow_previous_grid(OVERLAP)
+    precede_next_grid(OVERLAP)
     values = tl.load(logits + token * EXPERTS + experts, mask=experts < EXPERTS, other=float("-inf")) + 0.0  # not -0
     keys = tl.where(values == values, ordered(values.to(tl.int32, bitcast=True)), 0x7FFFFFFF)
     shares = tl.exp(values - ordered(tl.max(keys)).to(tl.float32, bitcast=True))

@@ -9,7 +9,7 @@ from workbench.formats.names import BYTES
 from workbench.ops.rms_norm import NormArgs
 
 from ..common.operands import check_chip, grid, require
-from ..common.triton_parts import follow_previous_grid
+from ..common.triton_parts import precede_next_grid
 from ..quantize.blocks import encode, signed_largest
 
 WIDEST = 32768
@@ -30,9 +30,7 @@ def rms_norm(
     ELEMENT: tl.constexpr = x[0].dtype.element_ty
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH // GROUP)[None, :, None]
     cols = groups * GROUP + tl.arange(0, GROUP)[None, None, :]
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()  # before the wait: it is too short to hide a product's start otherwise
-    follow_previous_grid(OVERLAP)
+    precede_next_grid(OVERLAP)
     values = load_row(x, row, cols, k)
     gains = 1.0 if weight is None else load_row(weight, 0, cols, k)
     if residual is not None:

@@ -27,6 +27,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 convert_groups(const Matrices<WIDE> x, const Matrices<CODE> out, const Matrices<SCALE> scales,
                const Matrices<float> given, u32 rows, int k, int width, u32 groups_per_row, float floor) {
   Group group(rows, k, width, groups_per_row);
+#if EARLY  // the next grid does not count on this one's wait, and has weights to fetch meanwhile
+  let_next_grid_start();
+#endif
   follow_previous_grid();
   Loaded loaded = {};
 #pragma unroll

@@ -315,6 +315,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
 decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
             const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
+  if (ROUTED && GATED && threadIdx.x == 0) map_codes.prefetch_self(), map_up.prefetch_self(), warm(in.ids);
   Share share(in, shape);
   int warp = warp_index(), steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
   u32 first = warp * run;

@@ -111,11 +111,11 @@ struct GroupFeed {
 };
 
 // Four lanes read the same 32 codes, and each decodes its own pairs of them.
-struct CodeReader {
+struct SharedReader {
   Pair pair{lane_index() % 4};
   u32 first_row;  // its offset in a stage
 
-  DEVICE CodeReader(int warp) {
+  DEVICE SharedReader(int warp) {
     u32 offset = (staged_row(warp, 0) + lane_index() / 4) * kLineBytes;
     first_row = kept(TileX::kBytes + (BITS == 3 ? offset : swizzled<kLineBytes>(offset)));
     pair.selector = kept(pair.selector);
@@ -124,12 +124,44 @@ struct CodeReader {
       pair.masks[odd] = kept(pair.masks[odd]), pair.factors[odd] = kept(pair.factors[odd]);
   }
 
-  // Of the upper or lower half of a strip. Rows that are 8 apart are swizzled alike.
-  DEVICE Codes read(const u8* stage, int half_strip, int term) const {
-    const u8* row = stage + (staged_row(0, half_strip / 2) + half_strip % 2 * 8) * kLineBytes;
-    return Codes::read(row, BITS == 3 ? first_row + term * BITS / 8 : first_row ^ term * BITS / 8);
+  // Of the upper and lower half of each strip. Rows that are 8 apart are swizzled alike.
+  DEVICE void read(Codes (&codes)[2 * kStrips], const u8* stage, int term) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      const u8* row = stage + (staged_row(0, i / 2) + i % 2 * 8) * kLineBytes;
+      codes[i] = Codes::read(row, BITS == 3 ? first_row + term * BITS / 8 : first_row ^ term * BITS / 8);
+    }
+  }
+
+  DEVICE u32 decoded(const Codes& codes, int octet, const Group& group) const {
+    return decode<kScaled>(codes, octet, pair, group);
   }
 };
+
+// For two strips of 4-bit codes, where x's terms were INTERLEAVED to match: each lane reads one word of the four, and
+// decodes all of it. That takes a quarter of the loads and of the permutes.
+struct WordReader {
+  u32 own_row;  // that this lane names to ldmatrix
+
+  DEVICE WordReader(int warp)
+      : own_row(kept(TileX::kBytes + swizzled<kLineBytes>((staged_row(warp, lane_index() / 16) + lane_index() % 16) * kLineBytes))) {}
+
+  DEVICE void read(Codes* codes, const u8* stage, int term) const {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(codes[0].words[0]), "=r"(codes[1].words[0]), "=r"(codes[2].words[0]), "=r"(codes[3].words[0])
+                 : "r"(u32(__cvta_generic_to_shared(stage)) + (own_row ^ term / 2)) : "memory");
+  }
+
+  DEVICE u32 decoded(const Codes& codes, int octet, const Group& group) const {
+    return decode<kScaled>(codes, 0, {octet, true}, group);
+  }
+};
+
+#if INTERLEAVED
+using CodeReader = WordReader;
+#else
+using CodeReader = SharedReader;
+#endif
 
 // sums += the exact sums of one span of K, times their scales.
 template <int Count>
@@ -156,12 +188,8 @@ DEVICE void decode_and_sum(Sums& sums, GroupFeed& feed, const CodeReader& reader
     const u8* stage = shared + ring.stage * kStageBytes;
     u64 x_tile = TileX::descriptor(__cvta_generic_to_shared(stage), 0, 0);
     Codes codes[2 * kStrips];
-    auto read = [&](int term) {
-#pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) codes[i] = reader.read(stage, i, term);
-    };
     ring.wait_until_full();
-    read(0);
+    reader.read(codes, stage, 0);
 #pragma unroll
     for (int start = 0; start < TILE_K; start += BATCH) {
       int weights[kStrips][BATCH / 16][4];
@@ -172,10 +200,9 @@ DEVICE void decode_and_sum(Sums& sums, GroupFeed& feed, const CodeReader& reader
         for (int i = 0; i < 2 * kStrips; ++i) {
 #pragma unroll
           for (int octet = 0; octet < 4; ++octet)
-            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] =
-                decode<kScaled>(codes[i], octet, reader.pair, feed.now[i]);
+            weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] = reader.decoded(codes[i], octet, feed.now[i]);
         }
-        if (start + term + 32 < TILE_K) read(start + term + 32);
+        if (start + term + 32 < TILE_K) reader.read(codes, stage, start + term + 32);
       }
       pin(weights);
       bool afresh = PROMOTED && start % GroupFeed::kSpan == 0;

@@ -79,7 +79,7 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         "loaded_bytes": x_bytes + code_bytes,
     }
     macros = format_macros(problem, args) | {"PROMOTED": promoted(problem, knobs), "BATCH": batch(knobs)}
-    macros |= {"READ_ONCE": problem.option("chained"), "WIDTHS": knobs.block_m}
+    macros |= {"READ_ONCE": problem.option("chained"), "WIDTHS": knobs.block_m, "INTERLEAVED": False}
     product = shell_launch(
         SOURCE,
         "mixed_gemm",

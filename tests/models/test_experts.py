@@ -159,13 +159,15 @@ def test_the_decoder_routes_as_the_model_does(device, family, recipe):
 
 
 @pytest.mark.parametrize(
-    ("family", "batch", "recipe"),
+    ("device", "family", "batch", "recipe"),
     [
-        ("qwen3_moe", 1, "int4/g128"),
-        ("gpt_oss", 1, "int8/row"),
-        pytest.param("gpt_oss", 3, None, marks=pytest.mark.gpu),
-        pytest.param("olmoe", 9, None, marks=pytest.mark.gpu),
-        pytest.param("mixtral", 2, {"experts": ("e4m3/g128", "e4m3/128x128")}, marks=pytest.mark.gpu),
+        ("cpu", "qwen3_moe", 1, "int4/g128"),
+        ("cpu", "gpt_oss", 2, "int8/row"),
+        pytest.param("cuda", "qwen3_moe", 1, "int4/g128", marks=pytest.mark.gpu),
+        pytest.param("cuda", "gpt_oss", 1, "int8/row", marks=pytest.mark.gpu),
+        pytest.param("cuda", "gpt_oss", 3, None, marks=pytest.mark.gpu),
+        pytest.param("cuda", "olmoe", 9, None, marks=pytest.mark.gpu),
+        pytest.param("cuda", "mixtral", 2, {"experts": ("e4m3/g128", "e4m3/128x128")}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -176,8 +178,7 @@ def test_a_16_bit_token_with_experts_is_all_ours(device, family, batch, recipe):
     truth = at_once(copy.deepcopy(model).float(), ids, 27)
     ours, theirs = (errors_by_step(each, truth) for each in (forced(decoder, ids, 27), at_once(model, ids, 27)))
     assert ours.median() <= 2 * theirs.median()
-    if device == "cuda" or isinstance(recipe, str):
-        assert set(decoder.profile().query("kernel == 'pytorch'").part) == {"embedding", "sampling"}
+    assert set(decoder.profile().query("kernel == 'pytorch'").part) == {"embedding", "sampling"}
 
 
 def test_the_decoder_shares_interleaved_experts_and_runs_emulated_ones():

@@ -140,6 +140,15 @@ def test_no_int32_kernel_gets_a_sum_that_could_overflow():
     assert chosen(wb.Problem(32, 32, 131072, "int8")).kernel == "pytorch"
 
 
+def test_a_call_takes_what_was_tuned_with_the_skew_that_it_cannot_see():
+    even = wb.Problem(1024, 768, 2048, op="moe", batch=128, activation="silu", options={"chosen": 8})
+    remember(replace(even, options={"chosen": 8, "hot": 4}), kernel="triton_moe", config={"block_m": 32})
+    assert (chosen(even).kernel, chosen(even).config.block_m, chosen(even).source) == ("triton_moe", 32, "tuned here")
+    assert chosen(replace(even, options={"chosen": 4})).source == "default"
+    remember(even, kernel="triton_moe", config={"block_m": 16})
+    assert chosen(even).config.block_m == 16
+
+
 def test_the_recorded_winners_were_measured_on_todays_kernels():
     assert wb.recorded()
     for trial in wb.recorded():

@@ -31,6 +31,7 @@ class Signature:
     options: Mapping[str, Any] = field(default_factory=dict)  # its own, each with its default
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of an option that is no flag or count
     shaping: Sequence[str] = ()  # sizes that the main loop is built around: no winner carries over to another
+    unseen: Sequence[str] = ()  # options that a call cannot know, so that a winner serves for any value
     varying: str = ""  # the size that changes from call to call
     buckets: tuple[int, ...] = (1,)  # of that size; after the last, they double
     check: "Callable[[Problem], None] | None" = None

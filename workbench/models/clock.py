@@ -76,12 +76,14 @@ def _on_gpu(model: nn.Module, keys: Mapping[nn.Module, Key], batch: Batch) -> di
     calls: dict[Key, list[Callable[[], object]]] = {}
     inputs: dict[tuple[Any, ...], torch.Tensor] = {}  # one of each layout, to save memory
 
+    convertible = {layer for layer in keys if experts_in(layer) and not obstacle(layer)}
+
     def noted(layer: nn.Module, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         x = input_of(Batch(args, kwargs))
         kept = inputs.setdefault((x.shape, x.stride(), x.dtype), x)
         if not experts_in(layer):
             calls.setdefault(keys[layer], []).append(partial(function, kept, *args[1:], **(kwargs if args else {})))
-        elif not obstacle(layer):
+        elif layer in convertible:
             calls.setdefault(keys[layer], []).append(_by_moe(layer, *routed(layer, *args, **kwargs)))
         return function(*args, **kwargs)
 

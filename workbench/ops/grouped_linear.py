@@ -38,6 +38,7 @@ SIGNATURES = {
         fields=("weight", "out", "bias", "activation"),
         options={"hot": EVEN},
         varying="rows",
+        unseen=("hot",),
         buckets=linear.BUCKETS,
         check=_check,
     )

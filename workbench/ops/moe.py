@@ -46,6 +46,7 @@ SIGNATURES = {
         fields=("weight", "out", "bias", "residual", "activation"),
         options={"chosen": 1, "hot": EVEN, "clamped": False},
         varying="tokens",
+        unseen=("hot",),
         buckets=linear.BUCKETS,
         check=_check,
     )

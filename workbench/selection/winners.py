@@ -48,7 +48,8 @@ def _kind(key: Key) -> Key:
 def _family(problem: Problem) -> tuple[object, ...]:
     """Problems of one family run the same main loop, so the same tiles suit them."""
     if problem.op not in PRODUCTS:
-        return problem.op, problem.x, problem.weight, problem.out, problem.options, _kind(problem.key).sizes
+        options = tuple(pair for pair in problem.options if pair[0] not in problem.signature.unseen)
+        return problem.op, problem.x, problem.weight, problem.out, options, _kind(problem.key).sizes
     x, weight = parse(problem.x), parse(problem.weight)
     widths = x.bits, weight.bits, weight.quantized
     return (
@@ -116,7 +117,11 @@ class Winners:
         by_size = np.abs(doublings - [math.log2(size) for _, size in problem.key.sizes]).sum(1).round(9)
         distances = by_size + trait_distances
         (within,) = ((distances <= FARTHEST + 1e-9) & (recorded_sizes | is_own | (by_size == 0))).nonzero()
-        for place in sorted(within, key=lambda place: round(distances[place], 9))[:NEAREST]:
+
+        def rank(place: int) -> tuple[float, bool, bool]:
+            return round(distances[place], 9), not is_own[place], keys[place].options != problem.key.options
+
+        for place in sorted(within, key=rank)[:NEAREST]:
             source, finalists = self._finalists(keys[place])
             if finalists:
                 yield Neighbour(float(distances[place]), not by_size[place], source, finalists)

@@ -109,6 +109,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
       fence_async_proxy();
     } else if (is_first_producer()) {
       p.operands.prefetch_maps(), p.output.prefetch_maps();
+      if constexpr (Scheduler::kBytes > 0) Scheduler::template warm_likely_tile<Loader>(p.schedule, p.operands);
     }
     if (Scheduler::kBytes && warp == 1) Scheduler::count_units(p.schedule);
     __syncthreads();
