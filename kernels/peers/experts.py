@@ -34,12 +34,8 @@ def _not_plain(problem: Problem, machine: Machine) -> str:
     return "" if fits else "it is timed in bf16, with SwiGLU, no bias, and sizes in multiples of 8"
 
 
-def _once(layer: Callable[[Problem, MoeArgs], Layer], problem: Problem, args: MoeArgs) -> None:
-    layer(problem, args)()
-
-
-def _once_by(layer: Callable[[Problem, MoeArgs], Layer], problem: Problem, args: MoeArgs) -> list[Launch]:
-    return [Launch(_once, (), (layer, problem, args))]
+def _once(name: str, problem: Problem, args: MoeArgs) -> None:
+    {"torch": _by_torch, "humming": _by_humming, "deep_gemm": _by_deep_gemm}[name](problem, args)()
 
 
 def _in_bf16(problem: Problem, args: MoeArgs, name: str) -> torch.Tensor:
@@ -72,7 +68,7 @@ def _by_torch(problem: Problem, args: MoeArgs) -> Layer:
     **ON_HOPPER,
 )
 def torch_grouped_mm(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
-    return _once_by(_by_torch, problem, args)
+    return [Launch(_once, (), ("torch", problem, args))]
 
 
 def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
@@ -106,7 +102,7 @@ def _humming_declines(problem: Problem, machine: Machine) -> str:
 
 @kernel("moe", declines=_humming_declines, bare=_by_humming, priority=-10, **TRAITS)
 def humming_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
-    return _once_by(_by_humming, problem, args)
+    return [Launch(_once, (), ("humming", problem, args))]
 
 
 def _by_deep_gemm(problem: Problem, args: MoeArgs) -> Layer:
@@ -144,4 +140,4 @@ def _deep_gemm_declines(problem: Problem, machine: Machine) -> str:
     **ON_HOPPER,
 )
 def deep_gemm(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
-    return _once_by(_by_deep_gemm, problem, args)
+    return [Launch(_once, (), ("deep_gemm", problem, args))]

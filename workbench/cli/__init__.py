@@ -25,7 +25,7 @@ FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 EXIT_CODES = "Exit codes: 0 success, 1 a measurement or check failed, 2 bad usage or input, 130 interrupted."
 SOURCE = "a config.json, its folder, a model's name, a table of shapes or a TunableOp file"
 ALL_TABLES = (*GPU_TABLES, *SLOW_TABLES, *ANYWHERE)
-PEER_PACKAGES = {"cuda": ("nvidia-cudnn-cu13", "humming-kernels"), "cpu": ("onnxruntime",)}
+PEER_PACKAGES = {"cuda": ("nvidia-cudnn-cu13", "humming-kernels", "sgl-deep-gemm"), "cpu": ("onnxruntime",)}
 GAINS = (
     PROBLEM,
     Column("calls", "Calls", "{}"),
