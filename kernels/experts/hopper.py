@@ -36,7 +36,7 @@ from ..weight_only.operands import (
     format_macros,
     realigned,
 )
-from .hopper_block import Knobs, checked, col_step, kept_bytes, plan_block, promoted, weight_bytes, widths
+from .hopper_block import Knobs, checked, col_step, kept_bytes, plan_block, promoted, unswaps, weight_bytes, widths
 from .hopper_space import space
 from .interleave import interleaved
 from .knobs import of_products, paired
@@ -67,12 +67,11 @@ def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
     line = knobs.block_k * parse(problem.weight).bits // 8
     codes, up = code_maps(a, knobs.block_n, line, 256 if knobs.block_m <= 32 else 128)
     params = {"codes": codes, "up_codes": up, **blocks_of(a), "code_steps": steps(codes.tensor)}
-    params["weight_shape"] = {"rows": problem.n, "k": problem.k}
     macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(knobs.as_mixed)}
     return Part(params, macros, (register_instruction_header(problem.x, *widths(knobs.block_m)),))
 
 
-def _plain_weights(problem: Problem, a: LinearArgs, knobs: Knobs, k_major: bool) -> Part:
+def _plain_weights(problem: Problem, a: LinearArgs, knobs: Knobs, k_major: bool, cols: list[int]) -> Part:
     """plain_weights.cuh."""
     x, weight = parse(problem.x), parse(problem.weight)
     box = (knobs.block_n, 1024 // weight.bits) if k_major else (knobs.block_k, 64)
@@ -81,7 +80,7 @@ def _plain_weights(problem: Problem, a: LinearArgs, knobs: Knobs, k_major: bool)
     if maps["weight"].tensor.shape[1] != problem.batch:
         raise Refusal("the groups share one weight")
     macros = {"ELEMENT": x.element.name, "SUM": "int" if x.is_integer else "float", "SCALING": scaling(weight)}
-    header = instruction_header(weight.element.name, x.element.name, *widths(knobs.block_m))
+    header = instruction_header(weight.element.name, x.element.name, *cols)
     scales = {"scales": matrices(a.weight_scales), "up_scales": matrices(a.up_scales)}
     return Part(maps | scales, macros | {"K_MAJOR": k_major}, (header,))
 
@@ -107,11 +106,11 @@ def _epilogue(a: LinearArgs, knobs: Knobs) -> Part:
     return Part({name: matrices(each) for name, each in tensors.items()}, macros)
 
 
-def _scheduler(problem: Problem, a: LinearArgs, knobs: Knobs, slots: Sorted | None) -> Part:
+def _scheduler(problem: Problem, a: LinearArgs, knobs: Knobs, slots: Sorted | None, unswapped: bool) -> Part:
     """grouped_scheduler.cuh. The counts are settled unless the sort may still be running when the grid starts."""
     gated, guesses = a.up is not None, groups_met(problem, problem.m) > NEARLY_ALL * problem.batch
     params = {"counts": a.counts, "cols": problem.m, "group": BAND, "guesses": guesses}
-    macros = {"GROUPS": problem.batch, "FILLS": slots is None, "COL_STEP": col_step(knobs.block_m)}
+    macros = {"GROUPS": problem.batch, "FILLS": slots is None, "COL_STEP": col_step(knobs.block_m, unswapped)}
     macros["SETTLED"] = slots is not None and (not gated or a.x_scales is not None)
     return Part(params | {"tickets": slots and slots.tickets[int(gated) :]}, macros)
 
@@ -132,15 +131,26 @@ def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted |
     args, first = interleaved(args) if interleaves else (args, [])
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
-    weights = _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major)
+    cols = widths(knobs.block_m, unswapped := unswaps(problem, gated, knobs))
+    weights = (
+        _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major, cols)
+    )
     epilogue, tiling = _epilogue(a, knobs), _tiling(problem, knobs, loaded := weight_bytes(problem, gated, knobs))
-    block, stages = plan_block(problem, gated, knobs, kept_bytes(knobs, groups, epilogue.macros["IN_VECTORS"]))
+    if unswapped and not epilogue.macros["IN_VECTORS"]:
+        raise Refusal("with block_m=128, the output's rows must be contiguous, and start on multiples of 16 bytes")
+    block, stages = plan_block(
+        problem, gated, knobs, kept_bytes(problem, gated, knobs, groups, epilogue.macros["IN_VECTORS"])
+    )
 
     warm_stages = cdiv(WARM_BYTES // (1 + gated), min(tiling.tiles, a.machine.sms * knobs.per_sm) * loaded)
     params = _gathered_x(a, slots.tokens if slots and gated else None)
-    params |= {"loaded_bytes": loaded, "warm_terms": warm_stages * knobs.block_k}
+    params |= {"loaded_bytes": loaded, "warm_terms": warm_stages * knobs.block_k, "weight_shape": {"rows": n, "k": k}}
     macros: dict[str, Any] = {"PROMOTED": promoted(problem, knobs), "GATHERS": gated, "INTERLEAVED": interleaves}
-    macros |= {"WIDTHS": ",".join(map(str, widths(knobs.block_m))), "READ_ONCE": m <= problem.batch * knobs.block_m}
+    macros |= {
+        "WIDTHS": ",".join(map(str, cols)),
+        "UNSWAPS": unswapped,
+        "READ_ONCE": m <= problem.batch * knobs.block_m,
+    }
     product = shell_launch(
         Path(__file__).with_name("decoded.cu" if problem.weight_only else "plain.cu"),
         "grouped_gemm",
@@ -148,7 +158,7 @@ def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted |
         block,
         Part({**weights.params, **params}, {**weights.macros, **macros}, weights.generated),
         epilogue,
-        scheduler=_scheduler(problem, a, knobs, slots),
+        scheduler=_scheduler(problem, a, knobs, slots, unswapped),
         include=FOLDERS,
         shape=(1, 1, n, m, k),
         units=(cdiv(n, knobs.block_n), min(m, m // knobs.block_m + groups)),  # at most

@@ -40,19 +40,29 @@ def checked(problem: Problem, gated: bool, config: Config) -> Knobs:
     return Knobs(*(config[knob] for knob in Knobs._fields))
 
 
-def col_step(block_m: int) -> int:
-    return 8 if block_m <= 32 else 16
+def unswaps(problem: Problem, gated: bool, knobs: Knobs) -> bool:
+    """Whether its widest tiles put x's rows on wgmma's 64-row axis, as plain_weights.cuh explains."""
+    x, weight = parse(problem.x), parse(problem.weight)
+    in_blocks = x.quantized and weight.block_rows == 128 and x.element == weight.element
+    in_vectors = parse(problem.out).bits == 16 and problem.n % 8 == 0 and not problem.bias
+    return in_blocks and in_vectors and knobs == (128, 128 if gated else 256, 128, 2, 1)
 
 
-def widths(block_m: int) -> list[int]:
+def widths(block_m: int, unswapped: bool = False) -> list[int]:
     """Those that a main loop is compiled for: closely spaced near the widest, where most tiles are."""
-    every = range(col_step(block_m), block_m + 1, col_step(block_m))
+    if unswapped:  # all but the last tile of a group are full
+        return [16, 32, 64, 128]
+    every = range(step := col_step(block_m), block_m + 1, step)
     return [width for width in every if width >= block_m - 64 or width % 32 == 0]
 
 
-def kept_bytes(knobs: Knobs, groups: int, in_vectors: bool) -> int:
+def col_step(block_m: int, unswapped: bool = False) -> int:
+    return block_m if unswapped else 8 if block_m <= 32 else 16
+
+
+def kept_bytes(problem: Problem, gated: bool, knobs: Knobs, groups: int, in_vectors: bool) -> int:
     """Of shared memory, by the epilogue and the scheduler."""
-    return 2048 * knobs.warpgroups * in_vectors + 8 * (groups + 1) + 64
+    return (8192 if unswaps(problem, gated, knobs) else 2048 * in_vectors) * knobs.warpgroups + 8 * (groups + 1) + 64
 
 
 def promoted(problem: Problem, knobs: Knobs) -> bool:
@@ -77,7 +87,9 @@ def _registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
         return mixed_block.consumer_registers(
             strips, sums * (1 + promoted(problem, knobs)), mixed_block.batch(knobs.as_mixed)
         )
-    return SPARE_REGISTERS + strips * sums + problem.promoted * (sums + sums // 2)
+    return (
+        SPARE_REGISTERS + strips * sums + problem.promoted * (sums + sums // 2 * (not unswaps(problem, gated, knobs)))
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -40,7 +40,7 @@ def _fitted(problem: Problem, gated: bool, knobs: Knobs, rows: float) -> Knobs |
     found, fewest = None, 4 if knobs.warpgroups == 2 and rows > BOUND_BY_MEMORY else 3
     for each in (knobs._replace(block_m=block_m) for block_m in HEIGHTS):
         with suppress(OutOfResources):
-            if plan_block(problem, gated, each, kept_bytes(each, problem.batch + 1, True))[1] >= fewest:
+            if plan_block(problem, gated, each, kept_bytes(problem, gated, each, problem.batch + 1, True))[1] >= fewest:
                 found = each
         if found is not each or each.block_m >= rows:
             break

@@ -1,6 +1,10 @@
 // The half of a gathering loader that brings in weights which wgmma reads as they are: 16-bit floats, FP8 and int8.
 //
 // The weight's rows lie on wgmma's 64-row axis. If GATED, a warpgroup's later strips come from the up projection.
+//
+// With scales in blocks, that costs two products for each sum at every 128 terms, and registers for each column's scale.
+// So if UNSWAPS, a tile of the full width puts x's rows on that axis: a thread then has two of x's scales, and one of
+// the weight's for each strip of 128 columns.
 #pragma once
 #include "scales.cuh"
 #include "sum_stages.cuh"
@@ -27,11 +31,17 @@ struct PlainWeights {
   struct Params {
     TensorMap weight, up;
     RowScales scales, up_scales;
+    Shape weight_shape;
     int warm_terms, loaded_bytes;
 
     DEVICE void prefetch_maps() const {
       weight.prefetch_self();
       if (GATED) up.prefetch_self();
+    }
+
+    // The first scale of the tile's earlier or later 128 rows, or if GATED, of its gate or its up projection.
+    DEVICE const float* first_scale(const Tile& tile, int later) const {
+      return (GATED && later ? up_scales : scales).at(tile.strip(weight_shape, 0, 0), GATED ? 0 : 128 * later, 0);
     }
   };
 
@@ -46,7 +56,9 @@ struct PlainWeights {
     DEVICE void warm(int k) const {
       for (int half = 0; half < kHalves; ++half) of(half).warm(k);
     }
-    DEVICE void warm_scales(const Tile&, int, int) const {}
+    DEVICE void warm_scales(const Tile& tile, int thread, int) const {
+      if (RowScales::kAlongK && thread < 2) asm volatile("prefetch.global.L1 [%0];" ::"l"(p.first_scale(tile, thread)));
+    }
 
     DEVICE void load(int k, u32 stage, Barrier landed) const {
 #pragma unroll
@@ -78,7 +90,8 @@ struct PlainWeights {
         scales.halves[i / kOutStrips] = i / kOutStrips ? p.up_scales : p.scales;
         scales.halves[i / kOutStrips].template prefetch<16>(tile.strip(shape, warp, i % kOutStrips));
       }
-      if constexpr (PROMOTED) sum_and_promote(sums, scales, tile, ring, shared);
+      if constexpr (UNSWAPS && 2 * Count == TILE_COLS) sum_unswapped(sums, tile, ring, shared);
+      else if constexpr (PROMOTED) sum_and_promote(sums, scales, tile, ring, shared);
       else sum_in_place(sums, tile, ring, shared);
       return scales;
     }
@@ -161,6 +174,42 @@ struct PlainWeights {
               sums[strip][i] += float(part[i]) * (feed.factor(strip % kOutStrips, i / 2 % 2) * cols.of_sum(i));
             pin(sums[strip]);
           }
+        }
+      }
+    }
+
+    template <class Sums> DEVICE void sum_unswapped(Sums& sums, const Tile& tile, Ring& ring, const u8* shared) const {
+      const float* of_weight[2] = {p.first_scale(tile, 0), p.first_scale(tile, 1)};
+      float next[2] = {*of_weight[0], *of_weight[1]};
+      const int step = p.scales.matrices.col_stride, of_x = scale_at(0, 16 * warp + lane_index() / 4);
+#pragma unroll 1
+      for (int left = tile.k_end; left > 0; left -= 128, ring.advance()) {
+        const u8* stage = shared + ring.stage * kStageBytes;
+        u32 x = __cvta_generic_to_shared(stage);
+        ring.wait_until_full();
+        float upper = *reinterpret_cast<const float*>(stage + of_x);
+        float lower = *reinterpret_cast<const float*>(stage + of_x + scale_at(0, 8) - scale_at(0, 0));
+#pragma unroll
+        for (int strip = 0; strip < 2; ++strip) {
+          SUM part[64];
+          wgmma_fence();
+#pragma unroll
+          for (int term = 0; term < 128; term += kTerms) {
+            u64 rows = TileX::descriptor(x, warp / 4 * 64, term);
+            u64 cols = TileWeight::descriptor(x + TileX::kBytes, 128 * strip, term);
+            if (term == 0) wgmma<false, false, false>(part, rows, cols);
+            else wgmma<true, false, false>(part, rows, cols);
+          }
+          wgmma_commit();
+          float factors[2] = {upper * next[strip], lower * next[strip]};
+          pin(factors);
+          if (left > 128) next[strip] = *(of_weight[strip] += step);
+          wgmma_wait<0>();
+          pin(part);
+          if (strip == 1) ring.release(ring.stage);
+#pragma unroll
+          for (int i = 0; i < 64; ++i) sums[strip][i] += float(part[i]) * factors[i / 2 % 2];
+          pin(sums[strip]);
         }
       }
     }

@@ -5,9 +5,10 @@
 #pragma once
 #include "activation.cuh"
 #include "grouped_scheduler.cuh"
+#include "tma.cuh"
 
 struct RaggedEpilogue {
-  static constexpr int kWarpBytes = 512 * IN_VECTORS;
+  static constexpr int kWarpBytes = UNSWAPS ? 2048 : 512 * IN_VECTORS;
 
   // By the kernel's axes: the output's rows are the columns here.
   struct Params {
@@ -37,6 +38,7 @@ struct RaggedEpilogue {
   template <class Loader, class Sums, class Scales>
   DEVICE void store(const Sums& sums, const Scales& scales, const RaggedTile& tile, const Schedule&) const {
     constexpr int kCols = 2 * sizeof(sums[0]) / sizeof(float);
+    if constexpr (UNSWAPS && kCols == TILE_COLS) return store_unswapped(sums, tile);
 #pragma unroll
     for (int strip = 0; strip < kOutStrips; ++strip) {
       Strip place = tile.strip(shape, warp, strip);
@@ -51,10 +53,7 @@ struct RaggedEpilogue {
         float value = sums[half * kOutStrips + strip][i] * factors[half][i / 2 % 2];
         return BIASED ? value + biases[half][i / 2 % 2] : value;
       };
-      auto value = [&](int i) {
-        if constexpr (GATED) return gated<Activation::ACTIVATION>(scaled(0, i), scaled(1, i));
-        else return activate<Activation::ACTIVATION>(scaled(0, i));
-      };
+      auto value = [&](int i) { return activated(scaled(0, i), scaled(GATED, i)); };
       if constexpr (IN_VECTORS && kCols % 16 == 0) store_vectors<kCols>(value, place, tile.cols);
       else store_elements<kCols>(value, place, tile.cols);
     }
@@ -63,6 +62,10 @@ struct RaggedEpilogue {
   DEVICE void finish() const {}
 
  private:
+  static DEVICE float activated(float value, float up) {
+    return GATED ? gated<Activation::ACTIVATION>(value, up) : activate<Activation::ACTIVATION>(value);
+  }
+
   template <int Cols, class Value> DEVICE void store_elements(Value value, const Strip& strip, int cols) const {
     int first_row = strip.row + lane_index() / 4, first_col = lane_index() % 4 * 2;
     OUT* first = p.out.at(0, 0, first_row, strip.col + first_col);
@@ -77,23 +80,66 @@ struct RaggedEpilogue {
   // Where the upper or lower eight rows of a column lie in the chunk.
   DEVICE u32 staged(int col, int lower) const { return chunk + (col / 8 * 2 + lower) * 128 + (col ^ 4 * lower) % 8 * 16; }
 
+  // Lays the 16 by 16 outputs whose sums start at `first` into the chunk, where each lane has named 16 bytes.
+  template <bool Turned, class Value> static DEVICE void stage_square(Value value, int first, u32 own) {
+    auto pair = [&](int i) { return pack<OUT>(value(first + 2 * i), value(first + 2 * i + 1)); };
+#define STAGE(how)                                                                       \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               ::"r"(own), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory")
+    if constexpr (Turned) STAGE(".trans");
+    else STAGE("");
+#undef STAGE
+  }
+
+  static DEVICE uint4 read_vector(u32 address) {
+    uint4 vector;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "r"(address) : "memory");
+    return vector;
+  }
+
+  // The compiler would store each word by itself.
+  static DEVICE void write_vector(OUT* target, uint4 vector) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w) : "memory");
+  }
+
+  // A square is stored once the next is under way, so that no one waits for shared memory.
   template <int Cols, class Value> DEVICE void store_vectors(Value value, const Strip& strip, int cols) const {
     int lane = lane_index(), row = strip.row + lane % 2 * 8;
     u32 written = staged(lane % 8 + lane / 16 * 8, lane / 8 % 2), read = staged(lane / 2, lane % 2);
     OUT* target = p.out.at(0, 0, row, strip.col + lane / 2);
+    uint4 vectors[Cols / 16];
 #pragma unroll
-    for (int col = 0; col < Cols; col += 16, target += 16 * p.out.col_stride) {
-      uint4 vector;
-      auto pair = [&](int i) { return pack<OUT>(value(col / 2 + 2 * i), value(col / 2 + 2 * i + 1)); };
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(written), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+    for (int i = 0; i <= Cols / 16; ++i) {
+      if (i < Cols / 16) {
+        stage_square<true>(value, 8 * i, written), __syncwarp();
+        vectors[i] = read_vector(read), __syncwarp();
+      }
+      if (i > 0 && row < strip.rows && 16 * (i - 1) + lane / 2 < cols) write_vector(target, vectors[i - 1]);
+      if (i > 0) target += 16 * p.out.col_stride;
+    }
+  }
+
+  // A warp has all rows of 16 columns, so it stores whole lines. There is no bias, and no scale is left.
+  template <class Sums> DEVICE void store_unswapped(const Sums& sums, const RaggedTile& tile) const {
+    int lane = lane_index(), first_row = tile.row + lane % 8 * 8, first_col = 16 * warp + lane / 8;
+    OUT* first = p.out.at(0, 0, first_row, tile.col + first_col);
+    auto value = [&](int i) { return activated(sums[i / 64][i % 64], sums[1][i % 64]); };
+#pragma unroll
+    for (int row = 0; row < TILE_ROWS; row += 64) {
+      uint4 vectors[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        stage_square<false>(value, row / 2 + 8 * i, chunk + swizzled<128>(lane % 16 * 128 + lane / 16 * 16 + 32 * i));
       __syncwarp();
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "r"(read) : "memory");
+#pragma unroll
+      for (int i = 0; i < 4; ++i) vectors[i] = read_vector(chunk + swizzled<128>(512 * i + 16 * lane));
       __syncwarp();
-      if (row < strip.rows && col + lane / 2 < cols)  // the compiler would store each word by itself
-        asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                     ::"l"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w) : "memory");
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (first_row + row < shape.rows && first_col + 4 * i < tile.cols)
+          write_vector(first + row + 4 * i * p.out.col_stride, vectors[i]);
     }
   }
 };

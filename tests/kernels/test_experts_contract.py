@@ -92,10 +92,12 @@ SKEWED = {"options": {"hot": 1}}
 MANY_ROWS = [
     layer(900, 200, 328, 12, 2, bias=True, **SKEWED),
     layer(700, 256, 1152, 12, 2, "e4m3/g128", "e4m3/128x128", **SKEWED),
+    layer(1100, 384, 720, 16, 2, "e4m3/row", "e4m3/128x128", out="fp16", options={"clamped": True}),
     layer(500, 208, 272, 40, 4, "e4m3/row"),
     layer(900, 224, 1056, 12, 2, "bf16", "int4/g32/asym", **SKEWED),
     layer(400, 384, 640, 70, 2, "fp16", "int4/g128"),
     wb.Problem(9000, 264, 272, "int8/row", op="grouped_linear", batch=3, bias=True, out="fp32"),
+    wb.Problem(2100, 328, 656, "e4m3/g128", "e4m3/128x128", op="grouped_linear", batch=7, activation="gelu"),
     wb.Problem(3000, 77, 272, "int8/g128", op="grouped_linear", batch=1024, activation="gelu", **SKEWED),
 ]
 
