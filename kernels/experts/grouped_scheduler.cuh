@@ -102,6 +102,7 @@ struct GroupedScheduler {
     for (int i = 0; i < kEach; ++i) group += starts()[min(32 * i + lane_index() + 1, kGroups)].tile * p.rows <= index;
     group = __reduce_add_sync(~0u, group);
     Start start = starts()[group], end = starts()[group + 1];
+    if (end.tile == start.tile + 1) return {{index - start.tile * p.rows, 0, group, 0, 0, 1}, start.col, end.col - start.col};
     // Tiles that share rows of the weight run together.
     Schedule own{0, end.tile - start.tile, p.rows, 1, 1, 1, 0, p.group};
     Unit found = DenseScheduler<false>::unit(own, index - start.tile * p.rows);

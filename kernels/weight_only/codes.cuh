@@ -104,7 +104,11 @@ struct Pair {
 
 // A pair of the codes from 8 * octet on, less the zero point. If `Scaled`, they are the weights themselves.
 // Otherwise they are exact, and their sums still lack `group.scale`. `octet` must be known at compile time.
-template <bool Scaled> DEVICE u32 decode(const Codes& codes, int octet, const Pair& pair, const Group& group) {
+//
+// If `Folded`, `group.high` joins the factor and the zero point, which saves a multiplication for each pair. That is
+// exact for symmetric codes in bf16, while it is below 2.
+template <bool Scaled, bool Folded = false>
+DEVICE u32 decode(const Codes& codes, int octet, const Pair& pair, const Group& group) {
   const u32* words = codes.words;
   u32 word = words[octet * BITS / 4], next = BITS == 8 ? words[(2 * octet + 1) % BITS] : 0, bytes;
   int odd = BITS == 2 ? octet % 2 : BITS == 3 && octet == 3;
@@ -123,6 +127,7 @@ template <bool Scaled> DEVICE u32 decode(const Codes& codes, int octet, const Pa
     asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bytes) : "r"(pair.masks[odd]), "r"(kFlips));  // bytes & mask ^ flips
     u32 offset = group.minus_zero;
     if constexpr (!kBf16) offset = fma_pair(pair.factors[odd], pair_of_powers(10) | kSigns, offset);
+    if constexpr (Folded) return fma_pair(bytes, fma_pair(pair.factors[odd], group.high), fma_pair(offset, group.high));
     u32 exact = fma_pair(bytes, pair.factors[odd], offset);
     return Scaled ? fma_pair(exact, group.high, kTwoPartScale ? fma_pair(exact, group.low) : kSigns) : exact;
   } else {

@@ -16,6 +16,10 @@ constexpr int kHalves = 1 + GATED, kTileRows = 16 * STRIPS / kHalves, kPasses = 
 // Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
 
+// A layer's down product adds up the SLOTS of a token, each with its weight. The warps take them in turn.
+constexpr bool kSumsSlots = ROUTED && !GATED;
+constexpr int kSlotWarps = WARPS / SLOTS;
+
 // Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x. A stage is boxes side by side.
 constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
 constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
@@ -35,6 +39,7 @@ struct Operands {
   Matrices<OUT> out;
   const float* out_scale;
   const i64* ids;  // if ROUTED, each matrix of x names its weight; one that names none is skipped
+  Matrices<const SLOT_WEIGHT> slot_weights;
   float alpha, beta, norm_eps;
 };
 
@@ -50,16 +55,18 @@ struct Shape {
 struct Share {
   int outer, inner, row, rows;
   int expert;  // in place of `inner`, for the weight and all that goes with it
+  bool skipped = false;
+  float slot_weight = 1.f;
 
-  DEVICE Share(const Operands& in, const Shape& shape) {
-    u32 matrix = blockIdx.x / shape.blocks;
+  DEVICE Share(const Operands& in, const Shape& shape, int slot) {
+    u32 matrix = blockIdx.x / shape.blocks * SLOTS + slot;
     outer = matrix / shape.inner_batch, expert = inner = matrix % shape.inner_batch;
     row = blockIdx.x % shape.blocks * shape.block_rows, rows = min(shape.block_rows, shape.n - row);
     if constexpr (ROUTED) {
       if (GATED) wait_for_previous_grid();  // a layer's down product starts only after that
+      if (kSumsSlots) slot_weight = to_float(*in.slot_weights.at(0, 0, outer, inner));
       u64 id = __shfl_sync(~0u, in.ids[matrix], 0);
-      if (id < shape.experts) expert = id;
-      else expert = rows = 0;
+      skipped = id >= shape.experts, expert = skipped ? 0 : id;
     }
   }
 };
@@ -215,20 +222,31 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 }
 
 // Adds up the four lanes of each row, and starts the sums afresh.
-DEVICE void hand_in(Sums& sums, float (&slot)[TOKENS][16 * STRIPS]) {
+DEVICE void hand_in(Sums& sums, float (&slot)[TOKENS][16 * STRIPS], float factor) {
 #pragma unroll
   for (int i = 0; i < 2 * STRIPS * TOKENS; ++i) {
     int token = i % TOKENS, eight_rows = i / TOKENS;
     float& sum = sums[eight_rows / 2][token / 2][eight_rows % 2 * 2 + token % 2];
     sum += __shfl_xor_sync(~0u, sum, 1);
     sum += __shfl_xor_sync(~0u, sum, 2);
-    if (lane_index() % 4 == 0) slot[token][8 * eight_rows + own_row()] = sum;
+    if (lane_index() % 4 == 0) slot[token][8 * eight_rows + own_row()] = sum * factor;
     sum = 0.f;
   }
 }
 
 template <class T> DEVICE float addend(const Matrices<const T>& values, const Share& at, int token, int row) {
   return values.data ? to_float(*values.at(at.outer, at.expert, token, row)) : 0.f;
+}
+
+DEVICE float bias_of(const Operands& in, const Shape& shape, const Share& at, int token, int row) {
+  if constexpr (!kSumsSlots) return addend(in.bias, at, token, row);
+  float total = 0.f;
+#pragma unroll
+  for (int slot = 0; in.bias.data && slot < SLOTS; ++slot) {
+    if (u64 id = in.ids[at.outer * SLOTS + slot]; id < shape.experts)
+      total += to_float(*in.slot_weights.at(0, 0, at.outer, slot)) * to_float(*in.bias.at(0, id, 0, row));
+  }
+  return total;
 }
 
 template <class T> DEVICE void store(T* target, float value) {
@@ -249,7 +267,7 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
       for (int half = 0; half < kHalves; ++half)
         totals[half] += partials[warp][tile][token][half * kTileRows + i / TOKENS % kTileRows];
     }
-    float value = in.alpha * totals[0] + addend(in.bias, share, token, row) +
+    float value = in.alpha * totals[0] + bias_of(in, shape, share, token, row) +
                   in.beta * addend(in.residual, share, token, row);
     if constexpr (!GATED) value = activate<Activation::ACTIVATION>(value);
     else value = gated<Activation::ACTIVATION>(value, in.alpha * totals[GATED] + addend(in.up_bias, share, token, row));
@@ -261,7 +279,7 @@ DEVICE void finish(const Operands& in, const Shape& shape, const Share& share, c
 DEVICE void warm_side_inputs(const Operands& in, const Sources& from, const Shape& shape, const Share& share) {
   int sectors = (shape.k - 1) / Blocks::kWarmTerms + 1;
 #pragma unroll 1
-  for (u32 i = threadIdx.x; i < share.rows * sectors; i += 32 * WARPS) {
+  for (u32 i = threadIdx.x / 32 / SLOTS * 32 + threadIdx.x % 32; i < share.rows * sectors; i += 32 * kSlotWarps) {
     int row = share.row + i / sectors;
     for (int half = 0; !kDense && half < kHalves; ++half) from.blocks[half].warm(row, i % sectors * Blocks::kWarmTerms);
     if (in.bias.data) warm(in.bias.at(0, ROUTED * share.expert, 0, row));
@@ -316,10 +334,11 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
             const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
   if (ROUTED && GATED && threadIdx.x == 0) map_codes.prefetch_self(), map_up.prefetch_self(), warm(in.ids);
-  Share share(in, shape);
-  int warp = warp_index(), steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, WARPS);
-  u32 first = warp * run;
-  int count = min(run, steps - int(first));
+  int warp = warp_index();
+  Share share(in, shape, warp % SLOTS);
+  int steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, kSlotWarps);
+  u32 first = warp / SLOTS * run;
+  int count = share.skipped ? 0 : min(run, steps - int(first));
   Cursor next{int(first / shape.steps), int(first % shape.steps)}, fetched = next;
   const u8* ring = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
@@ -390,7 +409,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     __syncwarp();
     if (left > STAGES) fetch(slot);
     if (++slot == STAGES) slot = 0, phase ^= 1;
-    if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile]);
+    if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile], share.slot_weight);
   }
   __syncthreads();
   finish(in, shape, share, partials);

@@ -27,6 +27,7 @@ from .decode_model import cut_of, estimate, space
 from .operands import aligned, blocks_of, code_maps, declines_narrow_groups, format_macros, weight_only_kernel
 
 MOST_TOKENS = 4
+MOST_WARPS = 16
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
@@ -54,14 +55,24 @@ def cuda_decode(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     return [*before, decode_launch(problem, a, config)]
 
 
-def decode_launch(problem: Problem, a: LinearArgs, config: Config, ids: torch.Tensor | None = None) -> Launch:
-    """The operands are aligned, and have four axes. With `ids`, each matrix of x meets the weight that its id names."""
+def decode_launch(
+    problem: Problem,
+    a: LinearArgs,
+    config: Config,
+    ids: torch.Tensor | None = None,
+    slot_weights: torch.Tensor | None = None,
+) -> Launch:
+    """The operands are aligned, and have four axes.
+
+    With `ids`, each matrix of x meets the weight that its id names. With `slot_weights`, those of a token are added up.
+    """
+    slots = 1 if slot_weights is None else slot_weights.shape[-1]
     require(config, block_n=(8, 16, 32) if problem.gated else (16, 32, 64))
-    require(config, warps=range(1, 17), stages=range(2, 17), prefetch=range(65))
+    require(config, warps=range(slots, MOST_WARPS + 1, slots), stages=range(2, 17), prefetch=range(65))
     cut = cut_of(problem, a.machine, config)
     (outer, inner, m, k), n = a.x.shape, a.weight.shape[-2]
     map_codes, map_up = code_maps(a, config.block_n, 96 if parse(problem.weight).bits == 3 else 128)
-    count, block_rows = outer * inner * cut.blocks, cut.tiles * config.block_n
+    count, block_rows = outer * inner // slots * cut.blocks, cut.tiles * config.block_n
     warm_steps = cdiv(config.prefetch << 20, count * config.warps * cut.stage_bytes)
     shape = {"m": m, "n": n, "k": k, "steps": cut.steps, "blocks": cut.blocks, "block_rows": block_rows}
     shape |= zip(("outer_step", "inner_step"), batch_steps(map_codes.tensor), strict=True)
@@ -75,6 +86,8 @@ def decode_launch(problem: Problem, a: LinearArgs, config: Config, ids: torch.Te
         "NORMED_TERMS": cut.normed_terms,
         "CHAINED": problem.option("chained"),
         "ROUTED": ids is not None,
+        "SLOTS": slots,
+        "SLOT_WEIGHT": type_name(slot_weights),
         "WARPS": config.warps,
         "STAGES": config.stages,
         "PER_SM": cut.per_sm,
@@ -84,7 +97,7 @@ def decode_launch(problem: Problem, a: LinearArgs, config: Config, ids: torch.Te
     return Launch(
         CudaFunction(Path(__file__).with_suffix(".cu"), "decode_gemm", HEADERS),
         grid(count),
-        (map_codes, map_up, operands | {"ids": ids}, shape),
+        (map_codes, map_up, operands | {"ids": ids, "slot_weights": matrices(slot_weights)}, shape),
         macros,
         threads=32 * config.warps,
         shared_bytes=cut.shared_bytes,

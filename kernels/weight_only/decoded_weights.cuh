@@ -12,6 +12,8 @@
 constexpr int kStrips = kOutStrips * (1 + GATED);
 constexpr bool kScaled = GROUP > 0 && !PROMOTED;  // the weights, before the tensor cores take them
 constexpr bool kRanged = kScaled && !kBf16;
+// Folded weights come out times 2^kShrink, which waits for the epilogue.
+constexpr bool kFolded = kScaled && kBf16 && kInteger && !ZEROS && !kTwoPartScale;
 constexpr int kLineBytes = TILE_K * BITS / 8;  // of one row's codes, in a stage
 
 // Weights that are in flight when the loop turns hold their registers throughout the kernel, for each width's loop.
@@ -49,6 +51,7 @@ struct GroupFeed {
   Group held[2 * kStrips], now[2 * kStrips];
   Range ranges[2 * kStrips];
   int row, turn;
+  bool too_large;  // to fold: some scale of this round is
 
   DEVICE void aim(const DecodingParams& p, const Tile& tile, int warp) {
 #pragma unroll
@@ -102,11 +105,33 @@ struct GroupFeed {
     if (GROUP == 0 || turn % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) held[i] = next[i].ready(ranges[i]);
+      if constexpr (kFolded) {
+        u32 all = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * kStrips; ++i) all |= held[i].high = reinterpret_cast<u16&>(next[i].scale) * 0x10001u;
+        too_large = __any_sync(~0u, all & 0x4000);
+      }
       if (GROUP > 0) load(shape, k + 4 * kSpan);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) now[i] = GROUP ? held[i].from_neighbour<kScaled>(turn) : held[i];
+#pragma unroll
+    for (int i = 0; kFolded && i < 2 * kStrips; ++i) now[i].high = too_large ? pair_of_powers(0) : now[i].high;
     ++turn;
+  }
+
+  // Where the scales could not be folded, the codes were decoded alone: the Terms before `end`.
+  template <int Terms, int Count> DEVICE void scale_late(int (&weights)[kStrips][Count][4], int end) const {
+    if (!kFolded || __builtin_expect(!too_large, 1)) return;
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+      u32 scale = __shfl_sync(~0u, held[i].high, turn - 1, 4);
+#pragma unroll
+      for (int octet = 0; octet < Terms / 8; ++octet) {
+        int& pair = weights[i / 2][(end - Terms) / 16 + octet / 2][octet % 2 * 2 + i % 2];
+        pair = fma_pair(pair, scale);
+      }
+    }
   }
 };
 
@@ -134,7 +159,7 @@ struct SharedReader {
   }
 
   DEVICE u32 decoded(const Codes& codes, int octet, const Group& group) const {
-    return decode<kScaled>(codes, octet, pair, group);
+    return decode<kScaled, kFolded>(codes, octet, pair, group);
   }
 };
 
@@ -153,7 +178,7 @@ struct WordReader {
   }
 
   DEVICE u32 decoded(const Codes& codes, int octet, const Group& group) const {
-    return decode<kScaled>(codes, 0, {octet, true}, group);
+    return decode<kScaled, kFolded>(codes, 0, {octet, true}, group);
   }
 };
 
@@ -203,6 +228,8 @@ DEVICE void decode_and_sum(Sums& sums, GroupFeed& feed, const CodeReader& reader
             weights[i / 2][term / 16 + octet / 2][octet % 2 * 2 + i % 2] = reader.decoded(codes[i], octet, feed.now[i]);
         }
         if (start + term + 32 < TILE_K) reader.read(codes, stage, start + term + 32);
+        constexpr int kAlike = BATCH < GroupFeed::kSpan ? BATCH : GroupFeed::kSpan;
+        if ((term + 32) % kAlike == 0) feed.scale_late<kAlike>(weights, term + 32);
       }
       pin(weights);
       bool afresh = PROMOTED && start % GroupFeed::kSpan == 0;
@@ -235,7 +262,9 @@ DEVICE void decode_and_sum(Sums& sums, GroupFeed& feed, const CodeReader& reader
 struct RowScales {
   float upper, lower;
 
-  DEVICE float after(const Strip&, int row) const { return GROUP && !kRanged ? 1.f : row < 8 ? upper : lower; }
+  DEVICE float after(const Strip&, int row) const {
+    return kFolded ? kRegrow : GROUP && !kRanged ? 1.f : row < 8 ? upper : lower;
+  }
 };
 
 struct DecodedWeights {

@@ -181,6 +181,17 @@ def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(tar
     torch.testing.assert_close(out, weight.dequantize().T[:4], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("form", ["int4/g128", "int3/g32", "int2/g64", "int8/g128"])
+def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
+    """Scales from 2 up cannot be folded into the decoding."""
+    torch.manual_seed(0)
+    sizes = torch.where(torch.rand(256, 8) < 0.01, 3e3, 0.02).repeat_interleave(128, 1)
+    weight = wb.quantize((torch.randn(256, 1024) * sizes).to("cuda", torch.bfloat16), form)
+    out = wb.linear(torch.eye(1024).to("cuda", torch.bfloat16), weight, kernel="cuda_mixed")
+    assert torch.equal(out, weight.dequantize().T.bfloat16())
+
+
 @pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 64, "fp16", "int8/g32")))
 @pytest.mark.parametrize(
     ("form", "dtype"),
