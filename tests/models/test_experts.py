@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import workbench as wb
-from tests.support.checkpoints import small_model
+from tests.support.checkpoints import gptq_tensors, integer_parts, small_model, streamed, values, write
 from tests.support.decoders import ROUTED as ROUTED_FAMILIES
 from tests.support.decoders import at_once, errors_by_step, forced, language_model, some_ids
 from tests.support.models import error
@@ -46,8 +47,8 @@ def with_values_of(converted, plain):
     """transformers' own code, on the converted experts' weights."""
     for name, module in expert_conversion.converted_experts(converted).items():
         for stack in STACKS:
-            values = as_held(module, stack, getattr(module, stack).weight.dequantize())
-            plain.get_parameter(f"{name}.{stack}").data = values.contiguous()
+            held = as_held(module, stack, getattr(module, stack).weight.dequantize())
+            plain.get_parameter(f"{name}.{stack}").data = held.contiguous()
     return plain
 
 
@@ -91,6 +92,44 @@ def test_a_saved_model_loads_as_its_verdicts_say(family, recipe, trouble, tmp_pa
         theirs = type(model).from_pretrained(tmp_path, dtype=torch.float32)
         by_token = (logits(theirs) - logits(model)).norm(dim=-1) / logits(model).norm(dim=-1)
         assert by_token.median() < (0.02 if "e4m3" in recipe else 1e-4)  # it rounds FP8 experts to bf16
+
+
+def stored_as(method, layer, shape, seed):
+    """A random weight, and its tensors in a checkpoint."""
+    if method == "fp8":
+        torch.manual_seed(seed)
+        codes, scales = torch.randn(shape).to(torch.float8_e4m3fn), torch.rand(shape[0] // 32, shape[1] // 32) / 8
+        stored = {f"{layer}.weight": codes, f"{layer}.weight_scale_inv": scales}
+        return codes.float() * scales.kron(torch.ones(32, 32)), stored
+    codes, scales, zeros = integer_parts(4, *shape, seed=seed)
+    stored = gptq_tensors(layer, 4, codes, scales, zeros - 1)
+    if method == "awq":
+        order = torch.arange(shape[0]).view(-1, 4, 2).mT.flatten()
+        stored |= {f"{layer}.qweight": streamed(codes[order].T, 4), f"{layer}.qzeros": streamed(zeros[order].T, 4)}
+    return values(codes, scales, zeros, torch.arange(shape[1]) // 32), stored
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False},
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"},
+        {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    ],
+    ids=lambda settings: settings["quant_method"],
+)
+def test_experts_that_other_tools_store_one_by_one(family, settings, tmp_path):
+    (model := moe_model(family)).save_pretrained(tmp_path / "original")
+    plain, stored = load_file(tmp_path / "original" / "model.safetensors"), {}
+    for seed, name in enumerate(names := [name for name in plain if ".experts." in name]):
+        plain[name], own = stored_as(settings["quant_method"], name.removesuffix(".weight"), plain[name].shape, seed)
+        stored |= own
+    stored |= {name: each for name, each in plain.items() if name not in names}
+    loaded = wb.load(write(tmp_path / "quantized", stored, settings, **model.config.to_dict()), dtype=torch.float32)
+    right = logits(type(model).from_pretrained(write(tmp_path / "plain", plain, **model.config.to_dict())))
+    assert len(expert_conversion.converted_experts(loaded)) == 1
+    assert error(logits(loaded), right) < (0.05 if settings["quant_method"] == "fp8" else 1e-5)  # FP8 rounds x too
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
