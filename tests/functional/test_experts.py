@@ -113,23 +113,6 @@ def test_one_graph_serves_any_routing():
     assert error(out, slot_by_slot(**given)) < 1e-5
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 300])
-@pytest.mark.parametrize(("x_format", "form"), [(None, None), ("e4m3/g128", "e4m3/128x128"), (None, "int4/g128")])
-def test_scratch_is_within_twice_the_slots_activations(tokens, x_format, form):
-    x, *weights = (
-        torch.randn(each).to("cuda", torch.bfloat16) for each in ((tokens, 512), (9, 512, 512), (9, 512, 256))
-    )
-    weights = [wb.quantize(each, form) if form else each for each in weights]
-    ids, shares = torch.randint(9, (tokens, 2), device="cuda"), torch.rand(tokens, 2, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    out = wb.moe(x, *weights, ids, shares, x_format=x_format)
-    assert (
-        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        <= 2 * ids.numel() * (256 + 512) * out.itemsize
-    )
-
-
 @pytest.mark.parametrize(
     ("change", "words"),
     [

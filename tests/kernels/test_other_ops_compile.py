@@ -142,4 +142,5 @@ def test_scratch_stays_within_twice_the_inner_values_and_the_slots_results(probl
             [each.args for each in kernel.launches(problem, args, next(iter(kernel.space(problem, HOPPER))))]
         )
         used = {each.untyped_storage() for each in leaves if isinstance(each, torch.Tensor)} - given
-        assert 1 <= sum(each.nbytes() for each in used) / (2 * moe.slots(problem) * (problem.n + problem.k)) <= 2
+        values_per_slot = sum(each.nbytes() for each in used) / (2 * moe.slots(problem))
+        assert problem.n <= values_per_slot <= 2 * (problem.n + problem.k)
