@@ -79,7 +79,7 @@ def test_doctor_runs_a_kernel_and_fails_on_a_damaged_store(home, capsys):
     [
         (["tune", "missing.csv"], "No such file"),
         (["tune", "shapes.csv", "--m", "1..9"], "must be like 16"),
-        (["tune", "shapes.csv", "--x", "int5"], "x is 'int5'"),
+        (["tune", "shapes.csv", "--x", "int9"], "x is 'int9'"),
         (["tune", "shapes.csv", "--seconds", "0"], "seconds is 0.0"),
         (["tune", "shapes.csv", "--export", "shapes.csv"], "not valid JSON"),
         (["bench", "shapes.csv", "--table", "cpu"], "not both"),

@@ -18,9 +18,7 @@ from ..element import Element
 
 
 class _Squares(Element):
-    last_step = 13.0
-
-    def encode(self, scaled, zeros=None, most=None):
+    def encode(self, scaled, zeros=None):
         return (scaled.nan_to_num(0).abs().sqrt().round().clamp(max=7) + 8 * scaled.signbit()).to(torch.uint8)
 
     def decode(self, codes):

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from . import explore, fp8, gptq
     from .analysis import precision
     from .core import Launch, Problem, Space, Trial
+    from .formats import codebook
     from .functional import (
         QTensor,
         attention,
@@ -33,6 +34,7 @@ __all__ = [
     "Space",
     "Trial",
     "attention",
+    "codebook",
     "compare",
     "convert",
     "decoder",
@@ -73,6 +75,7 @@ __all__ = [
 _HOMES = {
     "analysis": ("precision",),
     "core": ("Launch", "Problem", "Space", "Trial"),
+    "formats": ("codebook",),
     "functional": (
         "QTensor",
         "attention",

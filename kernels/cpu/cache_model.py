@@ -19,6 +19,7 @@ TASKS_PER_THREAD = 8
 # Only the order of estimates matters, so a typical core stands in. Costs are in vector operations.
 CLOCKS_PER_US, BYTES_PER_US = 3000, 12000
 LOAD, STORE, SPILLED = 0.5, 5.0, 1.5
+LOOKING_UP = {512: 2, 256: 3.75, 128: 8}  # a vector of weights in a table, by vector bits
 BUSY_SUMS = 8  # fewer wait on each other
 
 
@@ -60,7 +61,7 @@ def _operations(problem: Problem, isa: Isa, knobs: Knobs, rows: int) -> float:
     """For one vector of weights (of quads, with int8 x) and a block of rows."""
     integer, bits, vectors = parse(problem.x).is_integer, parse(problem.weight).bits, knobs.tile_n // isa.lanes
     terms = 4 if integer else 1
-    decoding = 1.5 if integer else 2.75
+    decoding = 1.5 if integer else LOOKING_UP[isa.vector_bits] if parse(problem.weight).by_table else 2.75
     multiplying = 1 if not integer or isa.has_byte_dot else 2 * (1 + (bits == 8))
     finishing = (4 if integer else 2 * (not knobs.predecode)) * terms / segment(problem)
     total = bits * terms * 0.16 + knobs.predecode * (decoding + STORE)

@@ -1,6 +1,6 @@
 // What the products share: a weight's parts, and what happens to a row of sums.
 
-struct Weight { Matrices codes, scales, zeros, bias; };
+struct Weight { Matrices codes, scales, zeros, factors, bias; };
 
 enum Activation : i64 { NONE, RELU, GELU, GELU_TANH, SILU, CLAMPED };
 
@@ -23,13 +23,21 @@ INLINE void add_row(float* to, const Matrices& addend, i64 row, i64 col, i64 col
   for (i64 i = 0; i < cols; ++i) to[i] += factor * side[i];
 }
 
+INLINE void apply_factors(float* to, const Matrices& factors, i64 col, i64 cols, float* side) {
+  if (!factors.data) return;
+  factors.transposed().read(0, col, cols, side);
+  for (i64 i = 0; i < cols; ++i) to[i] *= side[i];
+}
+
 // From part of a row's scaled sums to the output. `ups` are the up projection's, if it is gated.
 template <class Arguments>
 static void finish_row(const Arguments& a, i64 row, i64 col, i64 cols, float* values, float* ups, float* side) {
+  apply_factors(values, a.weights[0].factors, col, cols, side);
   add_row(values, a.weights[0].bias, 0, col, cols, 1.f, side);
   add_row(values, a.residual, row, col, cols, a.beta, side);
   activate(a.activation, cols, values);
   if (a.weights[1].codes.data) {
+    apply_factors(ups, a.weights[1].factors, col, cols, side);
     add_row(ups, a.weights[1].bias, 0, col, cols, 1.f, side);
     for (i64 i = 0; a.activation == CLAMPED && i < cols; ++i) ups[i] = greater(-7.f, lesser(7.f, ups[i])) + 1;
     for (i64 i = 0; i < cols; ++i) values[i] *= ups[i];
@@ -46,8 +54,10 @@ template <class Arguments, class Work> INLINE void each_product(const Arguments&
     i64 outer = matrix / all.inner_batch, inner = matrix % all.inner_batch;
     Matrices* by_rows[] = {&a.x, &a.x_scales, &a.out, &a.residual};
     for (Matrices* each : by_rows) *each = each->one(outer, inner), each->data = each->at(start, 0);
-    for (Weight& w : a.weights)
-      w = {w.codes.one(outer, inner), w.scales.one(outer, inner), w.zeros.one(outer, inner), w.bias.one(outer, inner)};
+    for (Weight& w : a.weights) {
+      Matrices* parts[] = {&w.codes, &w.scales, &w.zeros, &w.factors, &w.bias};
+      for (Matrices* each : parts) *each = each->one(outer, inner);
+    }
     work(a);
     start += all.counts ? a.m : 0;
   }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Kernel, Launch, Machine, Problem, Space, kernel, scratch
-from workbench.core.kernel import CPU
+from workbench.core.kernel import CPU, TABLES
 from workbench.formats import parse
 from workbench.formats.names import INTEGERS
 from workbench.ops import moe
@@ -23,7 +23,7 @@ from .isa import vector_function, widest
 from .sources import described
 
 TRAITS: dict[str, Any] = {
-    "formats": ("fp32", "fp16", "bf16", *INTEGERS),
+    "formats": ("fp32", "fp16", "bf16", *INTEGERS, TABLES),
     "any_integers": True,
     "archs": (CPU,),
     "needs": "the CPU",

@@ -19,7 +19,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import four_axes, require
 from .isa import supported, vector_function
 from .product import ALL_THREADS
-from .sources import ACTIVATION_CODES, TYPES, described
+from .sources import ACTIVATION_CODES, TYPES, described, weights_of
 
 MOST_ROWS = {True: 4, False: 16}  # by whether x is quantized: then `cpu_generated` takes over
 
@@ -65,8 +65,8 @@ def cpu_gemv(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]
     require(config, vector_bits=_widths(problem, args.machine), cols=(1, 2, 4, 8))
     require(config, prefetch=range(2**16), threads=range(1025))
     a, weight, isa = four_axes(args), parse(problem.weight), supported(args.machine)[config.vector_bits]
-    weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
-    along_k = [each for each in (a.x, *weights[:3], *weights[4:7]) if each is not None and each.shape[-1] > 1]
+    parts = a.x, a.weight, a.weight_scales, a.weight_zeros, a.up, a.up_scales, a.up_zeros
+    along_k = [each for each in parts if each is not None and each.shape[-1] > 1]
     if a.order is not None or any(each.stride(-1) != 1 for each in along_k):
         raise Refusal("cpu_gemv needs each row's terms and scales side by side, in x's order")
     scales = a.weight if a.weight_scales is None else a.weight_scales
@@ -84,7 +84,7 @@ def cpu_gemv(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]
     }
     types = {"WEIGHT_TYPE": TYPES.get(a.weight.dtype, 0), "SCALE_TYPE": TYPES[scales.dtype]}
     function = vector_function("gemv", isa, numbers, types, "norm.h", "epilogue.h", "gemv.h")
-    tensors = described(a.x, a.x_scales, a.norm_weight, *weights, a.out, a.residual)
+    tensors = described(a.x, a.x_scales, a.norm_weight, *weights_of(a), a.out, a.residual)
     epilogue = a.alpha, a.beta, a.norm_eps, ACTIVATION_CODES.index(a.activation)
     return [
         Launch(function, (), (*tensors, a.counts, *epilogue, *a.out.shape, problem.k, config.threads or ALL_THREADS))

@@ -27,7 +27,9 @@ class Design(NamedTuple):
     weight_group: int  # 0 for a whole row
     weight_block_rows: int
     x_group: int
-    segment: int  # terms over which no scale changes
+    segment: int  # terms over which no scale changes, or two `spans` of them
+    spans: int
+    levels: str  # the table's declaration, if codes are looked up
     integer: bool  # x is int8
     whole_sums: bool  # they stay in int32 for all of K
     rows: int
@@ -52,7 +54,9 @@ class Writer:
         # Without VNNI, products add in 16 bits. A whole byte would saturate them, so it goes in as two nibbles.
         self.limbs = 2 if design.integer and design.bits == 8 and not isa.has_byte_dot else 1
         # A signed byte moved to the top of its lane converts to a float as it is, only 2²⁴ too large.
-        self.lifted = not design.integer and not design.predecode and not (design.bits == 8 and design.asym)
+        self.lifted = not (design.integer or design.predecode or design.levels) and not (
+            design.bits == 8 and design.asym
+        )
         # Transposing and multiplying each prefetch for about the share of the time that they take, in columns.
         self.fetched_in_staging = (
             self.cols // (2 if design.integer else 4) if design.prefetch and design.rows <= 2 else 0
@@ -84,15 +88,27 @@ class Writer:
         return f"({self._quad(quad, vector)}) >> {4 * limb} & 0x0f0f0f0f"
 
     def _zeros(self) -> list[str]:
+        if self.d.levels:
+            return []
         middle = f"splat<Words>({2 ** (self.d.bits - 1)}u)"
         spread = " * 0x01010101" if self.lifted else ""
         each = [f"load<Words>(b.zeros + s * COLS + {self._at(0, v)})" if self.d.asym else middle for v in self.across]
         return [f"Ints zero{v} = (Ints)({zero}{spread});" for v, zero in enumerate(each)]
 
-    def _scales(self) -> list[str]:
-        return [f"Floats scale{v} = load<Floats>(b.scales + s * COLS + {self._at(0, v)});" for v in self.across]
+    def _scales(self, span: int = 0) -> list[str]:
+        return [
+            f"Floats scale{v} = load<Floats>(b.scales + s * SPANS * COLS + {self._at(span, v)});" for v in self.across
+        ]
+
+    def _table_quad(self, quad: int) -> list[str]:
+        [(word, start, *_), *more] = fields(self.d.bits)[quad]
+        codes = [self._quad(quad, v) if more else f"{self._word(word, v)} >> {start}" for v in self.across]
+        scales = self._scales(quad * self.d.spans // QUADS) if self.d.spans > 1 else []
+        return [f"Terms quad{v} = look_up({each});" for v, each in enumerate(codes)] + scales
 
     def _float_quad(self, quad: int) -> list[str]:
+        if self.d.levels:
+            return self._table_quad(quad)
         if not self.lifted:
             return [f"Ints quad{v} = (Ints)({self._quad(quad, v)});" for v in self.across]
         if self.d.bits == 8:
@@ -100,7 +116,9 @@ class Writer:
         return [f"Ints quad{v} = (Ints)((Bytes)({self._quad(quad, v)}) - (Bytes)zero{v});" for v in self.across]
 
     def _float_term(self, byte: int, vector: int) -> str:
-        """code - zero, exactly."""
+        """code - zero, or the table's value, exactly."""
+        if self.d.levels:
+            return f"quad{vector}.of_byte[{byte}]"
         if not self.lifted:
             return f"as_floats(move_byte(quad{vector}, {byte}, 0) - zero{vector})"
         top = {0: f"(Ints)((Words)quad{vector} << 24)", 3: f"quad{vector} & -0x1000000"}
@@ -168,13 +186,15 @@ class Writer:
                 step += self._multiply_add(rows, term, weights, term % len(chains))
             kept = [f"add_to({self._sum(*cell)}, {total});" for cell, total in totals.items()]
             return self._function(head, self._loop(4, 4, step), cleared, kept)
+        # A scale that changes within a unit cannot wait for the sums.
+        early, late = (" * scale{}", "") if self.d.spans > 1 else ("", " * scale{}")
         for quad in range(QUADS):
             terms = self._prefetches(quad) + self._float_quad(quad)
             for i in range(4):
-                weights = [self._float_term(i, v) for v in self.across]
+                weights = [self._float_term(i, v) + early.format(v) for v in self.across]
                 terms += self._multiply_add(rows, 4 * quad + i, weights, i % len(chains))
             step += _block("", terms)
-        kept = [f"add_to({self._sum(r, v)}, ({total}) * scale{v});" for (r, v), total in totals.items()]
+        kept = [f"add_to({self._sum(r, v)}, ({total}){late.format(v)});" for (r, v), total in totals.items()]
         loop = self._loop(UNIT, self.d.bits, step)
         return self._function(head, [*self._zeros(), *cleared, *loop, *self._scales(), *kept])
 
@@ -243,6 +263,8 @@ class Writer:
             "ROWS": d.rows,
             "COLS": self.cols,
             "SEGMENT": d.segment,
+            "SPANS": d.spans,
+            "BY_TABLE": bool(d.levels),
             "WEIGHT_GROUP": d.weight_group,
             "WEIGHT_BLOCK_ROWS": d.weight_block_rows,
             "X_GROUP": d.x_group,
@@ -266,5 +288,6 @@ class Writer:
 def generate(isa: Isa, design: Design) -> str:
     writer = Writer(isa, design)
     tiles = "\n\n".join(["// The register tiles.", writer.decoder(), *writer.tiles()]) + "\n"
-    parts = header("numbers.h"), prelude(isa), writer.constants(), header("tile.h"), tiles
+    table = [design.levels, header("table.h")] if design.levels else []
+    parts = header("numbers.h"), prelude(isa), writer.constants(), *table, header("tile.h"), tiles
     return "\n".join([*parts, header("staging.h"), header("epilogue.h"), header("product.h")])

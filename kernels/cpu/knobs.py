@@ -10,6 +10,7 @@ from workbench.formats.packing import UNIT
 from ..common.operands import require
 from .generator import Design
 from .isa import Isa, supported
+from .sources import levels
 
 LONGEST_SEGMENT = 128
 
@@ -58,7 +59,9 @@ def design(problem: Problem, isa: Isa, knobs: Knobs) -> Design:
         weight_group=weight.block_cols,
         weight_block_rows=weight.block_rows or 1,  # one scale in all has a stride of 0
         x_group=x.block_cols,
-        segment=segment(problem),
+        segment=max(UNIT, segment(problem)),
+        spans=max(1, UNIT // segment(problem)),
+        levels=levels(weight) if weight.by_table else "",
         integer=x.is_integer,
         whole_sums=whole_sums(problem),
         rows=knobs.tile_m,

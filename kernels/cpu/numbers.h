@@ -22,10 +22,12 @@ template <class T> INLINE T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T greater(T a, T b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-enum Type : i64 { FP32, FP16, BF16, BYTE };
+enum Type : i64 { FP32, FP16, BF16, BYTE, E8M0, E4M3 };
 
 // These conversions have no branches, so that loops over them vectorize on any processor.
 template <Type Kind> INLINE float to_float(u32 bits) {
+  if (Kind == E8M0) return bits_as<float>(bits << 23 | (bits == 0 || bits == 255) << 22);  // 2^-127, and NaN
+  if constexpr (Kind == E4M3) return 256 * to_float<FP16>((bits & 0x7f) == 0x7f ? 0x7e00 : (bits & 0x7f) << 7 | (bits & 0x80) << 8);
   if (Kind != FP16) return bits_as<float>(Kind == BF16 ? bits << 16 : bits);
   u32 size = (bits & 0x7fff) << 13;
   float normal = bits_as<float>(size + (size >= 0x0f800000 ? 0x70000000 : 0x38000000));
@@ -55,6 +57,8 @@ INLINE float exp_of(float x) {
 
 template <Type Kind> struct Held { using Bits = u16; };
 template <> struct Held<FP32> { using Bits = u32; };
+template <> struct Held<E8M0> { using Bits = u8; };
+template <> struct Held<E4M3> { using Bits = u8; };
 
 template <Type Kind> INLINE void read_as(const char* at, i64 step, i64 count, float* __restrict values) {
   using Bits = typename Held<Kind>::Bits;

@@ -20,8 +20,8 @@ struct Worker {
   Buffer<Term> line;
 
   explicit Worker(const Arguments& a)
-      : words((a.block_k * BITS / 32 + 4) * COLS), decoded(a.block_k / 32 * DECODED_PER_UNIT * COLS),
-        scales(a.block_k / SEGMENT * COLS), zeros(a.block_k / SEGMENT * COLS), sums(a.halves() * a.block_m * a.block_n),
+      : words((a.block_k * greater(BITS, 2) / 32 + 4) * COLS), decoded(a.block_k / 32 * DECODED_PER_UNIT * COLS),
+        scales(a.block_k / SPAN * COLS), zeros(a.block_k / SEGMENT * COLS), sums(a.halves() * a.block_m * a.block_n),
         values(3 * a.block_n), line(2 * (a.k + SEGMENT)) {}
 
   bool allocated() const { return words && decoded && scales && zeros && sums && values && line; }
@@ -39,7 +39,7 @@ struct Worker {
     prefetch_rows(next.scales, next_col, cols);
     prefetch_rows(next.zeros, next_col, cols);
     Ahead ahead(next.codes.at(next_col, 0), a.block_n * next.codes.row_step);
-    i64 groups = group_of(ceil_div(a.k, SEGMENT) - 1) + 1;
+    i64 groups = group_of(ceil_div(a.k, SPAN) - 1) + 1;
     i64 prefetches = greater(PREFETCHES_PER_UNIT, 1) * greater<i64>(x.rows / ROWS, 1);
     i64 fetch_step = ceil_div(4 * BITS * (COLS - FETCHED_IN_STAGING), prefetches);
     for (i64 term = 0; term < a.k; term += a.block_k) {
@@ -48,7 +48,7 @@ struct Worker {
       for (i64 col = 0; col < cols; col += COLS) {
         i64 present = lesser<i64>(COLS, cols - col);
         i64 row = first_col + col;
-        if (!WHOLE_SUMS) stage_scales(weight.scales, groups, row, present, first, segments, words, scales);
+        if (!WHOLE_SUMS) stage_scales(weight.scales, groups, row, present, first * SPANS, segments * SPANS, words, scales);
         if (weight.zeros.data) stage_blocks<u8>(weight.zeros, groups, row, present, first, segments, words, zeros);
         stage_words<16 * FETCHED_IN_STAGING>(weight.codes, row, present, term * BITS / 8, bytes, a.row_bytes, words, &ahead);
         Block block{words, scales, zeros, x.terms + first * x.rows * SEGMENT, x.summaries + first * x.rows,

@@ -39,43 +39,54 @@ static void stage_words(const Matrices& codes, i64 first_row, i64 rows, i64 star
   }
 }
 
-INLINE i64 group_of(i64 segment) { return WEIGHT_GROUP ? segment * SEGMENT / greater(WEIGHT_GROUP, 1) : 0; }
+// A span is the terms over which no scale changes: a segment, or half of one.
+constexpr int SPAN = SEGMENT / SPANS;
 
-// Each segment's scale or zero point for each row, as its bits: `found` is [segment][COLS].
+INLINE i64 group_of(i64 span) { return WEIGHT_GROUP ? span * SPAN / greater(WEIGHT_GROUP, 1) : 0; }
+
+// Each span's scale or zero point for each row, as its bits: `found` is [span][COLS].
 // A row has `groups` of them. `spare` is as large as a block's words.
 template <class Bits>
-static void stage_blocks(const Matrices& blocks, i64 groups, i64 first_row, i64 rows, i64 first_segment, i64 segments,
+static void stage_blocks(const Matrices& blocks, i64 groups, i64 first_row, i64 rows, i64 first_span, i64 spans,
                          u32* __restrict spare, u32* __restrict found) {
   constexpr i64 SIZE = sizeof(Bits);
-  i64 first = group_of(first_segment), last = group_of(first_segment + segments - 1);
+  auto group = [&](i64 span) { return SPANS > 1 ? lesser(group_of(span), groups - 1) : group_of(span); };
+  i64 first = group(first_span), last = group(first_span + spans - 1);
   i64 bytes = ceil_div((last - first + 1) * SIZE, 16) * 16;
   if (WEIGHT_BLOCK_ROWS == 1 && blocks.col_step == SIZE && bytes <= groups * SIZE) {
     i64 start = lesser(first * SIZE, groups * SIZE - bytes);  // whole pieces, which end within the row
     stage_words<0>({blocks.data, 0, 0, blocks.row_step, 1, BYTE}, first_row, rows, start, bytes, groups * SIZE, spare);
-    for (i64 segment = 0; segment < segments; ++segment, found += COLS) {
-      i64 byte = group_of(first_segment + segment) * SIZE - start;
+    for (i64 span = 0; span < spans; ++span, found += COLS) {
+      i64 byte = group(first_span + span) * SIZE - start;
       for (int col = 0; col < COLS; col += LANES)
         store(found + col, load<Words>(spare + byte / 4 * COLS + col) >> u32(byte % 4 * 8) & Bits(-1));
     }
     return;
   }
-  for (i64 segment = first_segment; segment < first_segment + segments; ++segment, found += COLS) {
-    if (segment > first_segment && group_of(segment) == group_of(segment - 1)) {
+  for (i64 span = first_span; span < first_span + spans; ++span, found += COLS) {
+    if (span > first_span && group(span) == group(span - 1)) {
       __builtin_memcpy(found, found - COLS, sizeof(u32) * COLS);
       continue;
     }
 #pragma GCC unroll 1
     for (i64 row = 0; row < COLS; ++row)
-      found[row] = load<Bits>(blocks.at((first_row + lesser(row, rows - 1)) / WEIGHT_BLOCK_ROWS, group_of(segment)));
+      found[row] = load<Bits>(blocks.at((first_row + lesser(row, rows - 1)) / WEIGHT_BLOCK_ROWS, group(span)));
   }
 }
 
-static void stage_scales(const Matrices& scales, i64 groups, i64 first_row, i64 rows, i64 first_segment, i64 segments,
+template <Type Kind> INLINE void widen(u32* found, i64 count) {
+  for (i64 i = 0; i < count; ++i) store(found + i, to_float<Kind>(found[i]));
+}
+
+static void stage_scales(const Matrices& scales, i64 groups, i64 first_row, i64 rows, i64 first_span, i64 spans,
                          u32* spare, u32* found) {
-  if (scales.type == FP32) return stage_blocks<u32>(scales, groups, first_row, rows, first_segment, segments, spare, found);
-  stage_blocks<u16>(scales, groups, first_row, rows, first_segment, segments, spare, found);
-  if (scales.type == FP16) for (i64 i = 0; i < segments * COLS; ++i) store(found + i, to_float<FP16>(found[i]));
-  else for (i64 i = 0; i < segments * COLS; ++i) store(found + i, to_float<BF16>(found[i]));
+  if (scales.type == FP32) return stage_blocks<u32>(scales, groups, first_row, rows, first_span, spans, spare, found);
+  if (BY_TABLE && scales.type > BYTE) {
+    stage_blocks<u8>(scales, groups, first_row, rows, first_span, spans, spare, found);
+    return scales.type == E8M0 ? widen<E8M0>(found, spans * COLS) : widen<E4M3>(found, spans * COLS);
+  }
+  stage_blocks<u16>(scales, groups, first_row, rows, first_span, spans, spare, found);
+  scales.type == FP16 ? widen<FP16>(found, spans * COLS) : widen<BF16>(found, spans * COLS);
 }
 
 // A block of x's rows, as [segment][row][SEGMENT], in the weight's order of K and padded with zeros.

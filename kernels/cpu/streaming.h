@@ -11,7 +11,7 @@ struct Arguments {
   i64 n, k, task_cols, threads;
 };
 
-constexpr int UNIT_BYTES = 4 * BITS, LEVELS = 1 << BITS, MOST_TASK_COLS = 256;
+constexpr int UNIT_BYTES = 4 * BITS, CODES = 1 << BITS, MOST_TASK_COLS = 256;
 constexpr int PER_INDEX = 4 / BITS;  // a look-up's four bits hold this many codes, each with a table of its own
 
 // A unit's words are repeated across the lanes, and each lane shifts another code down.
@@ -28,13 +28,14 @@ INLINE __m512i repeated(const char* unit) {
 
 struct Tables {
   alignas(64) int shifts[2][16] = {}, terms[2][16] = {};
-  alignas(64) float levels[PER_INDEX][LEVELS][16] = {};  // code - zero, for each zero point
+  alignas(64) float levels[PER_INDEX][CODES][16] = {};  // code - zero, for each zero point; or the table's values
 
   constexpr Tables() {
     for (int lane = 0; lane < 16; ++lane) {
       for (int half = 0; half < 2; ++half) shifts[half][lane] = shift_of(half, lane), terms[half][lane] = term_of(half, lane);
       for (int i = 0; i < PER_INDEX; ++i)
-        for (int zero = 0; zero < LEVELS; ++zero) levels[i][zero][lane] = (lane >> i * BITS) % LEVELS - zero;
+        for (int zero = 0, code = (lane >> i * BITS) % CODES; zero < CODES; ++zero)
+          levels[i][zero][lane] = BY_TABLE ? __builtin_bit_cast(float, LEVELS[code]) : code - zero;
     }
   }
 };
@@ -80,7 +81,7 @@ INLINE void multiply(const Weight& weight, const float* x, i64 units, i64 col, i
   };
   for (i64 unit = 0, group = 0; unit < units; ++group) {
     for (int c = 0; c < COLS; ++c) {
-      int zero = ASYM ? u8(zeros[c][group * weight.zeros.col_step]) % LEVELS : LEVELS / 2;
+      int zero = ASYM ? u8(zeros[c][group * weight.zeros.col_step]) % CODES : CODES / 2;
       float scale = scale_at(scales[c] + group * weight.scales.col_step);
       for (int i = 0; i < PER_INDEX; ++i) values[c][i] = load<__m512>(TABLES.levels[i][zero]) * scale;
     }

@@ -8,7 +8,7 @@ threads    the most that work; 0 for all of torch's
 
 from workbench.backends.cpp.compiler import lack
 from workbench.core import Config, CppFunction, Launch, Machine, Problem, Refusal, Space, kernel
-from workbench.core.kernel import CPU
+from workbench.core.kernel import CPU, TABLES
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.packing import UNIT
@@ -17,7 +17,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import four_axes, require
 from .isa import AVX512, supported
 from .product import ALL_THREADS
-from .sources import ACTIVATION_CODES, TYPES, constants, described, header
+from .sources import ACTIVATION_CODES, TYPES, constants, described, header, levels, weights_of
 
 MOST_ROWS = 2
 
@@ -27,6 +27,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
         return f"cpu_streaming needs {AVX512.name}"
     if not problem.weight_only or parse(problem.weight).block_cols % UNIT or parse(problem.out).quantized:
         return f"cpu_streaming takes float x and out, and weights whose groups are a multiple of {UNIT}"
+    if parse(problem.weight).bits not in (2, 4):
+        return "cpu_streaming takes codes of 4 or 2 bits"
     return (
         f"cpu_streaming takes up to {MOST_ROWS} rows, in no batch"
         if problem.m > MOST_ROWS or problem.batch > 1
@@ -42,7 +44,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
 @kernel(
     PRODUCTS,
     _space,
-    formats=("fp32", "fp16", "bf16", "int4", "int2"),
+    formats=("fp32", "fp16", "bf16", "int4", "int2", TABLES),
     any_integers=True,
     archs=(CPU,),
     needs="the CPU",
@@ -59,6 +61,7 @@ def cpu_streaming(problem: Problem, args: LinearArgs, config: Config) -> list[La
         raise Refusal("cpu_streaming needs the scales of gate and up in one dtype")
     numbers = {
         "BITS": weight.bits,
+        "BY_TABLE": weight.by_table,
         "ASYM": weight.asym,
         "GROUP_UNITS": weight.block_cols // UNIT,
         "WEIGHT_BLOCK_ROWS": weight.block_rows or 1,  # one scale in all has a stride of 0
@@ -66,10 +69,9 @@ def cpu_streaming(problem: Problem, args: LinearArgs, config: Config) -> list[La
         "COLS": config.cols,
         "PREFETCH": config.prefetch,
     }
-    chosen = constants(numbers, {"SCALE_TYPE": TYPES[a.weight_scales.dtype]})
+    tensors = described(a.x, *weights_of(a), a.out, a.residual)
+    chosen = constants(numbers, {"SCALE_TYPE": TYPES[a.weight_scales.dtype]}) + levels(weight)
     parts = header("numbers.h"), header("intrinsics.h"), chosen, header("epilogue.h"), header("streaming.h")
-    weights = a.weight, a.weight_scales, a.weight_zeros, a.bias, a.up, a.up_scales, a.up_zeros, a.up_bias
-    tensors = described(a.x, *weights, a.out, a.residual)
     sizes = problem.n, problem.k, config.task_cols, config.threads or ALL_THREADS
     values = *tensors, a.order, a.alpha, a.beta, ACTIVATION_CODES.index(a.activation), *sizes
     return [Launch(CppFunction("streaming", "\n".join(parts), AVX512.flags, joins_team=True), (), values)]

@@ -22,7 +22,7 @@ struct Ahead {
 
 struct Block {
   const u32* words;   // [word][COLS], or once decoded, [term or four terms][COLS]
-  const u32* scales;  // [segment][COLS], as floats
+  const u32* scales;  // [span][COLS], as floats
   const u32* zeros;
   const Term* x;             // [segment][row][SEGMENT]
   const Summary* summaries;  // [segment][row]

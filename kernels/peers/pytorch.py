@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Launch, Problem, kernel
-from workbench.formats import ELEMENTS
+from workbench.core.kernel import TABLES
+from workbench.formats import DTYPES
+from workbench.formats.names import BYTES, INTEGERS
 from workbench.ops import OPS
 
 
@@ -27,6 +29,9 @@ def by_definition(problem: Problem, args: Any) -> None:
         OPS[problem.op].by_definition(problem, args)
 
 
-@kernel(tuple(OPS), formats=tuple(ELEMENTS), any_integers=True, takes_options=True, priority=-20, peer=True)
+FORMATS = tuple(dict.fromkeys(("fp64", *DTYPES, *BYTES, *INTEGERS, TABLES)))
+
+
+@kernel(tuple(OPS), formats=FORMATS, any_integers=True, takes_options=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

@@ -15,7 +15,7 @@ from workbench.backends.torch_private import int_mm, scaled_mm
 from workbench.core import Config, Launch, Machine, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
-from workbench.formats.elements.fp8 import E5M2
+from workbench.formats.elements.minifloats import E5M2
 from workbench.formats.names import BYTES
 from workbench.ops.linear import LinearArgs, activate
 from workbench.ops.quantize import ScalingArgs, format_of

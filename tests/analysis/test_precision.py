@@ -176,7 +176,7 @@ def test_every_fp4_code_decodes():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"formats": ["bf16", "int5"]}, ValueError, r"formats\[1\] is 'int5'.*e4m3"),
+        ({"formats": ["bf16", "int9"]}, ValueError, r"formats\[1\] is 'int9'.*e4m3"),
         ({"formats": []}, ValueError, "at least one format"),
         ({"formats": 8}, TypeError, "formats is 8"),
         ({"formats": [("bf16",)]}, ValueError, "or a pair"),

@@ -83,7 +83,7 @@ def test_bad_input_is_shown_and_loses_no_plan(model):
     explorer = explore(model)
     plan = explorer.plan
     for control, value, button, words in [
-        (explorer.formats, "int5", None, "Formats is &#x27;int5"),
+        (explorer.formats, "int9", None, "Formats is &#x27;int9"),
         (explorer.prompt, "", explorer.measure_button, "Prompt is empty"),
         (explorer.folder, " ", explorer.save_button, "Folder is empty"),
     ]:

@@ -49,7 +49,7 @@ def test_it_measures_each_format_live_against_the_unquantized_weight(device):
     [
         ("bf16", "int4", "weights is 'int4'; it must be a list"),
         ("bf16", [], "it must be a list"),
-        ("bf16", ["int5"], "weights is 'int5'"),
+        ("bf16", ["int9"], "weights is 'int9'"),
         ("bf16", ["fp16"], "the weights must be quantized"),
         ("e4m3", ["int4"], "and x not"),
     ],

@@ -33,11 +33,9 @@ def test_a_format_has_one_name(spelled, name):
     assert parse(spelled).name == name
 
 
-@pytest.mark.parametrize(
-    "name", ["int5", "e4m3/asym", "int4/g0", "int4/g", "bf16/row", "mxfp4/g16", "e2m1", "int8/row/row", 4]
-)
+@pytest.mark.parametrize("name", ["int9", "e4m3/asym", "int4/g0", "int4/g", "bf16/row", "mxfp4/g16", "int8/row/row", 4])
 def test_an_unknown_format_lists_the_valid_ones(name):
-    with pytest.raises(ValueError, match=r"format is .*nvfp4.*int3.*128x128"):
+    with pytest.raises(ValueError, match=r"format is .*nvfp4.*int2 to int8.*128x128"):
         wb.quantize(torch.ones(2), name)
 
 

@@ -12,7 +12,6 @@ import torch
 import workbench as wb
 from tests.support.weight_only import drawn
 from workbench.formats import parse, reference
-from workbench.functional.quantizer import NARROW_OPTIONS
 
 START = """
 import os, resource, torch, workbench as wb
@@ -91,7 +90,7 @@ def test_the_native_quantizer_equals_the_reference_the_first_time_and_after(name
         values[0, 0], values[0, 1], values[1, 1, 7], values[2, 2, 200] = 0, 3, torch.nan, -torch.inf
         q = wb.quantize(values, name)
         assert wb.last_choice().kernel == "cpu_quantizer"
-        right = reference.quantize(values, form, None, NARROW_OPTIONS[dtype] if form.bits < 8 else reference.PLAIN)
+        right = reference.quantize(values, form, None, form.options(dtype))
         for found, wanted in ((q.codes, right.codes), (q.scales, right.scales), (q.zeros, right.zeros)):
             torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 

@@ -23,6 +23,7 @@ from workbench.kernels.cpu.product import cpu_generated
 WEIGHTS = {
     "fp32": ["int4/g128/asym", "int3/g64", "int2/g32/asym", "int8/g128/asym"],
     "bf16": ["int4/row", "int3/g96/asym", "int8/tensor", "int2/24x256"],
+    "fp16": ["nf4/g64", "nvfp4", "mxfp4", "int3/g48/scale:e8m0", "codebook:-0.3:1/g16"],
     "int8/g128": ["int4/g128/asym", "int3/g32/asym", "int2/g256", "int8/g64"],
     "int8/row": ["int4/g32", "int3/row", "int2/row/asym", "int8/row/asym"],
 }

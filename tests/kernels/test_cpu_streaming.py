@@ -17,6 +17,9 @@ pytestmark = pytest.mark.skipif(512 not in VECTOR_BITS, reason="needs AVX-512")
         (1, "fp16", "int2/g32/asym", 1),
         (2, "fp32", "int2/24x96", 4),
         (1, "fp32", "int4/tensor", 4),
+        (1, "bf16", "nf4/g64", 4),
+        (2, "fp32", "e2m1/g32/scale:e4m3", 2),
+        (1, "fp32", "e1m0/g96/scale:e8m0", 4),
     ],
 )
 def test_ragged_shapes_layouts_epilogues_and_act_order(m, x, weight, cols):

@@ -255,7 +255,7 @@ def test_hooks_stay_with_a_layer():
         ("gpt2", "int4", {}, "model is a str"),
         (nn.Linear(4, 4), "int4", {}, "nn.Sequential"),
         (nn.ReLU(), "int4", {}, "no linear layer"),
-        (None, "int5", {}, "recipe is 'int5'"),
+        (None, "int9", {}, "recipe is 'int9'"),
         (None, "bf16", {}, "quantizes nothing"),
         (None, 4, {}, "recipe is 4"),
         (None, ("int8/row", "bf16"), {}, "the weight must be too"),

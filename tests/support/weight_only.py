@@ -1,4 +1,4 @@
-"""Calls with integer weights on the CPU, with guard bands, judged against float64 on the given codes."""
+"""Calls with quantized weights on the CPU, with guard bands, judged against float64 on the given codes."""
 
 import math
 import random
@@ -25,20 +25,22 @@ def drawn(shape, name, scale_dtype=torch.float32, act_order=False, layout="plain
     `dyadic` scales are powers of two, so that the values are exact in 16 bits.
     """
     form = parse(name)
-    low = 0 if form.asym else -(2 ** (form.bits - 1))
+    low = 0 if form.dtype == torch.uint8 else -(2 ** (form.bits - 1))
     codes = torch.randint(low, low + 2**form.bits, shape).to(form.dtype)
     blocks = form.scale_shape(shape)
     sizes = 2.0 ** torch.randint(-2, 3, blocks) if dyadic else torch.rand(blocks) + 0.5
-    scales = (sizes / 2**form.bits).to(scale_dtype)
+    scales = (sizes / 2**form.bits).to(form.rule.dtype or scale_dtype)
+    second = torch.rand(*shape[:-1], 1) + 0.5 if form.rule.has_tensor_scale else None
     zeros = torch.randint(2**form.bits, blocks).byte() if form.asym else None
     places = torch.randperm(shape[-1]) if act_order else torch.arange(shape[-1])
     scale, zero = (
         spread(each.double(), form, shape).expand(shape)[..., places]
-        for each in (scales, scales * 0 if zeros is None else zeros)
+        for each in (scales, torch.zeros(blocks) if zeros is None else zeros)
     )
     index = places // form.block_cols if act_order else None
     held = laid_out(codes, layout, 1)[0], laid_out(scales, layout)[0]
-    return wb.QTensor.from_codes(*held, name, zeros, group_index=index), (codes.double() - zero) * scale
+    values = (form.element.decode(codes).double() - zero) * scale * (1 if second is None else second)
+    return wb.QTensor.from_codes(*held, name, zeros, tensor_scale=second, group_index=index), values
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class WeightOnlyCase:
         torch.manual_seed(self.seed)
         layouts = [chance.choice(("plain", "plain", *LAYOUTS)) for _ in range(4)]
         act_order = chance.random() < 0.4 and parse(self.weight).block_cols > 0 and not parse(self.x).block_cols
+        act_order = act_order and parse(self.weight).is_integer
         scale_dtype = chance.choice([torch.float32, torch.float16, torch.bfloat16])
         weight, values = drawn((self.n, self.k), self.weight, scale_dtype, act_order, layouts[0])
         if quantized:

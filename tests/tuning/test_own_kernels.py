@@ -192,7 +192,7 @@ def test_a_mistake_in_the_launches_is_named(returned, message):
         ("wb.kernel('conv')", "op is 'conv'"),
         ("@wb.kernel\ndef f(problem, args, config): ...", "op is <function"),
         ("wb.kernel('linear', [1])", r"space is \[1\]"),
-        ("wb.kernel('linear', formats=['int5'])", "'int5'"),
+        ("wb.kernel('linear', formats=['int9'])", "'int9'"),
         ("wb.kernel('linear')(product)", r"a function of \(problem, args, config\)"),
         ("@wb.kernel('linear')\ndef cuda_hopper(problem, args, config): ...", "another name"),
         (

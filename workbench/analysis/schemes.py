@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import STORAGE_NAMES, Format, parse, parse_narrow
-from ..formats.names import CODES
-from ..formats.scale_rules import PRESETS
+from ..formats.names import CODES, PRESETS
 from ..functional import QTensor, linear, quantize
 
 Entry = str | tuple[str, str]
@@ -44,7 +43,7 @@ def _has_block(form: Format) -> bool:
 
 def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
     """x's format, when only the weight's is named."""
-    if weight.is_integer and weight.bits < 8:
+    if not (weight.is_preset or weight.element.native):
         return parse(STORAGE_NAMES[x_dtype])
     if weight.block_rows > 1:  # tokens do not share a scale
         return weight.with_block(f"g{weight.block_cols}")
@@ -54,7 +53,7 @@ def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
 def _scheme(entry: object, argument: str, x_dtype: torch.dtype) -> Scheme:
     if not isinstance(entry, (tuple, list)):
         weight = parse_narrow(entry, argument)
-        return Scheme(weight.name, _partner(weight, x_dtype), weight)
+        return Scheme(weight.label, _partner(weight, x_dtype), weight)
     if len(entry) != 2:
         raise ValueError(f"{argument} is {entry!r}; it must be a format, or a pair (x's format, the weight's)")
     x, weight = (parse_narrow(name, f"{argument}[{place}]") for place, name in enumerate(entry))
@@ -62,7 +61,7 @@ def _scheme(entry: object, argument: str, x_dtype: torch.dtype) -> Scheme:
         raise ValueError(
             f"{argument} is {entry!r}; the two must be the same, or else one quantized and neither of them tf32"
         )
-    return Scheme(f"{x.name} × {weight.name}", x, weight)
+    return Scheme(f"{x.label} × {weight.label}", x, weight)
 
 
 def schemes_of(formats: object, x_dtype: torch.dtype) -> list[Scheme]:

@@ -16,6 +16,7 @@ Builder = Callable[[Problem, Any, Config], list[Launch]]
 
 CPU = 0
 ANYWHERE = range(1000)
+TABLES = "any weight of up to 4 bits"  # among a kernel's formats: it looks their values up, beside unquantized x
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +58,13 @@ class Kernel:
             return f"{self.name} does not take a product that is {problem.options[0][0]}"
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
         for form in (x, weight) if problem.has_weight else (x if x.quantized else out,):
-            usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_integer)
-            if form.element.name not in self.formats or not usual:
-                return f"{self.name} takes {', '.join(self.formats)}, not {form.name}"
+            usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_plain_integer)
+            by_table = form.by_table and problem.weight_only and TABLES in self.formats
+            if not (by_table or (usual and form.element.name in self.formats)):
+                return f"{self.name} takes {', '.join(self.formats)}, not {form.label}"
         alike = (x.quantized, x.is_integer) == (weight.quantized, weight.is_integer)
         if not (alike or (self.any_integers and problem.weight_only)) or (x.quantized and not x.is_plain_byte):
-            return f"{self.name} does not multiply {x.name} by {weight.name}"
+            return f"{self.name} does not multiply {x.label} by {weight.label}"
         return self.declines(problem, machine) if self.declines else ""
 
     def completions(self, problem: Problem, machine: Machine, given: Mapping[str, int]) -> Iterator[Config]:

@@ -12,12 +12,13 @@ class Operand(NamedTuple):
     scales: torch.Tensor | None = None
     zeros: torch.Tensor | None = None
     order: torch.Tensor | None = None  # with act-order, the place along K of each stored code
+    factors: torch.Tensor | None = None  # a second level of scales: one in all, or one for each row
     format: str = ""  # empty if it is not quantized
     stands_for: torch.dtype | None = None  # what it was quantized from, where it meets other codes
     length: int | None = None  # K, where it is a weight that goes with any x, and so may be packed
 
     def tensors(self) -> Tensors:
-        return [self.values, self.scales, self.zeros, self.order]
+        return [self.values, self.scales, self.zeros, self.order, self.factors]
 
 
 class Epilogue(NamedTuple):

@@ -236,8 +236,8 @@ class Problem:
     def label(self) -> str:
         """A short name for tables and plots."""
         extras = {
-            f"by {self.weight}": self.weight != self.x,
-            f"to {self.out}": self.out != _usual_out(self.x),
+            f"by {parse(self.weight).label}": self.weight != self.x,
+            f"to {parse(self.out).label}": self.out != _usual_out(self.x),
             "gated": self.gated,
             "fast": self.accumulate == "fast",
             self.layout: self.layout != "nt",
@@ -246,7 +246,7 @@ class Problem:
             str(self.activation): self.activation,
         }
         words = [f"{self.batch} of"] if self.batch > 1 else []
-        words += "×".join(str(size) for size in self.mnk if size), self.x
+        words += "×".join(str(size) for size in self.mnk if size), parse(self.x).label
         words += [self.op.replace("_", " ")] if self.signature.formats else []
         for name, value in self.options:
             words.append(name if value is True else value if isinstance(value, str) else f"{name} {value}")

@@ -1,25 +1,34 @@
-"""A format is `element[/block][/asym]`, in any letter case."""
+"""A format is `element[/block][/asym][/scale:type]`, in any letter case."""
 
-from typing import NamedTuple
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
+from .codebooks import codebook_named, codebook_of, labels
 from .element import Element
 from .elements import ELEMENTS
-from .scale_rules import ABS_MAX, MIN_MAX, PRESETS, ScaleRule
+from .scale_rules import RULES, USUAL, ScaleOptions, ScaleRule
 
 WHOLE = 0  # as a block's size: the whole axis
+PLAIN_BITS = (8, 4, 3, 2)  # of the integers that kernels decode by arithmetic
+TABLE_BITS = 4  # at most, of the codes that they look up
+NARROW_RANGE = 1, 128  # of an element's largest value, for its scales to fit any float that the tensor fits
 
 DTYPES = {name: each.dtype for name, each in ELEMENTS.items() if each.standalone and not each.largest}
 CODES = {name: each for name, each in ELEMENTS.items() if each.standalone and each.largest}
-INTEGERS = tuple(name for name, each in CODES.items() if each.is_integer)
+INTEGERS = tuple(name for name, each in CODES.items() if each.is_integer and each.bits in PLAIN_BITS)
 BYTES = tuple(name for name, each in CODES.items() if each.native)
 STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in reversed((*DTYPES, *BYTES))}  # a dtype's first
 SPELLINGS = {spelling: each for name, each in CODES.items() for spelling in (name, *each.aliases)}
 NAMED_BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
+PRESETS = {"mxfp8": "e4m3/g32/scale:e8m0", "mxfp4": "e2m1/g32/scale:e8m0", "nvfp4": "e2m1/g16/scale:e4m3"}
+SHORT_NAMES = {name: preset for preset, name in PRESETS.items()}
 VALID = (
-    f"{', '.join([*DTYPES, *PRESETS])}, or element[/block][/asym] with the element one of {', '.join(SPELLINGS)}, "
-    "the block tensor, row, column, g128 (any length) or 128x128 (any sizes), and /asym for integers"
+    f"{', '.join([*DTYPES, *PRESETS])}, or element[/block][/asym][/scale:type] with the element int2 to int8, fp8, "
+    "any eXmY of up to 8 bits, such as e4m3, nf4, or a wb.codebook; the block tensor, row, column, g128 (any length) "
+    f"or 128x128 (any sizes); /asym for integers; and the type one of {', '.join(RULES)}"
 )
 
 
@@ -36,8 +45,12 @@ class Format(NamedTuple):
 
     @property
     def is_preset(self) -> bool:
-        """Its name fixes its block and its scales' dtype."""
         return self.name in PRESETS
+
+    @property
+    def label(self) -> str:
+        """Its name, but with the user's for a codebook."""
+        return self.name.replace(self.element.name, self.element.label, 1)
 
     @property
     def is_fp8(self) -> bool:
@@ -72,8 +85,33 @@ class Format(NamedTuple):
         """FP8 or symmetric int8, with ordinary scales: what the GPU kernels take."""
         return self.element.native and not self.asym and self.rule.dtype is None
 
+    @property
+    def has_float_scales(self) -> bool:
+        return self.rule.dtype is None or self.rule.dtype.itemsize > 1
+
+    @property
+    def is_plain_integer(self) -> bool:
+        """Of a width, and with scales, that the integer kernels take."""
+        return self.is_integer and self.bits in PLAIN_BITS and self.has_float_scales
+
+    @property
+    def by_table(self) -> bool:
+        """Whether kernels look its codes up."""
+        return self.bits <= TABLE_BITS and not (self.is_plain_integer or self.asym)
+
     def with_block(self, block: str) -> "Format":
-        return parse(f"{self.element.name}/{block}/asym" if self.asym else f"{self.element.name}/{block}")
+        element, _, *rest = PRESETS.get(self.name, self.name).split("/")
+        return parse("/".join([element, block, *rest]))
+
+    def scale_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """For a tensor of this dtype. As in checkpoints, narrow codes have scales of the tensor's own."""
+        is_narrow = self.bits < 8 and NARROW_RANGE[0] <= self.largest < NARROW_RANGE[1]
+        return self.rule.dtype or (dtype if is_narrow else torch.float32)
+
+    def options(self, dtype: torch.dtype) -> ScaleOptions:
+        if (own := self.scale_dtype(dtype)) == torch.float16:
+            return ScaleOptions(own, floor=2.0**-24)
+        return ScaleOptions(own)
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Of the same rank as the tensor. A last block may be short."""
@@ -93,23 +131,29 @@ def _block(text: str) -> tuple[int, int] | None:
     return None
 
 
+def _rule(element: Element, suffixes: list[str]) -> tuple[ScaleRule, str] | None:
+    """And the end of the format's name."""
+    kinds = [each.removeprefix("scale:") for each in suffixes if each.startswith("scale:")]
+    asym, kind = "asym" in suffixes and element.is_integer, kinds[0] if kinds else ""
+    if len(suffixes) != asym + bool(kind) or (kind and kind not in RULES):
+        return None
+    kind = "" if (kind, element.bits) == ("fp32", 8) else kind  # which they have anyway
+    rule = RULES[kind] if kind else USUAL
+    return replace(rule, has_zeros=True) if asym else rule, "/asym" * asym + f"/scale:{kind}" * bool(kind)
+
+
 def _parse(text: str) -> Format | None:
     if text in ELEMENTS and not ELEMENTS[text].largest:
-        return Format(text, ELEMENTS[text], WHOLE, WHOLE, ABS_MAX)
-    if text in PRESETS:
-        name, length, rule = PRESETS[text]
-        return Format(text, ELEMENTS[name], 1, length, rule)
-    name, *rest = text.split("/")
-    asym = rest[-1:] == ["asym"]
-    rest = (rest[:-1] if asym else rest) or ["tensor"]
-    element, block = SPELLINGS.get(name), _block(rest[0])
-    if element is None or block is None or len(rest) > 1 or (asym and not element.is_integer):
+        return Format(text, ELEMENTS[text], WHOLE, WHOLE, USUAL)
+    name, *rest = PRESETS.get(text, text).split("/")
+    block_name, *suffixes = rest if rest and _block(rest[0]) else ["tensor", *rest]
+    element, block = SPELLINGS.get(name) or codebook_named(name), _block(block_name)
+    if element is None or block is None or (found := _rule(element, suffixes)) is None:
         return None
-    rows, cols = block
-    block_name = rest[0] if rest[0] in NAMED_BLOCKS else f"g{cols}" if rows == 1 else f"{rows}x{cols}"
-    if asym:
-        return Format(f"{element.name}/{block_name}/asym", element, rows, cols, MIN_MAX)
-    return Format(f"{element.name}/{block_name}", element, rows, cols, ABS_MAX)
+    (rows, cols), (rule, end) = block, found
+    block_name = block_name if block_name in NAMED_BLOCKS else f"g{cols}" if rows == 1 else f"{rows}x{cols}"
+    name = f"{element.name}/{block_name}{end}"
+    return Format(SHORT_NAMES.get(name, name), element, rows, cols, rule)
 
 
 _parsed: dict[str, Format] = {}
@@ -136,3 +180,19 @@ def parse_narrow(given: object, argument: str = "format") -> Format:
 
 def format_name(given: object, argument: str) -> str:
     return parse(given, argument).name
+
+
+def codebook(name: str, values: Any) -> None:
+    """Makes `name` an element, as in "mine/g64", whose codes are places in this list of 2 to 256 numbers.
+
+    A block's scale maps its largest magnitude to the list's. The name may be given to other values later: whatever was
+    quantized, measured or stored keeps those that it had.
+    """
+    if not isinstance(name, str) or not re.fullmatch("[a-z][a-z0-9_]*", label := name.lower()):
+        raise ValueError(f"name is {name!r}; it must be a letter, and then letters, digits or underscores")
+    if label in (*ELEMENTS, *SPELLINGS, *PRESETS):
+        raise ValueError(f"name is {name!r}, which is one of the package's formats; choose another")
+    made = codebook_of(values)
+    labels.pop(label, None)
+    labels[label] = made
+    _parsed.clear()

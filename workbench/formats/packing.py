@@ -31,8 +31,13 @@ def fields(bits: int) -> list[list[Field]]:
     """The lanes layout, by word, for each j."""
     per_byte = 8 // bits
     whole = [[Field(j // per_byte, j % per_byte * bits, bits, 0)] for j in range(per_byte * bits)]
-    # Three-bit codes leave two bits of each byte, which hold the last two codes.
-    return whole + [[Field(word, 6, 2, 0), Field(2, 6 + word, 1, 2)] for word in range(8 - len(whole))]
+    # Each code that is left starts in the spare bits of one word, and ends in single bits of the words after those.
+    used, left = per_byte * bits, 8 - len(whole)
+    singles = iter([(word, start) for word in range(left, bits) for start in range(used, 8)])
+    return whole + [
+        [Field(word, used, 8 - used, 0), *(Field(*next(singles), 1, place) for place in range(8 - used, bits))]
+        for word in range(left)
+    ]
 
 
 def lanes(bits: int) -> list[list[Field]]:

@@ -2,11 +2,11 @@
 
 All arithmetic is fp32. A scale comes from its block's finite values, is rounded to its own dtype, and then divides.
 NaN and infinity become FP8's NaN. Other elements have none, so there the block's scale becomes NaN.
-An integer code stops short of a value that the tensor's dtype could not hold.
+A code stops short of a value that the tensor's dtype could not hold.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +21,14 @@ CEILINGS = {torch.float16: 65519.0, torch.bfloat16: 3.396e38, torch.float32: 3.4
 
 
 PLAIN = ScaleOptions()
+Draw = Callable[[torch.Tensor], torch.Tensor]  # uniform numbers below 1, for each of a tensor's
 
 
 class Quantized(NamedTuple):
     codes: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None = None
-    tensor_scale: torch.Tensor | None = None  # NVFP4's second level
+    tensor_scale: torch.Tensor | None = None  # a second level, as NVFP4 has: of shape (), or with one for each row
 
 
 def in_blocks(matrices: torch.Tensor, form: Format) -> torch.Tensor:
@@ -56,9 +57,16 @@ def spread(blocks: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.
     return blocks
 
 
-def reach(steps: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """How many of these steps from zero `dtype` can hold."""
-    return (steps.new_full((), CEILINGS[dtype]) / steps.abs()).floor()
+def reach(steps: torch.Tensor, form: Format, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The least and the greatest of the element's values that `dtype` can hold, with each of these scales."""
+    most = (steps.new_full((), CEILINGS[dtype]) / steps.abs()).nan_to_num(0)
+    return form.element.neighbours(-most)[1], form.element.neighbours(most)[0]
+
+
+def _dithered(scaled: torch.Tensor, form: Format, draw: Draw) -> torch.Tensor:
+    """Either neighbour, with chances that make the mean exact."""
+    below, above = form.element.neighbours(scaled)
+    return torch.where(draw(scaled) * (above - below) < scaled - below, above, below)
 
 
 def _slabs(tensor: torch.Tensor, form: Format) -> Iterator[tuple[Any, Any]]:
@@ -88,29 +96,36 @@ def _extremes(tensor: torch.Tensor, form: Format, options: ScaleOptions) -> Extr
     return found
 
 
+def tensor_scale_of(tensor: torch.Tensor, form: Format) -> Any:
+    return form.rule.scales(_extremes(tensor, form, PLAIN), form.element, PLAIN)[1]
+
+
 def quantize(
     tensor: torch.Tensor,
     form: Format,
     scales: torch.Tensor | None = None,
     options: ScaleOptions = PLAIN,
     zeros: torch.Tensor | None = None,
+    tensor_scale: torch.Tensor | None = None,
+    draw: Draw | None = None,
 ) -> Quantized:
-    """`scales` and `zeros`, if given, have the format's scale shape."""
-    extremes, tensor_scale = _extremes(tensor, form, options), None
+    """`scales` and `zeros`, if given, have the format's scale shape. With `draw`, rounding is stochastic."""
+    extremes = _extremes(tensor, form, options)
     if scales is None:
-        scales, tensor_scale = form.rule.scales(extremes, form.element, options)
+        scales, tensor_scale = form.rule.scales(extremes, form.element, options, tensor_scale)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
         zeros = (extremes.below / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)
     codes, nan_code = tensor.new_empty(tensor.shape, dtype=torch.uint8), form.element.nan_code
-    # Symmetric int8 has fp32 scales of its own, by which no code can overflow.
-    reaches = reach(divisors, tensor.dtype).nan_to_num(0) if form.is_integer and not form.is_plain_byte else None
+    # FP8 and symmetric int8 have fp32 scales of their own, by which no code can overflow.
+    reaches = () if form.is_plain_byte else reach(divisors, form, tensor.dtype)
     for rows, blocks in _slabs(tensor, form):
         shape = tuple((values := tensor[rows].float()).shape)
         steps = spread(divisors[blocks], form, shape)
         offsets = None if zeros is None else spread(zeros[blocks], form, shape)
-        most = math.inf if reaches is None else spread(reaches[blocks], form, shape)
-        found = form.element.encode(values / steps, offsets, most).view(torch.uint8)
+        scaled = values / steps if draw is None else _dithered(values / steps, form, draw)
+        scaled = scaled.clamp(*(spread(each[blocks], form, shape) for each in reaches)) if reaches else scaled
+        found = form.element.encode(scaled, offsets).view(torch.uint8)
         codes[rows] = found if nan_code is None else found.masked_fill(_is_lost(values, options), nan_code)
     if nan_code is None:
         scales = scales.float().masked_fill(extremes.lost > 0, math.nan).to(scales.dtype)
@@ -127,7 +142,7 @@ def dequantize(quantized: Quantized, form: Format, dtype: torch.dtype) -> torch.
         if zeros is not None:
             values = values - spread(zeros[blocks], form, tuple(values.shape))
         if tensor_scale is not None:
-            steps = steps * tensor_scale
+            steps = steps * (tensor_scale[blocks] if tensor_scale.dim() else tensor_scale)
         return (values * spread(steps, form, tuple(values.shape))).to(dtype)
 
     slabs = list(_slabs(codes, form))

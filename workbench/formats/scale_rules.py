@@ -1,12 +1,15 @@
 """A ScaleRule: how a block's values give its scale. All arithmetic is fp32."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from .element import Element
+
+E8M0, E4M3 = torch.float8_e8m0fnu, torch.float8_e4m3fn
 
 
 class ScaleOptions(NamedTuple):
@@ -36,48 +39,58 @@ def _divide(values: torch.Tensor, number: float) -> torch.Tensor:
     return values / values.new_full((), number)
 
 
+@dataclass(frozen=True)
 class ScaleRule:
-    """As it stands, it maps a block's largest magnitude to the element's."""
+    """It maps a block's largest magnitude to the element's; or with zero points, its range to that of the codes."""
 
-    has_zeros = False
+    dtype: torch.dtype | None = None  # of the scales, if the format names it
+    has_zeros: bool = False
+
     has_tensor_scale = False
-    dtype: torch.dtype | None = None  # of the scales, if the rule fixes it
 
-    def scales(self, extremes: Extremes, element: Element, options: ScaleOptions) -> Scales:
-        return _divide(extremes.largest(), element.largest).clamp_min(options.floor).to(options.scale_dtype), None
+    def _spans(self, extremes: Extremes, element: Element) -> tuple[torch.Tensor, float]:
+        """The blocks', and the element's."""
+        if self.has_zeros:  # halved first, since the range itself can overflow
+            return extremes.above / 2 + extremes.below / 2, (2**element.bits - 1) / 2
+        return extremes.largest(), element.largest
 
-
-class _MinMax(ScaleRule):
-    has_zeros = True
-
-    def scales(self, extremes: Extremes, element: Element, options: ScaleOptions) -> Scales:
-        # Halved first, since the range itself can overflow.
-        half_range = extremes.above / 2 + extremes.below / 2
-        return _divide(half_range, (2**element.bits - 1) / 2).clamp_min(options.floor).to(options.scale_dtype), None
+    def scales(
+        self, extremes: Extremes, element: Element, options: ScaleOptions, tensor_scale: torch.Tensor | None = None
+    ) -> Scales:
+        scales = _divide(*self._spans(extremes, element)).clamp(options.floor, torch.finfo(options.scale_dtype).max)
+        return scales.to(options.scale_dtype), None
 
 
 class _PowerOfTwo(ScaleRule):
     """OCP's: floor(log2(largest)) less the element's top exponent, read from the bits."""
 
-    dtype = torch.float8_e8m0fnu
-
-    def scales(self, extremes: Extremes, element: Element, options: ScaleOptions) -> Scales:
-        exponents = (extremes.largest().view(torch.int32) >> 23) - int(math.log2(element.largest))
-        return exponents.clamp(0, 254).to(torch.uint8).view(torch.float8_e8m0fnu), None
+    def scales(
+        self, extremes: Extremes, element: Element, options: ScaleOptions, tensor_scale: torch.Tensor | None = None
+    ) -> Scales:
+        spans, largest = self._spans(extremes, element)
+        top = math.floor(math.log2(largest / 1.5))  # a binade counts only if the element has half of it
+        return ((spans.view(torch.int32) >> 23) - top).clamp(0, 254).to(torch.uint8).view(E8M0), None
 
 
 class _TwoLevels(ScaleRule):
     """NVIDIA's: e4m3 scales, under one in fp32."""
 
     has_tensor_scale = True
-    dtype = torch.float8_e4m3fn
 
-    def scales(self, extremes: Extremes, element: Element, options: ScaleOptions) -> Scales:
-        largest = extremes.largest()
-        overall = _divide(F.pad(largest.flatten(), (0, 1)).amax(), element.largest * 448).clamp_min(2.0**-117)
-        return (largest / (element.largest * overall)).clamp(2.0**-9, 448).to(torch.float8_e4m3fn), overall
+    def scales(
+        self, extremes: Extremes, element: Element, options: ScaleOptions, tensor_scale: torch.Tensor | None = None
+    ) -> Scales:
+        spans, largest = self._spans(extremes, element)
+        if tensor_scale is None:
+            tensor_scale = _divide(F.pad(spans.flatten(), (0, 1)).amax(), largest * 448).clamp_min(2.0**-117)
+        return (spans / (largest * tensor_scale)).clamp(2.0**-9, 448).to(E4M3), tensor_scale
 
 
-ABS_MAX, MIN_MAX, POWER_OF_TWO, TWO_LEVELS = ScaleRule(), _MinMax(), _PowerOfTwo(), _TwoLevels()
-# Formats with names of their own: the element, the group's length, and the rule.
-PRESETS = {"mxfp8": ("e4m3", 32, POWER_OF_TWO), "mxfp4": ("e2m1", 32, POWER_OF_TWO), "nvfp4": ("e2m1", 16, TWO_LEVELS)}
+USUAL = ScaleRule()
+RULES = {  # by the name of the scales' type
+    "e8m0": _PowerOfTwo(E8M0),
+    "e4m3": _TwoLevels(E4M3),
+    "fp16": ScaleRule(torch.float16),
+    "bf16": ScaleRule(torch.bfloat16),
+    "fp32": ScaleRule(torch.float32),
+}

@@ -50,18 +50,21 @@ def check_alike(operands: dict[str, Any], optional: dict[str, Any], dtypes: tupl
 def scale_dtypes(form: Format) -> tuple[torch.dtype, ...]:
     if form.is_plain_byte:
         return (torch.float32,)
-    return FLOATS if form.is_integer else (*FLOATS, *FP8, torch.float8_e8m0fnu, torch.float64)
+    if form.is_preset:  # whose given scales are kept as they are
+        return (*FLOATS, *FP8, torch.float8_e8m0fnu, torch.float64)
+    return (form.rule.dtype,) if form.rule.dtype else FLOATS
 
 
 def check_parts(owner: str, form: Format, shape: Shape, parts: Quantized, order: torch.Tensor | None = None) -> None:
     """Kernels trust these, and a tensor's dtype, shape or device can be changed in place."""
     packed, blocks = form.bits < 8, form.scale_shape(shape)
     stored = (*shape[:-1], packing.row_bytes(shape[-1], form.bits)) if packed else shape
+    second = (*shape[:-1], 1) if parts.tensor_scale is not None and parts.tensor_scale.dim() else ()
     due = [
         ("codes", parts.codes, (torch.uint8 if packed else form.dtype,), stored, True),
         ("scales", parts.scales, scale_dtypes(form), blocks, True),
         ("zeros", parts.zeros, (torch.uint8,) if form.asym else (), blocks, form.asym),
-        ("tensor_scale", parts.tensor_scale, (torch.float32,) if form.rule.has_tensor_scale else (), (), False),
+        ("tensor_scale", parts.tensor_scale, (torch.float32,) if form.rule.has_tensor_scale else (), second, False),
         ("order", order, (torch.int32,) if form.is_integer else (), shape[-1:], False),
     ]
     for name, part, dtypes, size, needed in due:

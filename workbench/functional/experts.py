@@ -31,11 +31,13 @@ def is_one_op(gate_up: Any, down: Any, x_format: str | None) -> bool:
     form, x = gate_up._form, parse(x_format or "fp32")
     whole = gate_up._order is None and down._order is None and down.shape[2] % (form.block_rows or 1) == 0
     meets = not x.quantized or (x.is_plain_byte and x.block_rows == 1 and x.is_integer == form.is_integer)
+    meets = meets and not (x.quantized and form.by_table)
     return whole and meets and form == down._form and goes_with_any_x(form, down._stored)
 
 
 def parts_of(weight: Any, bias: torch.Tensor | None) -> Parts:
-    return [*(weight_operand(weight) if isinstance(weight, QTensor) else Operand(weight)).tensors()[:3], bias]
+    held = weight_operand(weight) if isinstance(weight, QTensor) else Operand(weight)
+    return [held.values, held.scales, held.zeros, held.factors, bias]
 
 
 def moe_problem(parts: Parts, form: str, x_format: str | None, activation: str | None, *force: Any) -> Problem:
@@ -111,7 +113,13 @@ def moe(
     given = [each for each in parts if each is not None]
     fits = x.numel() and inner and 0 < expert_ids.shape[1] <= experts and (gate_up_bias is None) == (down_bias is None)
     if fits and is_one_op(gate_up, down, x_format):
-        arguments = parts, down.format if isinstance(down, QTensor) else "", x_format, activation, *force.for_library()
+        arguments = (
+            parts,
+            down._form.name if isinstance(down, QTensor) else "",
+            x_format,
+            activation,
+            *force.for_library(),
+        )
         if is_plain(given):
             return _moe(*arguments)
         refuse_tangents(given)

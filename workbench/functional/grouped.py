@@ -23,7 +23,7 @@ from .quantized_operands import note_emulation, x_operand
 from .watched import is_plain, is_trained, refuse_tangents, tied
 
 WHOLE = (torch.int32, torch.int64)
-GROUPED_NAMES = "x", "x_scales", "weight", "weight_scales", "weight_zeros", "order", "counts", "bias"
+GROUPED_NAMES = "x", "x_scales", "weight", "weight_scales", "weight_zeros", "order", "weight_factors", "counts", "bias"
 
 Parts = list[torch.Tensor | None]
 

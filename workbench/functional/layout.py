@@ -6,7 +6,8 @@ import torch
 
 MAX_BATCH_AXES = 2
 X_SIDE = ("x", "x_scales")
-WEIGHT_SIDE = ("weight", "weight_scales", "weight_zeros", "up", "up_scales", "up_zeros")
+FACTORS = ("weight_factors", "up_factors")
+WEIGHT_SIDE = ("weight", "weight_scales", "weight_zeros", "up", "up_scales", "up_zeros", *FACTORS)
 RESULTS = ("out", "residual")
 
 Axis = tuple[int, tuple[int, ...]]  # its size, and its stride in each tensor
@@ -35,6 +36,7 @@ def as_matrices(named: Named, is_matmul: bool) -> Named:
         views["weight"] = views["weight"].mT
     if views["x"].dim() == 1:
         results = {name: view.unsqueeze(-2) for name, view in results.items()}
+    views |= {name: views[name].expand(*views["weight"].shape[:-1], 1) for name in FACTORS if name in views}
     *batch, rows, _ = results["out"].shape
     views |= {name: views[name].expand(*batch, rows, views[name].shape[-1]) for name in X_SIDE if name in views}
     return views | results | {name: views[name].expand(*batch, -1, -1) for name in WEIGHT_SIDE if name in views}

@@ -35,10 +35,14 @@ class Product(NamedTuple):
         optional = [("bias", epilogue.bias), ("residual", epilogue.residual), ("out", self.out)]
         if weight.format:
             optional += ("x_scales", x.scales), ("order", weight.order)
-            optional += ("weight_scales", weight.scales), ("weight_zeros", weight.zeros)
+            optional += (
+                ("weight_scales", weight.scales),
+                ("weight_zeros", weight.zeros),
+                ("weight_factors", weight.factors),
+            )
         if up is not None:
             named["up"] = up.values
-            optional += ("up_scales", up.scales), ("up_zeros", up.zeros)
+            optional += ("up_scales", up.scales), ("up_zeros", up.zeros), ("up_factors", up.factors)
             optional += ("up_bias", epilogue.up_bias), ("out_scale", epilogue.out_scale)
         for name, tensor in optional:
             if tensor is not None:
@@ -79,7 +83,7 @@ def _check_codes(product: Product) -> None:
     k = product.x.values.shape[-1]
     for name, operand in (("x", product.x), ("weight", product.weight), ("up", product.up)):
         if operand and operand.format:
-            form, parts = parse(operand.format), Quantized(operand.values, operand.scales, operand.zeros)  # type: ignore[arg-type]
+            form, parts = parse(operand.format), Quantized(*operand[:3], operand.factors)  # type: ignore[arg-type]
             if name == "x" and parts.scales.shape[-2:-1] == (1,):  # one block may span its rows
                 form = form._replace(block_rows=0)
             check_parts(name, form, (*parts.codes.shape[:-1], k), parts, operand.order)

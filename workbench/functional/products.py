@@ -38,7 +38,7 @@ def _linear_in_steps(product: Product, dtype: torch.dtype, force: Forced) -> tor
     """For a quantized weight: the product, and then an epilogue that autograd can follow."""
     weight, epilogue = product.weight, product.epilogue
     assert weight.scales is not None
-    parts = weight.values, weight.scales.detach(), weight.zeros, weight.order, weight.format
+    parts = weight.values, weight.scales.detach(), weight.zeros, weight.order, weight.factors, weight.format
     total = tied(weight_only_product(product.x.values, *parts, *force.for_library()), weight.scales)
     for addend in (epilogue.bias, epilogue.residual):
         total = total if addend is None else total + addend

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..formats import DTYPES, Format, parse_narrow, reference
-from .checks import FLOATS, check_parts, check_tensor
+from .checks import FLOATS, check_parts, check_tensor, scale_dtypes
 from .codes import pack, unpack
 from .readonly import ReadOnly, read_only
 from .scaling import dequantize_bytes
@@ -44,8 +44,22 @@ def stored_scales(scales: torch.Tensor, form: Format) -> torch.Tensor:
         return scales.view(form.rule.dtype)
     if scales.is_complex() or scales.dtype in (torch.uint8, torch.int8, torch.bool):
         raise TypeError(f"the scales have dtype {scales.dtype}; for {form.name} they must be floating-point numbers")
-    kept = scales.dtype in FLOATS if form.is_integer else scales.is_floating_point()
-    return scales if kept and not form.is_plain_byte else scales.float()
+    if form.is_preset or not form.rule.dtype:
+        return scales if scales.dtype in scale_dtypes(form) else scales.float()
+    return scales.to(form.rule.dtype)
+
+
+def checked_tensor_scale(given: Any, form: Format, like: torch.Tensor, by_row: bool) -> torch.Tensor | None:
+    if given is None:
+        return None
+    if not form.rule.has_tensor_scale:
+        raise ValueError(f"tensor_scale is given, but it goes with e4m3 scales, as nvfp4 has; not with {form.label}")
+    found, rows = torch.as_tensor(given, device=like.device).detach().float(), (*like.shape[:-1], 1)
+    if found.numel() != 1 and not (by_row and form.block_rows == 1 and found.shape == rows):
+        raise ValueError(
+            f"tensor_scale has shape {tuple(found.shape)}; it must be one number" + f", or {rows}" * by_row
+        )
+    return found.reshape(()) if found.numel() == 1 else found
 
 
 def integers(argument: str, given: torch.Tensor, form: Format) -> torch.Tensor:
@@ -161,8 +175,6 @@ class QTensor:
             raise TypeError(f"codes has dtype {codes.dtype}; for {form.name} it must be {form.dtype}")
         if (zeros is not None) != form.asym:
             raise ValueError(f"zeros is {'None' if form.asym else 'given'}, but it goes with just the /asym formats")
-        if tensor_scale is not None and not form.rule.has_tensor_scale:
-            raise ValueError(f"tensor_scale is given, but only nvfp4 has one, not {form.name}")
         scales = block_values("scales", scales, form, codes)
         if dtype is None:
             dtype = scales.dtype if scales.dtype in FLOATS else torch.float32
@@ -173,13 +185,13 @@ class QTensor:
             codes if order is None else codes[..., order],
             stored_scales(scales, form),
             None if zeros is None else integers("zeros", block_values("zeros", zeros, form, codes), form),
-            None if tensor_scale is None else torch.as_tensor(tensor_scale, device=codes.device).float().reshape(()),
+            checked_tensor_scale(tensor_scale, form, codes, by_row=True),
         )
         return cls._packing(parts, form, dtype, order)
 
     @property
     def format(self) -> str:
-        return self._form.name
+        return self._form.label
 
     @property
     def device(self) -> torch.device:
@@ -194,7 +206,7 @@ class QTensor:
 
     @property
     def codes(self) -> torch.Tensor:
-        """Unpacked. FP4's are its bit patterns."""
+        """Unpacked. A small float's are its bit patterns, and a codebook's are places in it."""
         codes = self._in_given_order(self._unpacked())
         return codes if codes is self._stored else read_only(codes)
 

@@ -77,8 +77,8 @@ def fused_product(product: Product, dtype: torch.dtype, force: Forced) -> torch.
     return result
 
 
-def weight_only_product_of(x: torch.Tensor, codes: Any, scales: Any, zeros: Any, order: Any, *rest: Any) -> Product:
-    return Product(Operand(x), Operand(codes, scales, zeros, order, rest[0]), Epilogue(), out_dtype=torch.float32)
+def weight_only_product_of(x: torch.Tensor, *rest: Any) -> Product:
+    return Product(Operand(x), Operand(*rest[:6]), Epilogue(), out_dtype=torch.float32)
 
 
 @torch.library.custom_op("workbench::weight_only_product", mutates_args=())
@@ -88,13 +88,14 @@ def weight_only_product(
     scales: torch.Tensor,
     zeros: torch.Tensor | None,
     order: torch.Tensor | None,
+    factors: torch.Tensor | None,
     format: str,
     forced: str | None,
     knobs: str | None,
     values: list[int] | None,
 ) -> torch.Tensor:
     """x @ weight.T, in fp32, with a gradient for x."""
-    product = weight_only_product_of(x, codes, scales, zeros, order, format)
+    product = weight_only_product_of(x, codes, scales, zeros, order, factors, format)
     return multiply(product, product.tensors(), _output, Forced.from_library(forced, knobs, values))
 
 
@@ -106,6 +107,7 @@ def weight_only_gradient(
     scales: torch.Tensor,
     zeros: torch.Tensor | None,
     order: torch.Tensor | None,
+    factors: torch.Tensor | None,
     format: str,
 ) -> torch.Tensor:
     """gradient @ weight, summed to x's shape. It too dequantizes only a slab at a time."""
@@ -114,6 +116,7 @@ def weight_only_gradient(
     rows = gradient.unsqueeze(-2) if len(shape) == 1 else gradient
     unused: Any = None
     args = linear.LinearArgs(total, codes, rows, None, None, 1, 1, None, unused, None, scales, weight_zeros=zeros)
+    args = args._replace(weight_factors=factors)
     with torch.autocast(total.device.type, enabled=False):
         for slab in linear.slabs(problem, args):
             total += (slab.out @ linear.operands(problem, slab, torch.float32)[1]).sum_to_size(shape)
@@ -121,8 +124,8 @@ def weight_only_gradient(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:5])
-    ctx.shape, ctx.dtype, ctx.format = list(inputs[0].shape), inputs[0].dtype, inputs[5]
+    ctx.save_for_backward(*inputs[1:6])
+    ctx.shape, ctx.dtype, ctx.format = list(inputs[0].shape), inputs[0].dtype, inputs[6]
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core import Operand
-from ..formats import Format
+from ..formats import Format, parse
 from ..formats.reference import spread
 from . import dispatch
 from .checks import check_tensor
@@ -15,15 +15,32 @@ from .qtensor import QTensor
 K_STEP = 32  # the fewest terms that the tensor cores take in 8 bits
 
 
-def _takes_as_bytes(operand: Any) -> bool:
-    if not isinstance(operand, QTensor):
-        return False
-    return operand._form.is_plain_byte and operand._form.block_cols % K_STEP == 0 and operand._order is None
+def _is_bytes(form: Format) -> bool:
+    return form.is_plain_byte and form.block_cols % K_STEP == 0
+
+
+def _is_decoded(weight: Format, on_cpu: bool) -> bool:
+    return weight.is_plain_integer or (weight.by_table if on_cpu else weight.is_plain_byte)
+
+
+def _meet_as_codes(x: Format, weight: Format, on_cpu: bool) -> bool:
+    takes_weight = _is_bytes(weight) or (on_cpu and weight.is_plain_integer)
+    return _is_bytes(x) and x.is_integer == weight.is_integer and takes_weight
+
+
+def emulation(x_format: str | None, weight_format: str, on_cpu: bool) -> str:
+    """What a product of these formats costs for want of a kernel; empty if it has one."""
+    x, weight = parse(x_format or "fp32"), parse(weight_format)
+    if _meet_as_codes(x, weight, on_cpu) and (x.is_integer or not on_cpu):
+        return ""
+    if not _is_decoded(weight, on_cpu):
+        return "each call dequantizes the whole weight to fp32, which is slower than leaving it unquantized"
+    return "each call quantizes x and dequantizes it again, which is slower than leaving x alone" * x.quantized
 
 
 def goes_with_any_x(form: Format, codes: torch.Tensor) -> bool:
-    """Whether a weight is multiplied as it is stored, whatever x is: so are integers, and FP8 on a GPU."""
-    return (form.is_integer or (form.is_plain_byte and not codes.is_cpu)) and codes.shape[-1] > 0
+    """Whether a weight is multiplied as it is stored, whatever x is."""
+    return _is_decoded(form, codes.is_cpu) and codes.shape[-1] > 0
 
 
 def is_weight_only(weight: Any) -> bool:
@@ -32,7 +49,9 @@ def is_weight_only(weight: Any) -> bool:
 
 def weight_operand(weight: QTensor) -> Operand:
     length = weight._shape[-1] if is_weight_only(weight) else None
-    return Operand(weight._stored, weight._scales, weight._zeros, weight._order, weight._form.name, None, length)
+    factors = None if weight._tensor_scale is None else weight._tensor_scale.expand(*weight._shape[:-1], 1)
+    parts = weight._stored, weight._scales, weight._zeros, weight._order, factors
+    return Operand(*parts, weight._form.name, None, length)
 
 
 def x_operand(x: Any, weight: Any, *others: Any) -> Operand | None:
@@ -40,12 +59,16 @@ def x_operand(x: Any, weight: Any, *others: Any) -> Operand | None:
     if not isinstance(weight, QTensor):
         return None
     for up in others:
-        if not (isinstance(up, QTensor) and up.format == weight.format and up._order is weight._order):
+        if not (isinstance(up, QTensor) and up._form == weight._form and up._order is weight._order):
             return None
     any_x = is_weight_only(weight)
-    meets_bytes = _takes_as_bytes(weight) or (any_x and weight._stored.is_cpu)
-    if _takes_as_bytes(x) and x._form.is_integer == weight._form.is_integer and meets_bytes:  # noqa: SIM102
-        if weight._order is None or not x._form.block_cols:  # act-order would scatter x's groups
+    if (
+        isinstance(x, QTensor)
+        and x._order is None
+        and _meet_as_codes(x._form, weight._form, any_x and x._stored.is_cpu)
+    ):
+        takes_order = x._stored.is_cpu and not x._form.block_cols  # act-order would scatter x's groups
+        if weight._order is None or takes_order:
             scales, name = by_rows(x)
             return Operand(x._stored, scales, format=name, stands_for=x.dtype)
     return Operand(x.dequantize(torch.float32) if isinstance(x, QTensor) else x) if any_x else None

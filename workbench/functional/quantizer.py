@@ -1,21 +1,19 @@
 """wb.quantize."""
 
 import math
+from functools import partial
 
 import torch
 
-from ..formats import ScaleOptions, reference
-from .checks import FLOATS, check_tensor
+from ..core.problem import check_one_of
+from ..formats import reference
+from .checks import check_tensor
 from .codes import pack
-from .qtensor import QTensor, block_values, integers, quantized_format, stored_scales
+from .qtensor import QTensor, block_values, checked_tensor_scale, integers, quantized_format, stored_scales
 from .scaling import quantize_plain, quantize_to_stored
 from .watched import is_plain, tied
 
-# As in checkpoints, narrow codes have scales of the tensor's own dtype.
-NARROW_OPTIONS = {
-    dtype: ScaleOptions(dtype, max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, reference.PLAIN.floor))
-    for dtype in FLOATS
-}
+ROUNDINGS = ("nearest", "stochastic")
 
 
 def check_scale(argument: str, scale: object) -> None:
@@ -24,27 +22,47 @@ def check_scale(argument: str, scale: object) -> None:
         raise ValueError(f"{argument} is {scale}; it must be positive and finite")
 
 
+def _uniform(generator: torch.Generator | None, like: torch.Tensor) -> torch.Tensor:
+    device = like.device if generator is None else generator.device
+    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=device).to(like.device)
+
+
+def _draw(rounding: str, generator: object) -> reference.Draw | None:
+    check_one_of("rounding", rounding, ROUNDINGS)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator is {generator!r}; it must be a torch.Generator")
+    if generator is not None and rounding == "nearest":
+        raise ValueError("generator is given, but only rounding='stochastic' has a use for it")
+    return partial(_uniform, generator) if rounding == "stochastic" else None
+
+
 def quantize(
     tensor: torch.Tensor,
     format: str,
     scale: torch.Tensor | float | None = None,
     *,
     zeros: torch.Tensor | int | None = None,
+    tensor_scale: torch.Tensor | float | None = None,
+    rounding: str = "nearest",
+    generator: torch.Generator | None = None,
 ) -> QTensor:
     """Rounds to the nearest code, saturating. Blocks run along the last axis, or the last two.
 
     Each block's scale comes from its largest magnitude, unless `scale` gives one for all, or one for each.
-    Beside `scale`, `zeros` may give an asymmetric format's zero points in the same way.
+    Beside `scale`, `zeros` may give an asymmetric format's zero points in the same way. `tensor_scale` fixes the second
+    level over e4m3 scales. With `rounding="stochastic"`, a value goes to either neighbour, and is right on average.
     """
     check_tensor("tensor", tensor)
-    form = quantized_format(format)
-    options = NARROW_OPTIONS[tensor.dtype] if form.bits < 8 else reference.PLAIN
-    has_kernel = zeros is None and (form.is_integer or form.is_plain_byte)
+    form, draw = quantized_format(format), _draw(rounding, generator)
+    options, is_usual = form.options(tensor.dtype), zeros is None and tensor_scale is None and draw is None
+    has_kernel = is_usual and (form.is_plain_integer or form.is_plain_byte) and form.rule.dtype is None
     if has_kernel and scale is None and is_plain((tensor,)):  # activations come this way, so host time counts
         return QTensor(
             reference.Quantized(*quantize_plain(tensor, form, None, options)), form, tensor.dtype, tensor.shape
         )
     check_scale("scale", scale)
+    check_scale("tensor_scale", tensor_scale)
+    tensor_scale = checked_tensor_scale(tensor_scale, form, tensor, by_row=False)
     given = None if scale is None else stored_scales(block_values("scale", scale, form, tensor), form)
     values, scales = tensor.detach(), None if given is None else given.detach()
     if zeros is not None:
@@ -54,6 +72,6 @@ def quantize(
     if has_kernel:
         stored = quantize_to_stored(values, form, scales, options)
     else:
-        stored = reference.quantize(values, form, scales, options, zeros)
+        stored = reference.quantize(values, form, scales, options, zeros, tensor_scale, draw)
         stored = stored._replace(codes=pack(stored.codes, form.bits)) if form.bits < 8 else stored
     return QTensor(stored._replace(scales=tied(stored.scales, tensor, given)), form, tensor.dtype, tensor.shape)

@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from ..core.problem import check_one_of
+from ..formats import parse
 from ..functional import QTensor, quantize
+from ..functional.quantized_operands import emulation
 from ..workloads.experts import experts_in
+from .aims import aims_of
 from .calibration import batches_of, device_of
 from .expert_conversion import (
     convert_experts,
@@ -62,7 +65,7 @@ def swapped(sites: Mapping[str, Site], others: Mapping[str, nn.Module]) -> Itera
             sites[name].put(sites[name].layer)
 
 
-def _report(reasons: Mapping[str, str], total: int) -> None:
+def _report(what: str, reasons: Mapping[str, str], total: int) -> None:
     by_reason: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
@@ -72,9 +75,12 @@ def _report(reasons: Mapping[str, str], total: int) -> None:
         + f": {why}"
         for why, names in by_reason.items()
     ]
-    log.warning(
-        "Left %d of %d linear layers alone; wb.layers lists each.\n  %s", len(reasons), total, "\n  ".join(lines)
-    )
+    if reasons:
+        log.warning(f"{what}; wb.layers lists each.\n  %s", len(reasons), total, "\n  ".join(lines))
+
+
+def _emulation(held: QuantizedWeight) -> str:
+    return emulation(held.x_format, held.format, held.device.type == "cpu")
 
 
 def _format_of(layer: nn.Module) -> str | None:
@@ -83,13 +89,13 @@ def _format_of(layer: nn.Module) -> str | None:
     return held.format if isinstance(held, QuantizedWeight) else None
 
 
-def _assigned(sites: Mapping[str, Site], recipe: object, by_gptq: bool) -> dict[str, Formats | str]:
+def _assigned(sites: Mapping[str, Site], recipe: object) -> dict[str, Formats | str]:
     assigned = assign(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
     for name, formats in assigned.items():
         if isinstance(formats, Formats):
             if format := _format_of(layer := sites[name].layer):
                 raise ValueError(f"{name} is already {format}; call wb.restore first, or leave it out of the recipe")
-            assigned[name] = (not is_linear(layer) and format_obstacle(layer, formats.weight, by_gptq)) or formats
+            assigned[name] = (not is_linear(layer) and format_obstacle(layer, formats.weight)) or formats
     return assigned
 
 
@@ -116,12 +122,14 @@ def convert(
     if method == "gptq" and calibration is None:
         raise ValueError("calibration is None; method='gptq' needs token ids [windows, length], or a list of inputs")
     sites = sites_of(inner) | (experts := expert_sites(inner))
-    assigned = _assigned(sites, recipe, method == "gptq")
+    assigned = _assigned(sites, recipe)
     targets = {name: formats for name, formats in assigned.items() if isinstance(formats, Formats)}
-    weights: Iterator[tuple[str, Any]] = iter(dict.fromkeys(targets).items())
+    aims = aims_of({name: each.weight for name, each in targets.items()}, sites)
+    weights: Iterator[tuple[str, Any]] = (
+        (name, None if name in experts else aim.nearest(weight_of(sites[name].layer))) for name, aim in aims.items()
+    )
     if method == "gptq":
-        formats = {name: each.weight for name, each in targets.items()}
-        weights = quantize_by_gptq(inner, formats, batches_of(inner, calibration))
+        weights = quantize_by_gptq(inner, aims, batches_of(inner, calibration))
     homes = {name: sites[name].layer.weight.device for name in targets if name not in experts}
     stacked = [experts[name].layer for name in targets if name in experts]
     try:
@@ -149,10 +157,13 @@ def convert(
         raise
     for stack in () if keep_originals else (each for module in stacked for each in stacks_in(module)):
         vars(stack)["_original"] = None
-    if reasons := {
-        name: why for name, why in assigned.items() if isinstance(why, str) and not _format_of(sites[name].layer)
-    }:
-        _report(reasons, len(sites))
+    left = {name: why for name, why in assigned.items() if isinstance(why, str) and not _format_of(sites[name].layer)}
+    _report("Left %d of %d linear layers alone", left, len(sites))
+    ours: dict[str, Any] = {
+        name: inner.get_submodule(f"{name}.{STACKS[1]}" if name in experts else name) for name in targets
+    }
+    slow = {name: why for name, each in ours.items() if (why := _emulation(each))}
+    _report("%d of %d converted layers are emulated on this device", slow, len(ours))
     if device_of(inner).type == "cuda" or any(home.type == "cuda" for home in homes.values()):
         torch.cuda.empty_cache()
     return model
@@ -200,8 +211,13 @@ def _dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _converted_row(name: str, held: Any, fused: bool, more_bytes: int = 0) -> tuple[Any, ...]:
+    weight, x = held.weight, parse(held.x_format).label if held.x_format else ""
+    return name, *weight.shape[-2:], weight.format, x, fused, weight.nbytes + more_bytes, "", _emulation(held)
+
+
 def layers(model: nn.Module) -> "pd.DataFrame":
-    """A row for each linear layer and stack of experts: its formats, its bytes, and if it is not converted, why."""
+    """A row for each linear layer and stack of experts: its formats and bytes, and why it is skipped or emulated."""
     import pandas as pd
 
     inner, rows = check_model(model), []
@@ -209,20 +225,17 @@ def layers(model: nn.Module) -> "pd.DataFrame":
     for name, site in sites_of(inner).items():
         layer = site.layer
         if isinstance(layer, QuantizedLinear):
-            rows.append(
-                (name, *layer.weight.shape, layer.format, layer.x_format or "", layer in fused, layer.weight.nbytes, "")
-            )
+            rows.append(_converted_row(name, layer, layer in fused))
         else:
             lazy = isinstance(layer.weight, nn.UninitializedParameter)
             weight = torch.empty(0, 0) if lazy else weight_of(layer)
             why = site.obstacle or site.caution or "no recipe has asked for it"
-            rows.append((name, *weight.shape, _dtype_name(weight), "", False, weight.nbytes, why))
+            rows.append((name, *weight.shape, _dtype_name(weight), "", False, weight.nbytes, why, ""))
     for name, site in expert_sites(inner).items():
         why = site.obstacle or "no recipe has asked for them"
         for part, each in experts_in(site.layer).items():
-            rows.append((f"{name}.{part}", each.n, each.k, _dtype_name(each.weights), "", False, each.nbytes, why))
+            rows.append((f"{name}.{part}", each.n, each.k, _dtype_name(each.weights), "", False, each.nbytes, why, ""))
         for part in STACKS if isinstance(site.layer, QuantizedExperts) else ():
-            stack, bias = getattr(site.layer, part), getattr(site.layer, f"{part}_bias", torch.empty(0))
-            size = stack.weight.nbytes + bias.nbytes
-            rows.append((f"{name}.{part}", *stack.weight.shape[1:], stack.format, stack.x_format or "", True, size, ""))
-    return pd.DataFrame(rows, columns=["layer", "n", "k", "weight", "x", "fused", "bytes", "skipped"])
+            bias = getattr(site.layer, f"{part}_bias", torch.empty(0))
+            rows.append(_converted_row(f"{name}.{part}", getattr(site.layer, part), True, bias.nbytes))
+    return pd.DataFrame(rows, columns=["layer", "n", "k", "weight", "x", "fused", "bytes", "skipped", "emulated"])

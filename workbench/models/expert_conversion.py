@@ -15,6 +15,7 @@ from ..functional import QTensor, quantize
 from ..functional.experts import CLAMPED
 from ..ops.moe import gated
 from ..workloads.experts import experts_in
+from .aims import Aim
 from .quantized_experts import (
     STACKS,
     QuantizedExperts,
@@ -51,19 +52,16 @@ def expert_sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
-def format_obstacle(module: nn.Module, format: str, by_gptq: bool) -> str:
+def format_obstacle(module: nn.Module, format: str) -> str:
     form, inner = parse(format), weights_of(module, STACKS[1], slice(1)).shape[2]
     if not form.per_tensor and inner % (form.block_rows or inner + 1):
         return f"a block of {format} would span gate and up, which checkpoints hold apart"
-    return "GPTQ cannot give all experts one second scale" if by_gptq and form.rule.has_tensor_scale else ""
+    spans_rows = form.rule.has_tensor_scale and form.block_rows != 1
+    return "each expert has a second scale of its own, so its blocks must lie within rows" if spans_rows else ""
 
 
 def nearest(module: nn.Module, format: str) -> Stacks:
-    form = parse(format)
-
     def rounded(name: str) -> QTensor:
-        if form.rule.has_tensor_scale:
-            return quantize(weights_of(module, name), format)
         experts = range(len(module.get_parameter(name)))  # one at a time, to need little memory
         return stack_of([[quantize(weights_of(module, name, slice(e, e + 1))[0], format)] for e in experts])
 
@@ -84,10 +82,10 @@ def by_gptq(name: str, module: nn.Module, format: str, calls: Sequence[Sequence[
         wanted = max(0, ROWS_PER_FEATURE * max(down.shape) - int(is_own.sum()))
         rows = x[torch.cat([shuffled[is_own], shuffled[~is_own][:wanted]])].float()
         (moments := Moments(gate_up)).add(rows)
-        first = fitted(f"{name}.{expert}", gate_up, format, moments)
+        first = fitted(f"{name}.{expert}", gate_up, Aim(format), moments)
         both = (rows @ each.float().T + (0 if bias is None else bias[expert]) for each in (first.dequantize(), gate_up))
         (moments := Moments(down)).add(*(gated(each, gate, gate == CLAMPED) for each in both))
-        found.append((first, fitted(f"{name}.{expert}", down, format, moments)))
+        found.append((first, fitted(f"{name}.{expert}", down, Aim(format), moments)))
     return stack_of([each[:1] for each in found]), stack_of([each[1:] for each in found])
 
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.func import functional_call
 
 from ..core.progress import progress_bar
+from .aims import Aim
 from .calibration import Batch, Enough, evaluating, input_sharers, inputs_of, rows_of, watching
 from .expert_conversion import Stacks, by_gptq
 from .quantized_experts import STACKS, as_held, routed
@@ -23,12 +24,12 @@ def _hidden(output: Any) -> Any:
     return output[0] if isinstance(output, (tuple, list)) else output
 
 
-def _chain(model: nn.Module, formats: Mapping[str, str], batch: Batch) -> dict[str, nn.Module]:
+def _chain(model: nn.Module, aims: Mapping[str, Aim], batch: Batch) -> dict[str, nn.Module]:
     """The list of blocks with the most layers to quantize, if each runs once, on just what the one before it gave."""
     lists = {name: each for name, each in model.named_modules() if isinstance(each, (nn.ModuleList, nn.Sequential))}
     if not lists:
         return {}
-    path = max(lists, key=lambda name: sum(layer.startswith(f"{name}." if name else "") for layer in formats))
+    path = max(lists, key=lambda name: sum(layer.startswith(f"{name}." if name else "") for layer in aims))
     blocks = {f"{path}.{name}".lstrip("."): block for name, block in lists[path].named_children()}
     ran: list[nn.Module] = []
     last: list[Any] = [None]
@@ -54,7 +55,7 @@ def _chain(model: nn.Module, formats: Mapping[str, str], batch: Batch) -> dict[s
         handles.append(block.register_forward_pre_hook(lambda block, _: running.append(block), prepend=True))
         handles.append(block.register_forward_hook(lambda *_: running.clear()))
     try:
-        with watching(map(model.get_submodule, formats), see_layer):
+        with watching(map(model.get_submodule, aims), see_layer):
             batch.run(model)
     finally:
         for handle in handles:
@@ -92,21 +93,19 @@ def _fitted_experts(name: str, module: nn.Module, format: str, runs: Iterable[Ca
     return by_gptq(name, module, format, calls)
 
 
-def _in_one_pass(
-    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
-) -> dict[str, Any]:
-    layers = {name: each for name in formats if is_linear(each := model.get_submodule(name))}
+def _in_one_pass(model: nn.Module, aims: Mapping[str, Aim], batches: Sequence[Batch], count: Count) -> dict[str, Any]:
+    layers = {name: each for name in aims if is_linear(each := model.get_submodule(name))}
     moments = {layer: Moments(weight_of(layer)) for layer in layers.values()}
     with watching(moments, lambda layer, call: moments[layer].add(rows_of(call))):
         for batch in batches if layers else ():
             batch.run(model)
     found: dict[str, Any] = {}
     for name, layer in layers.items():
-        found[name] = fitted(name, weight_of(layer), formats[name], moments.pop(layer))
+        found[name] = fitted(name, weight_of(layer), aims[name], moments.pop(layer))
         count()
-    for name in (name for name in formats if name not in layers):
+    for name in (name for name in aims if name not in layers):
         runs = (partial(batch.run, model) for batch in batches)
-        found[name] = _fitted_experts(name, model.get_submodule(name), formats[name], runs)
+        found[name] = _fitted_experts(name, model.get_submodule(name), aims[name].format, runs)
         count()
     return found
 
@@ -120,10 +119,10 @@ def _counted_run(block: nn.Module, layers: Mapping[str, nn.Module], call: Batch)
 
 
 def _in_block(
-    path: str, block: nn.Module, formats: Mapping[str, str], count: Count, exact: list[Batch], rough: list[Batch]
+    path: str, block: nn.Module, aims: Mapping[str, Aim], count: Count, exact: list[Batch], rough: list[Batch]
 ) -> tuple[dict[str, Any], list[Any], list[Any]]:
     """Its weights, and its outputs in the original model and in the quantized one."""
-    asked = {name: each for name, each in block.named_modules(prefix=path) if name in formats}
+    asked = {name: each for name, each in block.named_modules(prefix=path) if name in aims}
     layers = {name: each for name, each in asked.items() if is_linear(each)}
     found: dict[str, Any] = {}
     values: dict[str, torch.Tensor] = {}
@@ -146,12 +145,12 @@ def _in_block(
             # An expert may have been sent other tokens.
             moments.add(x, wanted if len(wanted) == len(x) == calls * len(rows_of(exact_call)) else None)
         for name in group:
-            found[name] = weight = fitted(name, weight_of(layers[name]), formats[name], moments)
+            found[name] = weight = fitted(name, weight_of(layers[name]), aims[name], moments)
             key = f"{name}.weight".removeprefix(f"{path}.")
             values[key] = weight.dequantize().T if is_conv1d(layers[name]) else weight.dequantize()
             count()
     for name, module in (each for each in asked.items() if each[0] not in layers):
-        found[name] = _fitted_experts(name, module, formats[name], (partial(call.run, run_rough) for call in rough))
+        found[name] = _fitted_experts(name, module, aims[name].format, (partial(call.run, run_rough) for call in rough))
         for stack, weight in zip(STACKS, found[name], strict=True):
             values[f"{name}.{stack}".removeprefix(f"{path}.")] = as_held(module, stack, weight.dequantize())
         count()
@@ -159,25 +158,25 @@ def _in_block(
 
 
 def _blockwise(
-    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch], count: Count
+    model: nn.Module, aims: Mapping[str, Aim], batches: Sequence[Batch], count: Count
 ) -> Iterator[dict[str, Any]]:
-    blocks = _chain(model, formats, batches[0])
+    blocks = _chain(model, aims, batches[0])
     inside = {name for path, block in blocks.items() for name, _ in block.named_modules(prefix=path)}
     calls = [_block_calls(model, list(blocks.values()), batch) for batch in batches if blocks]
-    yield _in_one_pass(model, {name: each for name, each in formats.items() if name not in inside}, batches, count)
+    yield _in_one_pass(model, {name: each for name, each in aims.items() if name not in inside}, batches, count)
     exact = rough = [each[0].args[0] for each in calls]
     for place, (path, block) in enumerate(blocks.items()):
         given = [[*map(_with_input, (each[place] for each in calls), hidden)] for hidden in (exact, rough)]
-        found, exact, rough = _in_block(path, block, formats, count, *given)
+        found, exact, rough = _in_block(path, block, aims, count, *given)
         yield found
 
 
 def quantize_by_gptq(
-    model: nn.Module, formats: Mapping[str, str], batches: Sequence[Batch]
+    model: nn.Module, aims: Mapping[str, Aim], batches: Sequence[Batch]
 ) -> Generator[tuple[str, Any], None, None]:
     """A layer that has been yielded is not used again, so the caller may replace it. Experts come as two stacks."""
-    with progress_bar("GPTQ", "layer", len(formats), smoothing=0, leave=False) as bar:
-        stages = _blockwise(model, formats, batches, bar.update)
+    with progress_bar("GPTQ", "layer", len(aims), smoothing=0, leave=False) as bar:
+        stages = _blockwise(model, aims, batches, bar.update)
         while True:
             with evaluating(model), torch.no_grad():
                 found = next(stages, None)

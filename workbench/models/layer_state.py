@@ -35,10 +35,10 @@ def _exactly(saved: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _scales(saved: torch.Tensor, form: Format, held: torch.Tensor | None) -> torch.Tensor:
     if not saved.is_floating_point():
         raise ValueError(f"has dtype {saved.dtype}; it must hold floating-point numbers")
-    # Narrow integers have scales of the weight's own dtype. No other format's need lie within fp16's range.
+    # Narrow codes have scales of the weight's own dtype. No other format's need lie within fp16's range.
     if (
         saved.dtype == torch.float16
-        and not (form.is_integer and form.bits < 8)
+        and form.scale_dtype(saved.dtype) != saved.dtype
         and getattr(held, "dtype", None) != saved.dtype
     ):
         sizes = saved.abs()
@@ -46,7 +46,11 @@ def _scales(saved: torch.Tensor, form: Format, held: torch.Tensor | None) -> tor
             raise ValueError(
                 "was cast to float16, which has lost some of its values; cast the model, not its state_dict"
             )
-    return saved if saved.dtype in scale_dtypes(form) else saved.float()
+    return (
+        saved
+        if saved.dtype in (dtypes := scale_dtypes(form))
+        else (_exactly(saved, dtypes[0]) if form.rule.dtype else saved.float())
+    )
 
 
 def _part(layer: Any, name: str, saved: Any) -> torch.Tensor:
@@ -54,14 +58,15 @@ def _part(layer: Any, name: str, saved: Any) -> torch.Tensor:
     if not isinstance(saved, torch.Tensor):
         raise ValueError(f"is a {type(saved).__name__}; it must be a tensor")
     if name == "x_scale":
-        return _scales(saved, parse(layer.x_format or layer.format), held)
-    due = {"order": (layer.in_features,), "tensor_scale": ()}.get(name, getattr(held, "shape", None))
+        return _scales(saved, parse("e4m3"), held)
+    by_row = (*layer._buffers["codes"].shape[:-1], 1) if saved.dim() and form.block_rows == 1 else ()
+    due = {"order": (layer.in_features,), "tensor_scale": by_row}.get(name, getattr(held, "shape", None))
     if saved.shape != due:
         raise ValueError(
             f"has shape {list(saved.shape)}; " + (f"it must be {list(due)}" if due else f"{form.name} has none")
         )
     if name in ("scales", "tensor_scale"):
-        return _scales(saved, form, held) if name == "scales" else _scales(saved, form, held).float()
+        return _scales(saved, form, held) if name == "scales" else _scales(saved, parse("e4m3"), held)
     part = _exactly(saved, torch.int32 if name == "order" else held.dtype)
     if name == "order" and not torch.equal(part.sort().values.cpu(), torch.arange(len(part), dtype=torch.int32)):
         raise ValueError("is no permutation")

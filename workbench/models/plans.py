@@ -21,10 +21,11 @@ class Option(NamedTuple):
     kl: float
     time_us: float
     token_us: float = 0.0  # its share of the decoder's token
+    emulated: bool = False
 
     @property
     def label(self) -> str:
-        return self.formats.label if self.formats else ORIGINAL
+        return self.formats.label + " (emulated)" * self.emulated if self.formats else ORIGINAL
 
 
 class Unit(NamedTuple):
@@ -147,7 +148,7 @@ def _solve(offers: Sequence[Sequence[_Offer]], budget: float) -> list[Option] | 
 
 
 def _worthwhile(unit: Unit) -> list[Option]:
-    return [option for option in unit.options[1:] if option.time_us < unit.options[0].time_us]
+    return [each for each in unit.options[1:] if each.time_us < unit.options[0].time_us and not each.emulated]
 
 
 def fastest_within(units: Sequence[Unit], max_kl: float) -> list[Option]:

@@ -153,7 +153,9 @@ def problem_of(module: Any, tokens: int) -> Problem | None:
         return None
     x = torch.empty(tokens, down.shape[1], dtype=down.dtype, device="meta")
     parts = [x, x.new_empty(tokens, chosen), x, *parts_of(gate_up, None), *parts_of(down, given["down_bias"])]
-    return moe_problem(parts, getattr(down, "format", ""), given["x_format"], given["activation"])
+    return moe_problem(
+        parts, down._form.name if isinstance(down, QTensor) else "", given["x_format"], given["activation"]
+    )
 
 
 def put_stacks(module: Any, stacks: Sequence[Stack]) -> None:

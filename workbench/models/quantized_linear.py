@@ -28,10 +28,17 @@ OWN_NAMES = (
     ("codes", "weight"),
     ("scales", "weight_scales"),
     ("zeros", "weight_zeros"),
+    ("tensor_scale", "weight_factors"),
     ("order", "order"),
     ("bias", "bias"),
 )
-UP_NAMES = ("codes", "up"), ("scales", "up_scales"), ("zeros", "up_zeros"), ("bias", "up_bias")
+UP_NAMES = (
+    ("codes", "up"),
+    ("scales", "up_scales"),
+    ("zeros", "up_zeros"),
+    ("tensor_scale", "up_factors"),
+    ("bias", "up_bias"),
+)
 
 # Outside the layers, so that they copy and pickle as ever.
 _latest: "WeakKeyDictionary[nn.Module, tuple[list[Any], Call]]" = WeakKeyDictionary()
@@ -56,6 +63,13 @@ def weight_of(module: Any) -> torch.Tensor:
     """As [N, K]."""
     weight: torch.Tensor = module.weight.detach()
     return weight.T if is_conv1d(module) else weight
+
+
+def quantized_input(x: torch.Tensor, format: str | None, scale: torch.Tensor | None) -> torch.Tensor | QTensor:
+    """A static scale is the second level of a format that has two."""
+    if format and scale is not None and parse(format).rule.has_tensor_scale:
+        return quantize(x, format, tensor_scale=scale)
+    return quantize(x, format, scale) if format else x
 
 
 class LayerWeight(QTensor):
@@ -134,11 +148,12 @@ class QuantizedLinear(QuantizedWeight):
         return weight
 
     def _operand(self, x: torch.Tensor) -> torch.Tensor | QTensor:
-        return quantize(x, self.x_format, self._buffers["x_scale"]) if self.x_format else x
+        return quantized_input(x, self.x_format, self._buffers["x_scale"])
 
     def _stored_operand(self) -> Operand:
         held = self._buffers
-        return Operand(held["codes"], held["scales"], held["zeros"], held["order"], self.format, None, self.in_features)
+        parts = held["codes"], held["scales"], held["zeros"], held["order"], held["tensor_scale"]
+        return Operand(*parts, self.format, None, self.in_features)
 
     def _product(self, x: torch.Tensor, up: "QuantizedLinear | None", activation: str | None) -> Product | None:
         """None unless x meets the weight as it is stored."""

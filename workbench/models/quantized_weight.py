@@ -25,7 +25,7 @@ class QuantizedWeight(nn.Module):
     def __init__(self, weight: QTensor, x_format: str | None = None, x_scale: torch.Tensor | None = None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape[-2:]
-        self.format, self.x_format = weight.format, x_format and parse(x_format, "x_format").name
+        self.format, self.x_format = weight._form.name, x_format and parse(x_format, "x_format").name
         self.dtype, self._kind = weight.dtype, layer_state.description(self)
         parts = weight._stored, weight.scales, weight.zeros, weight.tensor_scale, weight._order, x_scale
         for name, part in zip(PARTS, parts, strict=True):
@@ -59,8 +59,8 @@ class QuantizedWeight(nn.Module):
         return x.float() if self.dtype is torch.float32 and x.dtype is not torch.float32 and x.dtype in FLOATS else x
 
     def extra_repr(self) -> str:
-        x = f", x={self.x_format}" if self.x_format else ""
-        return f"in_features={self.in_features}, out_features={self.out_features}, weight={self.format}{x}"
+        x = f", x={parse(self.x_format).label}" if self.x_format else ""
+        return f"in_features={self.in_features}, out_features={self.out_features}, weight={parse(self.format).label}{x}"
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Parts move as bytes, since `.half()` and its like would round the scales and widen FP8 codes."""

@@ -26,7 +26,7 @@ class Formats(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.x} × {self.weight}" if self.x else self.weight
+        return " × ".join(parse(name).label for name in self if name)
 
     @property
     def bits(self) -> int:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..core import Candidate, Machine, Problem, Trial
 from ..core.problem import PRODUCTS
 from ..formats import parse
+from ..functional.quantized_operands import emulation
 from ..measure.op_harness import floors_us
 from ..selection.catalog import find
 from ..selection.choice import current_choice
@@ -95,7 +96,8 @@ def margin_on(card: Machine) -> float:
 @cache
 def predicted_us(problem: Problem, card: Machine) -> float:
     """An unquantized product's is cuBLAS's. Quantizing x counts, as a launch and its memory traffic."""
-    correction = None if parse(problem.weight).is_preset else _correction(problem, samples_on(card))
+    is_emulated = parse(problem.weight).quantized and emulation(problem.x, problem.weight, on_cpu=False)
+    correction = None if is_emulated else _correction(problem, samples_on(card))
     if correction is None:
         raise ValueError(f"formats has {problem.x} × {problem.weight}, and nothing like it was recorded on {card.name}")
     total = max(LAUNCH_US, correction * _modelled_us(problem, card, current_choice(problem, card)))

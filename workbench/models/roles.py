@@ -1,7 +1,7 @@
 """What a linear layer is to its model: an output layer, an adapter's, or a subclass that only multiplies."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,18 @@ from .quantized_linear import QuantizedLinear, is_conv1d, is_linear
 
 HEADS = ("classifier", "head", "heads", "fc", "score")  # as timm, torchvision and transformers name them
 PRODUCT_STEPS = {"linear", "matmul", "__matmul__", "add", "__add__", "__get__", "t", "transpose"}
+
+# vLLM runs each of these as one layer, and gives it the first one's scheme.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 
 
 def _linears(module: nn.Module) -> list[Any]:
@@ -98,3 +110,12 @@ def is_plain_product(layer: Any) -> bool:
     finally:
         layer.training = training
     return not has_more
+
+
+def fused_sets(names: Collection[str]) -> Iterator[list[str]]:
+    """Those of these layers that a server runs as one."""
+    for name in sorted(names):
+        owner, _, leaf = name.rpartition(".")
+        for parts in (each for each in FUSED if each[0] == leaf):
+            if len(members := [each for part in parts if (each := f"{owner}.{part}") in names]) > 1:
+                yield members

@@ -7,7 +7,7 @@ import torch
 from ..formats import Format, parse, reference
 from ..formats.reference import Quantized
 from ..functional import QTensor
-from ..functional.quantizer import NARROW_OPTIONS
+from .aims import Aim
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 COLUMNS_AT_ONCE = 128
@@ -40,18 +40,21 @@ class Moments:
         return all(bool(each.isfinite().all()) for each in (self.hessian, self.drift) if each is not None)
 
 
-def _best_blocks(weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor) -> Quantized:
+def _best_blocks(
+    weight: torch.Tensor, form: Format, dtype: torch.dtype, importance: torch.Tensor, tensor_scale: torch.Tensor | None
+) -> Quantized:
     """The scales and zero points that lose least, with each column's error weighted. Its codes are of no use."""
-    options = NARROW_OPTIONS[dtype] if form.bits < 8 else reference.PLAIN
-    best = reference.quantize(weight, form, options=options)
+    options = form.options(dtype)
+    best = reference.quantize(weight, form, None, options, None, tensor_scale)
     least = torch.full(best.scales.shape, torch.inf, device=weight.device)
-    for shrink in SHRINKS if form.is_integer else ():
-        _, scales, zeros, _ = reference.quantize(weight * shrink, form, options=options)
-        rounded = reference.dequantize(reference.quantize(weight, form, scales, options, zeros), form, torch.float32)
+    for shrink in SHRINKS if form.is_integer or form.bits < 8 else ():
+        _, scales, zeros, second = reference.quantize(weight * shrink, form, None, options, None, best.tensor_scale)
+        parts = reference.quantize(weight, form, scales, options, zeros, second)
+        rounded = reference.dequantize(parts, form, torch.float32)
         loss = reference.in_blocks((rounded - weight).square_() * importance, form).sum((1, 3))
         better, least = loss < least, loss.minimum(least)
         zeros = None if zeros is None or best.zeros is None else zeros.where(better, best.zeros)
-        best = best._replace(scales=scales.where(better, best.scales), zeros=zeros)
+        best = best._replace(scales=scales.float().where(better, best.scales.float()).to(scales.dtype), zeros=zeros)
     return best
 
 
@@ -68,7 +71,11 @@ def _inverse_factor(hessian: torch.Tensor) -> torch.Tensor:
 
 
 def round_with_feedback(
-    weight: torch.Tensor, form: Format, hessian: torch.Tensor, drift: torch.Tensor | None = None
+    weight: torch.Tensor,
+    form: Format,
+    hessian: torch.Tensor,
+    drift: torch.Tensor | None = None,
+    tensor_scale: torch.Tensor | None = None,
 ) -> QTensor:
     """`hessian` is xᵀ·x. `drift` is (exact x − x)ᵀ·x, where x carries the errors of layers before this one.
 
@@ -80,7 +87,9 @@ def round_with_feedback(
     if drift is not None:
         # By least squares, the weight that gives the exact outputs from the inputs that it will really get.
         target = target + ((target @ drift)[:, order] @ factor.T @ factor)[:, back]
-    _, scales, zeros, tensor_scale = _best_blocks(target, form, weight.dtype, factor.diagonal()[back] ** -2)
+    _, scales, zeros, tensor_scale = _best_blocks(
+        target, form, weight.dtype, factor.diagonal()[back] ** -2, tensor_scale
+    )
 
     def by_column(blocks: torch.Tensor) -> torch.Tensor:
         return reference.spread(blocks, form, tuple(weight.shape)).expand(weight.shape).T[order].contiguous()
@@ -88,13 +97,13 @@ def round_with_feedback(
     columns = target.T[order].contiguous()
     steps = by_column(scales.float() * (1 if tensor_scale is None else tensor_scale))
     offsets = [None] * len(order) if zeros is None else by_column(zeros)
-    reaches = reference.reach(steps, weight.dtype)
+    least, most = reference.reach(steps, form, weight.dtype)
     codes, shares = torch.empty_like(columns, dtype=form.dtype), factor / factor.diagonal()[:, None]
     for start in range(0, len(order), COLUMNS_AT_ONCE):
         end = min(start + COLUMNS_AT_ONCE, len(order))
         for place in range(start, end):
             column, step, offset = columns[place], steps[place], offsets[place]
-            codes[place] = rounded = form.element.encode(column / step, offset, reaches[place])
+            codes[place] = rounded = form.element.encode((column / step).clamp_(least[place], most[place]), offset)
             values = form.element.decode(rounded)
             column.addcmul_(values if offset is None else values - offset, step, value=-1)  # now its error
             columns[place + 1 : end].addr_(shares[place, place + 1 : end], column, alpha=-1)
@@ -105,10 +114,10 @@ def round_with_feedback(
     return QTensor._packing(parts, form, weight.dtype)
 
 
-def fitted(name: str, weight: torch.Tensor, format: str, moments: Moments) -> QTensor:
+def fitted(name: str, weight: torch.Tensor, aim: Aim, moments: Moments) -> QTensor:
     if not (weight.isfinite().all() and moments.are_finite()):
         raise ValueError(f"{name} has NaN or infinite weights or inputs; GPTQ needs finite ones")
     try:
-        return round_with_feedback(weight, parse(format), moments.hessian, moments.drift)
+        return round_with_feedback(weight, parse(aim.format), moments.hessian, moments.drift, aim.tensor_scale)
     except OverflowError:
         raise ValueError(f"{name} has weights so large that GPTQ's sums overflow; round it to nearest") from None

@@ -14,6 +14,7 @@ from torch import nn
 from ..core import Machine, Problem
 from ..core.machine import machine_of
 from ..core.problem import check_size
+from ..functional.quantized_operands import emulation
 from ..workloads.experts import experts_in
 from .calibration import batches_of, device_of, evaluating, input_sharers
 from .clock import times_us, with_rows
@@ -61,7 +62,7 @@ class Study:
             self.timing = f"predicted from trials recorded on {self.card.name}, {margin}"
         self._obstacles = {name: site.obstacle or site.caution for name, site in sites.items()}
         for name in (name for name in experts if not self._obstacles[name]):
-            reasons = (format_obstacle(experts[name].layer, each.weight, by_gptq=False) for each in options)
+            reasons = (format_obstacle(experts[name].layer, each.weight) for each in options)
             self._obstacles[name] = next(filter(None, reasons), "")
         free = {name: site.layer for name, site in sites.items() if not self._obstacles[name]}
         with self._running():
@@ -155,6 +156,9 @@ class Study:
             problems = [replace(problems[0], op="gated_linear", activation=gating.activation)]
         return sum(predicted_us(problem, card) for problem in problems)
 
+    def is_emulated(self, formats: Formats | None) -> bool:
+        return bool(formats and emulation(*formats, self.card is None and device_of(self.model).type == "cpu"))
+
     def _in_steps(self, steps: Iterator[None]) -> Iterator[None]:
         """Between them, the model and torch's modes are as they were."""
         while True:
@@ -184,7 +188,8 @@ class Study:
         for group, choices in self._choices.items():
             pairs = zip(choices, [0.0, *losses.get(group, ())], strict=True)
             options = tuple(
-                Option(each, kl, times[group, each], in_token.get((group, each), 0.0)) for each, kl in pairs
+                Option(each, kl, times[group, each], in_token.get((group, each), 0.0), self.is_emulated(each))
+                for each, kl in pairs
             )
             why = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
             weights = sum(each.numel() for name in group for each in _weights(self.sites[name].layer))

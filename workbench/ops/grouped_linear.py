@@ -19,7 +19,7 @@ from .bounds import Bounds
 from .linear import LinearArgs
 
 EVEN = 2**30  # as `hot`: no group is favoured
-OF_GROUPS = ("weight", "weight_scales", "weight_zeros", "bias")
+OF_GROUPS = ("weight", "weight_scales", "weight_zeros", "weight_factors", "bias")
 
 
 def check_routing(problem: Problem) -> None:

@@ -66,7 +66,7 @@ class LinearArgs(NamedTuple):
     """Tensors have any strides, and share up to two leading batch axes; a broadcast axis has stride 0.
 
     Quantized operands are codes, with scales in the blocks that the problem's formats name. Weights of fewer than 8
-    bits are packed along K. Scales are fp32, but for those of packed or asymmetric weights, which may be 16-bit.
+    bits are packed along K. Scales are fp32, but for those of packed or asymmetric weights, which may be narrower.
     """
 
     x: torch.Tensor  # [..., m, k]
@@ -86,6 +86,8 @@ class LinearArgs(NamedTuple):
     out_scale: torch.Tensor | None = None  # one value, for an FP8 output
     weight_zeros: torch.Tensor | None = None  # like the scales, in uint8
     up_zeros: torch.Tensor | None = None
+    weight_factors: torch.Tensor | None = None  # [..., n, 1], fp32: a second level of scales, as NVFP4 has
+    up_factors: torch.Tensor | None = None
     order: torch.Tensor | None = None  # [k], int32, contiguous: the term of x that each of the weight's meets
     norm_weight: torch.Tensor | None = None  # [k], of x's dtype, if the problem is normed
     norm_eps: float = 1e-2
@@ -109,7 +111,7 @@ def outputs(problem: Problem) -> tuple[str, ...]:
 
 def scale_dtype(problem: Problem, name: str) -> torch.dtype:
     """As `wb.quantize` gives them, for a weight of x's dtype."""
-    return parse(problem.x).dtype if problem.weight_only and parse(name).bits < 8 else torch.float32
+    return parse(name).scale_dtype(parse(problem.x).dtype if problem.weight_only else torch.float32)
 
 
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> LinearArgs:
@@ -126,6 +128,12 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
         laid_out = values if k_major else values.mT.contiguous().mT
         return [laid_out, *(None if each is None else each.expand(*batch, -1, -1) for each in blocks)]
 
+    def factors(deviations: float) -> torch.Tensor | None:
+        """As for a weight whose largest value is so large."""
+        form = parse(problem.weight)
+        size = deviations * k**-0.25 / (448 * form.largest or 1)
+        return torch.full((), size, device=device).expand(*batch, n, 1) if form.rule.has_tensor_scale else None
+
     def addend(*shape: int) -> torch.Tensor:
         return random_operand(shape, parse("bf16") if out_form.quantized else out_form, device, generator)[0]
 
@@ -134,7 +142,7 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
     out = torch.empty((*batch, m, n), dtype=out_form.dtype, device=device)
     bias, residual = addend(n) if problem.bias else None, addend(*batch, m, n) if problem.residual else None
     args = LinearArgs(x, weight, out, bias, residual, 1.0, 1.0, problem.activation, machine, x_scales, weight_scales)
-    args = args._replace(weight_zeros=zeros)
+    args = args._replace(weight_zeros=zeros, weight_factors=factors(4))
     if problem.option("normed"):
         args = args._replace(norm_weight=random_operand((k,), parse(problem.x), device, generator, k**-0.25)[0])
     if not problem.gated:
@@ -142,7 +150,8 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Li
     up, up_scales, up_zeros = operand(n, problem.weight, problem.layout[1] == "t")
     out_scale = torch.full((), 0.03, device=device) if out_form.quantized else None
     up_bias = addend(n) if problem.bias else None
-    return args._replace(up=up, up_scales=up_scales, up_zeros=up_zeros, up_bias=up_bias, out_scale=out_scale)
+    args = args._replace(up=up, up_scales=up_scales, up_zeros=up_zeros, up_factors=factors(5))
+    return args._replace(up_bias=up_bias, out_scale=out_scale)
 
 
 def x_values(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
@@ -158,13 +167,14 @@ def operands(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> tuple[to
     weight, form = args.weight, parse(problem.weight)
     if args.weight_scales is not None:
         codes = packing.restored(weight, form, args.x.shape[-1])
-        weight = dequantize(Quantized(codes, args.weight_scales, args.weight_zeros), form, dtype)
+        weight = dequantize(Quantized(codes, args.weight_scales, args.weight_zeros, args.weight_factors), form, dtype)
     return x_values(problem, args, dtype), weight.to(dtype)
 
 
 def up_branch(args: LinearArgs) -> LinearArgs:
     assert args.up is not None
-    return args._replace(weight=args.up, weight_scales=args.up_scales, weight_zeros=args.up_zeros, bias=args.up_bias)
+    parts = {f"weight_{part}": getattr(args, f"up_{part}") for part in ("scales", "zeros", "factors")}
+    return args._replace(weight=args.up, bias=args.up_bias, **parts)
 
 
 def _before_activation(problem: Problem, args: LinearArgs, dtype: torch.dtype) -> torch.Tensor:
@@ -212,7 +222,7 @@ def slabs(problem: Problem, args: LinearArgs, width: int = 0) -> Iterator[Linear
         blocks = slice(start // height, cdiv(start + width, height)) if form.block_rows else slice(None)
         indices: dict[str, tuple[Any, ...]] = dict.fromkeys(("out", "residual", "bias", "up_bias"), (..., columns))
         for name in ("weight", "up"):
-            indices[name] = ..., columns, slice(None)
+            indices[name] = indices[f"{name}_factors"] = ..., columns, slice(None)
             indices[f"{name}_scales"] = indices[f"{name}_zeros"] = ..., blocks, slice(None)
         given = {name: tensor for name in indices if (tensor := getattr(args, name)) is not None}
         yield args._replace(**{name: tensor[indices[name]] for name, tensor in given.items()})
@@ -272,9 +282,9 @@ def flops(problem: Problem) -> int:
 
 
 def traffic(problem: Problem) -> int:
-    """Scales count for integer weights in groups. Beside FP8 they add at most 3%, and are left out."""
+    """Scales count for weights in groups, but beside FP8 they add at most 3%, and are left out."""
     (m, n, k), weight = problem.mnk, parse(problem.weight)
-    blocks = math.prod(weight.scale_shape((n, k))) if weight.is_integer and weight.block_cols else 0
+    blocks = math.prod(weight.scale_shape((n, k))) if not weight.is_fp8 and weight.block_cols else 0
     weight_bits = n * k * weight.bits + blocks * 8 * (scale_dtype(problem, weight.name).itemsize + weight.asym)
     read = m * k * parse(problem.x).bits + (1 + problem.gated) * weight_bits
     return problem.batch * (read + (1 + problem.residual) * m * n * parse(problem.out).bits) // 8

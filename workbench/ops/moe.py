@@ -19,7 +19,7 @@ from .quantize import random_operand
 LIMIT, SHARPNESS = 7.0, 1.702  # gpt-oss's
 CLAMPED = "clamped"  # that gate, as kernels name it
 DRAWS = 12
-PARTS = ("", "_scales", "_zeros", "_bias")  # of each weight
+PARTS = ("", "_scales", "_zeros", "_factors", "_bias")  # of each weight
 
 
 def takes_x(x: str) -> bool:
@@ -68,9 +68,11 @@ class MoeArgs(NamedTuple):
     machine: Machine
     gate_up_scales: torch.Tensor | None = None
     gate_up_zeros: torch.Tensor | None = None
+    gate_up_factors: torch.Tensor | None = None
     gate_up_bias: torch.Tensor | None = None  # [experts, 2 · inner]
     down_scales: torch.Tensor | None = None
     down_zeros: torch.Tensor | None = None
+    down_factors: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     residual: torch.Tensor | None = None  # added to the output, which it may be
 
@@ -101,7 +103,7 @@ def products(problem: Problem) -> tuple[Problem, Problem]:
 def grouped_args(
     args: MoeArgs, name: str, x: torch.Tensor, out: torch.Tensor, counts: torch.Tensor | None = None
 ) -> LinearArgs:
-    weight, scales, zeros, bias = (getattr(args, name + part) for part in PARTS)
+    weight, scales, zeros, factors, bias = (getattr(args, name + part) for part in PARTS)
     return LinearArgs(
         x,
         weight.flatten(1, -2),
@@ -115,6 +117,7 @@ def grouped_args(
         None,
         scales,
         weight_zeros=zeros,
+        weight_factors=factors,
         counts=counts,
     )
 
@@ -124,7 +127,7 @@ def gated_args(
 ) -> LinearArgs:
     """The two halves of gate_up as gate and up. One scale may serve both."""
     whole, halves = grouped_args(args, "gate_up", x, out, counts), dict[str, Any]()
-    for part, gate, up in zip(PARTS, OF_GROUPS, ("up", "up_scales", "up_zeros", "up_bias"), strict=True):
+    for part, gate, up in zip(PARTS, OF_GROUPS, ("up" + each for each in PARTS), strict=True):
         if (both := getattr(args, "gate_up" + part)) is not None:
             is_apart = both.dim() > getattr(whole, gate).dim()
             halves[gate], halves[up] = (
@@ -166,8 +169,7 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Mo
     fields: dict[str, Any] = {}
     for name in ("gate_up", "down"):
         own = grouped_linear.inputs(grouped(problem, name), machine, device, seed)
-        parts = own.weight, own.weight_scales, own.weight_zeros, own.bias
-        fields |= {name + part: each for part, each in zip(PARTS, parts, strict=True)}
+        fields |= {name + part: getattr(own, each) for part, each in zip(PARTS, OF_GROUPS, strict=True)}
     x = random_operand((problem.m, problem.k), parse(problem.out), device, generator, problem.k**-0.25)[0]
     weights = random_operand(shape, parse("fp32"), device, generator, problem.n**-0.25 / shape[1])[0]
     if problem.residual:

@@ -48,7 +48,7 @@ def outputs(problem: Problem) -> tuple[str, ...]:
 
 
 def _empty_blocks(shape: tuple[int, ...], form: Format, device: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-    scales = torch.empty(form.scale_shape(shape), device=device)
+    scales = torch.empty(form.scale_shape(shape), dtype=form.scale_dtype(torch.float32), device=device)
     return scales, torch.empty_like(scales, dtype=torch.uint8) if form.asym else None
 
 
@@ -64,8 +64,9 @@ def random_operand(
     if not form.quantized:
         return values, None, None
     codes, scales, zeros, _ = reference.quantize(values, form)
-    jitter = torch.empty_like(scales).uniform_(0.6, 1.4, generator=generator)
-    return packing.stored(codes, form), scales * jitter, zeros
+    jitter = torch.empty_like(scales, dtype=torch.float32).uniform_(0.6, 1.4, generator=generator)
+    jittered = (scales.float() * jitter).clamp(max=torch.finfo(dtype := form.scale_dtype(torch.float32)).max)
+    return packing.stored(codes, form), jittered.to(dtype), zeros
 
 
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> ScalingArgs:

@@ -1,4 +1,4 @@
-"""Every Element that a file here defines is registered. Adding the file is all that it takes."""
+"""Every Element that a file here defines, alone or in a tuple, is registered. Adding the file is all that it takes."""
 
 import importlib
 import pkgutil
@@ -8,5 +8,8 @@ from ..element import ELEMENTS, Element
 __all__ = ["ELEMENTS"]
 
 _modules = [importlib.import_module(f".{found.name}", __name__) for found in pkgutil.iter_modules(__path__)]
-_found = [value for module in _modules for value in vars(module).values() if isinstance(value, Element)]
-ELEMENTS.update({element.name: element for element in sorted(_found, key=lambda element: -element.bits)})
+_values = [value for module in _modules for value in vars(module).values()]
+_found = [
+    each for value in _values for each in (value if type(value) is tuple else [value]) if isinstance(each, Element)
+]
+ELEMENTS.update({each.name: each for each in sorted(_found, key=lambda each: (-each.bits, each.is_integer))})

@@ -13,12 +13,23 @@ from ...functional import QTensor
 from ...functional.checks import FLOATS
 from ...gptq import unpack
 from .settings import Settings, choice, group_block, matches, refuse_any, section, texts, tile_block, version_of
-from .stored_layers import INDICES, WORDS, Layer, checked_group_index, in_blocks, integer_weight, take_x_scale
+from .stored_layers import (
+    BYTES,
+    INDICES,
+    WORDS,
+    Layer,
+    checked_group_index,
+    fp4_weight,
+    in_blocks,
+    integer_weight,
+    take_scale,
+)
 from .tensor_files import TensorFiles, check_shape
 
 PACKED = "pack-quantized"
-STORAGES = (PACKED, "int-quantized", "float-quantized", "naive-quantized")
-PARTS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
+PRESET_STORAGES = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized", "mxfp8": "mxfp8-quantized"}
+STORAGES = (PACKED, "int-quantized", "float-quantized", "naive-quantized", *PRESET_STORAGES.values())
+PARTS = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 SCHEME_KEYS = {"targets", "format", "weights", "input_activations"}
 ARGUMENT_KEYS = {
     *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic", "actorder"),
@@ -42,8 +53,12 @@ def _refuse_unknown(settings: Settings, known: set[str]) -> None:
 def _format(arguments: Settings, strategies: tuple[str, ...]) -> Format:
     _refuse_unknown(arguments, ARGUMENT_KEYS)
     is_float = choice(arguments, "type", ("int", "float"), "int") == "float"
-    bits = choice(arguments, "num_bits", (8,) if is_float else (2, 3, 4, 8), 8)
+    bits = choice(arguments, "num_bits", (4, 8) if is_float else (2, 3, 4, 8), 8)
     symmetric = choice(arguments, "symmetric", (True,) if is_float else (True, False), True)
+    if is_float and (bits == 4 or arguments.get("scale_dtype") == "torch.uint8"):
+        is_nvfp4 = choice(arguments, "group_size", (16, 32) if bits == 4 else (32,)) == 16
+        choice(arguments, "strategy", ("tensor_group" if is_nvfp4 else "group",))
+        return parse("nvfp4" if is_nvfp4 else f"mxfp{bits}")
     implied = "tensor" if arguments.get("group_size") is None else "group"
     strategy = choice(arguments, "strategy", strategies, implied)
     if strategy == "block":
@@ -66,8 +81,13 @@ def _scheme(group: Settings, storage: str | None) -> Scheme:
     form = _format(weights, ("tensor", "channel", "group", "block"))
     if storage == PACKED and not form.is_integer:
         raise ValueError(f"type is 'float'; for {PACKED} it must be 'int'")
-    static = bool(inputs) and not choice(inputs, "dynamic", (True, False), False)
+    if PRESET_STORAGES.get(form.name) != (storage if storage in PRESET_STORAGES.values() else None):
+        raise ValueError(f"format is {storage!r}, which does not hold weights in {form.name}")
+    dynamic = choice(inputs, "dynamic", (True, False, "local"), False)
+    static = bool(inputs) and dynamic is not True
     x_form = _format(inputs, ("tensor",) if static else ("tensor", "token", "group")) if inputs else None
+    if x_form and (x_form.is_preset or dynamic == "local"):  # "local" is dynamic in the blocks, under a static scale
+        choice(inputs, "dynamic", ("local" if x_form.rule.has_tensor_scale else True,), False)
     if static and x_form and x_form.asym:
         raise ValueError("input_activations is static and asymmetric; a static scale must be symmetric")
     has_order = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
@@ -106,11 +126,13 @@ class CompressedTensors:
             scheme = self._scheme_of(layer)
             weight = self._weight(files, layer, scheme)
             _drop_symmetric_zeros(files, f"{layer}.input_zero_point")
-            x_scale = take_x_scale(files, f"{layer}.input_scale") if scheme.static else None
-            yield layer, Layer(weight, scheme.x_format, x_scale)
+            yield layer, Layer(weight, scheme.x_format, _x_scale(files, layer, scheme))
 
     def _weight(self, files: TensorFiles, layer: str, scheme: Scheme) -> QTensor:
         form, zeros_name = scheme.weight, f"{layer}.weight_zero_point"
+        if form.is_preset:
+            _drop_symmetric_zeros(files, zeros_name)
+            return _preset_weight(files, layer, form)
         if scheme.storage == PACKED:
             codes = self._packed_codes(files, layer, form.bits)
         else:
@@ -155,6 +177,22 @@ class CompressedTensors:
                 return codes.flatten(-2)[..., :length].movedim(-1, axis).to(torch.uint8)
         check_shape(name, words, streamed, f"for {list(shape)} codes of {bits} bits ")
         return unpack(words, bits, axis, length)
+
+
+def _x_scale(files: TensorFiles, layer: str, scheme: Scheme) -> torch.Tensor | None:
+    if scheme.static and scheme.x_format == "nvfp4":
+        return 1 / take_scale(files, f"{layer}.input_global_scale")
+    return take_scale(files, f"{layer}.input_scale") if scheme.static else None
+
+
+def _preset_weight(files: TensorFiles, layer: str, form: Format) -> QTensor:
+    name, has_two = f"{layer}.weight_scale", form.rule.has_tensor_scale
+    scales = files.take(name, (torch.float8_e4m3fn,) if has_two else BYTES)
+    if form.is_fp8:
+        codes = files.take(f"{layer}.weight", (form.dtype,), (None, None))
+        return QTensor.from_codes(codes, in_blocks(name, scales, form, tuple(codes.shape)), form.name)
+    second = 1 / take_scale(files, f"{layer}.weight_global_scale") if has_two else None
+    return fp4_weight(name, files.take(f"{layer}.weight_packed", BYTES, (None, None)), scales, form, second)
 
 
 def _unsigned(name: str, signed: torch.Tensor, bits: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ...formats import parse
 from ...functional import QTensor
 from ...functional.checks import FLOATS
 from .settings import Settings, choice, tile_block
-from .stored_layers import Layer, in_blocks, take_x_scale
+from .stored_layers import Layer, in_blocks, take_scale
 from .tensor_files import TensorFiles
 
 ELEMENTS = {"e4m3": "e4m3", "float8_e4m3fn": "e4m3", "fp8": "e4m3", "e5m2": "e5m2", "float8_e5m2": "e5m2"}
@@ -45,7 +45,7 @@ class Fp8:
             weight = self._weight(files, layer)
             form = parse(weight.format)
             if self._activations == "static":
-                yield layer, Layer(weight, "e4m3/tensor", take_x_scale(files, _first_present(files, layer, X_SCALES)))
+                yield layer, Layer(weight, "e4m3/tensor", take_scale(files, _first_present(files, layer, X_SCALES)))
             else:
                 block = f"g{form.block_cols}" if form.block_cols else "tensor" if form.per_tensor else "row"
                 yield layer, Layer(weight, f"e4m3/{block}" if self._activations == "dynamic" else None)

@@ -1,6 +1,6 @@
 """Whether other programs can take a folder that wb.save writes, by rules from transformers 5.17 and vLLM 0.26."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import gcd
 from typing import Any
 
@@ -8,21 +8,11 @@ import torch
 
 from ...formats import parse
 from ..quantized_experts import is_llama4
-from ..roles import stacked_experts
+from ..roles import fused_sets, stacked_experts
 from .compressed_layout import PACKED, Scheme
 from .split_experts import NUMBERED, merged_from
+from .stored_layers import Layer, second_scales
 
-# vLLM runs each of these as one layer, and gives it the first one's scheme.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("wq", "wk", "wv"),
-    ("query", "key", "value"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 MARLIN_GROUPS = (0, 32, 64, 128)
 
 
@@ -33,7 +23,7 @@ def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:
     """
     for name, scheme in schemes.items():
         layer = skeleton.get_submodule(name)
-        if scheme.storage == PACKED:
+        if PACKED in scheme.storage:
             del layer.weight
     try:
         with torch.device("meta"):
@@ -89,6 +79,9 @@ def _scheme_trouble(scheme: Scheme, shape: torch.Size) -> str:
     by_row, in_groups = (
         weight.block_rows == 1 and is_grouped == bool(weight.block_cols) for is_grouped in (False, True)
     )
+    if weight.is_preset or (x and x.is_preset):
+        fits = weight.is_preset and (x == weight or (x is None and weight.bits == 4))
+        return "" if fits else "it takes MX and NVFP4 with x in the same format, or for 4 bits, unquantized"
     if not weight.is_integer:
         is_tiled = (weight.block_rows, weight.block_cols) == (128, 128) and not scheme.static
         return "" if weight.per_tensor or by_row or is_tiled else "it takes FP8 scaled by tensor, row or 128x128 block"
@@ -129,27 +122,19 @@ def _stored_alike(first: Scheme, other: Scheme) -> bool:
     return same_codes and same_scales and a.asym >= b.asym and first.static >= other.static
 
 
-def _fused_sets(names: set[str]) -> Iterator[list[str]]:
-    for name in sorted(names):
-        owner, _, leaf = name.rpartition(".")
-        for parts in FUSED:
-            if (
-                leaf == parts[0]
-                and len(members := [each for part in parts if (each := f"{owner}.{part}") in names]) > 1
-            ):
-                yield members
-
-
-def vllm_trouble(schemes: Mapping[str, Scheme], shapes: Mapping[str, torch.Size], unquantized: list[str]) -> str:
+def vllm_trouble(schemes: Mapping[str, Scheme], layers: Mapping[str, Layer], unquantized: list[str]) -> str:
     """Why it would refuse the folder. Raises a ValueError where it would load it, and wrongly."""
-    troubles = []
-    for members in _fused_sets({*schemes, *unquantized}):
+    troubles, shapes = [], {name: layer.weight.shape for name, layer in layers.items()}
+    for members in fused_sets({*schemes, *unquantized}):
         first, *others = (schemes.get(name) for name in members)
         if any(other != first for other in others):
             why = f"{', '.join(members)} differ in format, and it runs them as one layer"
             if first and all(other and _stored_alike(first, other) for other in others):
                 raise ValueError(f"vLLM would misread this model: {why}; give them one format")
             troubles.append(why)
+        elif first and len({second_scales(layers[name])[0] for name in members}) > 1:
+            why = f"{', '.join(members)} differ in their second scales, and it runs them as one layer"
+            raise ValueError(f"vLLM would misread this model: {why}; convert them in one call")
         elif first and first.weight.block_rows > 1 and any(shapes[name][0] % 128 for name in members[:-1]):
             troubles.append(f"it runs {', '.join(members)} as one layer, so their sizes must be whole blocks")
     for name, scheme in schemes.items():

@@ -16,7 +16,7 @@ from ...formats import parse
 from ...functional import QTensor
 from .compressed_layout import CompressedTensors
 from .settings import Settings, section
-from .stored_layers import Layer, reblocked
+from .stored_layers import Layer, reblocked, second_scales
 from .tensor_files import TensorFiles
 
 KEY, FORMAT_VERSION = "gemm_workbench", 1
@@ -24,9 +24,15 @@ CONV1D_CODES = "conv1d.codes"  # safetensors, under a name that loaders of *.saf
 TUNED = "tuned.json"
 
 
+def _described(layer: Layer) -> Settings:
+    """compressed-tensors holds the reciprocal of a second scale, which can lose its last bit."""
+    exact = {"second_scales": found} if any(found := second_scales(layer)) else {}
+    return {"weight": layer.weight._form.name, "x": layer.x_format, **exact}
+
+
 def metadata(layers: Mapping[str, Layer], conv1d_config: Settings | None, files: Mapping[str, str]) -> dict[str, str]:
     """`files` are digests of the other files that this save wrote. A record may lack them."""
-    formats = {name: {"weight": layer.weight.format, "x": layer.x_format} for name, layer in layers.items()}
+    formats = {name: _described(layer) for name, layer in layers.items()}
     record = {"format_version": FORMAT_VERSION, "layers": formats, "conv1d_config": conv1d_config, "files": files}
     return {KEY: json.dumps(record)}
 
@@ -62,7 +68,7 @@ def _conv1d_layers(record: Settings, files: TensorFiles, folder: Path) -> dict[s
 
 def _in_own_blocks(weight: QTensor, format: object) -> QTensor:
     """Undoes the repeating of scales that made the groups divide K."""
-    stored, own, shape = parse(weight.format), parse(format), tuple(weight.shape)
+    stored, own, shape = weight._form, parse(format), tuple(weight.shape)
     if own == stored:
         return weight
     if (own.element, own.asym) != (stored.element, stored.asym):
@@ -78,6 +84,12 @@ def _in_own_blocks(weight: QTensor, format: object) -> QTensor:
     return QTensor.from_codes(weight.codes, coarser(weight.scales), own.name, zeros)
 
 
+def _exactly(read: torch.Tensor | None, recorded: float | None) -> torch.Tensor | None:
+    if read is None or recorded is None:
+        return read
+    return exact if 1 / (1 / (exact := read.new_tensor(recorded))) == read else read
+
+
 def restore(layers: dict[str, Layer], record: Settings, files: TensorFiles, folder: Path) -> None:
     """Makes `layers`, as compressed-tensors gave them, into those that were saved."""
     layers |= _conv1d_layers(record, files, folder)
@@ -88,4 +100,8 @@ def restore(layers: dict[str, Layer], record: Settings, files: TensorFiles, fold
             if name not in layers:
                 raise ValueError("it was saved quantized, but is missing, or config.json does not quantize it")
             weight = _in_own_blocks(layers[name].weight, formats.get("weight"))
-            layers[name] = Layer(weight, parse(formats["x"]).name if formats.get("x") else None, layers[name].x_scale)
+            x_format, x_scale = parse(formats["x"]).name if formats.get("x") else None, layers[name].x_scale
+            second, of_x = formats.get("second_scales") or (None, None)
+            parts = weight._parts()._replace(tensor_scale=_exactly(weight.tensor_scale, second))
+            weight = QTensor(parts, weight._form, weight.dtype, weight.shape, weight._order)
+            layers[name] = Layer(weight, x_format, _exactly(x_scale, of_x))

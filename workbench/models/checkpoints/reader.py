@@ -10,9 +10,9 @@ from ...core.errors import naming
 from ...functional import QTensor
 from ...functional.checks import FLOATS
 from ...workloads.reader import MODEL_NAME
-from . import compressed_layout, gptq_layouts, own_record
+from . import compressed_layout, fp4_layouts, gptq_layouts, own_record
 from .fp8_layout import Fp8
-from .settings import CONFIG, GENERATION_CONFIG, SIDE_FILES, Settings, read_settings, section
+from .settings import CONFIG, GENERATION_CONFIG, MODELOPT_FILE, SIDE_FILES, Settings, read_settings, section
 from .stored_layers import Layer
 from .tensor_files import TensorFiles, entry_point, read_object
 
@@ -23,9 +23,11 @@ LAYOUTS: dict[str, Any] = {
     "awq": gptq_layouts.Awq,
     "compressed-tensors": compressed_layout.CompressedTensors,
     "fp8": Fp8,
+    "mxfp4": fp4_layouts.GptOss,
+    "modelopt": fp4_layouts.ModelOpt,
 }
-QUANTIZED_PARTS = (*gptq_layouts.PARTS, *compressed_layout.PARTS, "weight_scale_inv", "weight_global_scale")
-HUB_SETTINGS = [CONFIG, GENERATION_CONFIG, *SIDE_FILES, "hf_quant_config.json"]
+QUANTIZED_PARTS = (*gptq_layouts.PARTS, *compressed_layout.PARTS, *fp4_layouts.PARTS, "weight_scale_inv")
+HUB_SETTINGS = [CONFIG, GENERATION_CONFIG, *SIDE_FILES, MODELOPT_FILE]
 HUB_WEIGHTS = ["model*.safetensors*", "gptq_model*.safetensors*", own_record.CONV1D_CODES]
 
 

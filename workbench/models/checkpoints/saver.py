@@ -85,13 +85,12 @@ class _Checkpoint:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         skeleton = self._checked_skeleton()
         unquantized = [name for name, each in named.items() if isinstance(each, torch.nn.Linear)]
-        shapes = {name: layer.weight.shape for name, layer in self.layers.items()}
         dense = {name: each for name, each in self.schemes.items() if name not in experts}
         routed = {name: self.schemes[name] for name in experts}
         self.loaders = {
             "wb.load": "",
             "transformers": transformers_experts_trouble(model, routed) or transformers_trouble(skeleton, dense),
-            "vLLM": vllm_trouble(self.schemes, shapes, unquantized) or vllm_experts_trouble(model, routed),
+            "vLLM": vllm_trouble(self.schemes, self.layers, unquantized) or vllm_experts_trouble(model, routed),
         }
         if self.schemes:
             # To vLLM, "Linear" takes in experts and their routers, and leaves out a head.

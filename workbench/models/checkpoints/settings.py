@@ -14,19 +14,22 @@ Settings = Mapping[str, Any]
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 KEYS = ("quantization_config", "compression_config")
 SIDE_FILES = ("quantize_config.json", "quant_config.json")
+MODELOPT_FILE = "hf_quant_config.json"
 ALIASES = {
     "quant_method": ("method",),
     "format": ("checkpoint_format",),
     "bits": ("w_bit", "wbits"),
     "group_size": ("q_group_size",),
 }
-METHODS = ("gptq", "awq", "compressed-tensors", "fp8")
+METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
 
 
 def _sources(folder: Path, config: Settings) -> list[tuple[str, Settings]]:
     holders = (config, section(config, "text_config"))
     inside = [(CONFIG, section(holder, key)) for holder in holders for key in KEYS]
     beside = [(name, read_object(folder / name)) for name in SIDE_FILES if (folder / name).is_file()]
+    if (folder / MODELOPT_FILE).is_file():
+        beside.append((MODELOPT_FILE, section(read_object(folder / MODELOPT_FILE), "quantization")))
     return [(file, settings) for file, settings in inside + beside if settings]
 
 
@@ -45,7 +48,7 @@ def _agreed(sources: list[tuple[str, Settings]], key: str) -> dict[str, Any]:
 
 def _implied_method(folder: Path, config: Settings, settings: Settings) -> str | None:
     """Old files, and some tools, name none."""
-    if (folder / "hf_quant_config.json").is_file():
+    if (folder / MODELOPT_FILE).is_file() or "quant_algo" in settings:
         return "modelopt"
     if isinstance(config.get("quantization"), dict):
         return "mlx"

@@ -1,12 +1,14 @@
 """A checkpoint holds each quantized expert as three layers of its own, and so Llama 4's unquantized ones too."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ...core.errors import naming
+from ...formats import parse
 from ...functional import QTensor
 from ..expert_conversion import converted_experts, stacks_in
 from ..quantized_experts import STACKS, Stack, is_llama4, obstacle, put_stacks, weights_of
@@ -84,13 +86,15 @@ def gather(prefix: str, module: Any, layers: dict[str, Layer]) -> Gathered:
         if missing := [key for each in keys for key in each if key not in layers]:
             raise ValueError(f"some of its experts are quantized, but {missing[0]} is not, or is missing")
         experts = [[layers.pop(key) for key in each] for each in keys]
-        inputs = {(layer.x_format, layer.x_scale is None) for each in experts for layer in each}
-        if len(inputs) > 1 or experts[0][0].x_scale is not None:
-            raise ValueError("its experts' inputs have static scales, or several formats; wb.read_weights reads it")
+        if len(inputs := {layer.x_format for each in experts for layer in each}) > 1:
+            raise ValueError("its experts' inputs have several formats; wb.read_weights reads it")
+        if (x_format := inputs.pop()) and experts[0][0].x_scale is not None:
+            x_format = parse(x_format).with_block("row").name if parse(x_format).per_tensor else x_format
+            warnings.warn(f"experts' static input scales are not applied: {x_format} finds its own", stacklevel=2)
         gate_up, down = (
             stack_of([[layer.weight for layer in each[part]] for each in experts]) for part in (slice(2), slice(2, 3))
         )
         for name, stack in zip(STACKS, (gate_up, down), strict=True):
             if (due := weights_of(module, name).shape) != stack.shape:
                 raise ValueError(f"{name} has shape {list(stack.shape)}; by config.json it must be {list(due)}")
-    return Gathered((gate_up, down), experts[0][0].x_format)
+    return Gathered((gate_up, down), x_format)

@@ -10,13 +10,13 @@ from ...functional import QTensor
 from ...functional.checks import FLOATS
 from .tensor_files import TensorFiles, check_shape
 
-WORDS, INDICES = (torch.int32,), (torch.int32, torch.int64)
+WORDS, INDICES, BYTES = (torch.int32,), (torch.int32, torch.int64), (torch.uint8,)
 
 
 class Layer(NamedTuple):
     weight: QTensor  # [N, K]
     x_format: str | None = None
-    x_scale: torch.Tensor | None = None
+    x_scale: torch.Tensor | None = None  # static; for NVFP4, its second level
 
 
 def integer_weight(
@@ -37,6 +37,15 @@ def integer_weight(
         return QTensor.from_codes(codes.contiguous(), scales.contiguous(), name, zeros, group_index=group_index)
 
 
+def fp4_weight(
+    name: str, pairs: torch.Tensor, scales: torch.Tensor, form: Format, tensor_scale: torch.Tensor | None = None
+) -> QTensor:
+    """From two codes in each byte, the first in its low half. `name` is the scales'."""
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
+    scales = in_blocks(name, scales, form, tuple(codes.shape)).contiguous()
+    return QTensor.from_codes(codes, scales, form.name, tensor_scale=tensor_scale)
+
+
 def in_blocks(name: str, values: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.Tensor:
     """Scales or zero points of a weight. Writers differ on whether a last axis of one entry is kept."""
     blocks = form.scale_shape(shape)
@@ -46,7 +55,7 @@ def in_blocks(name: str, values: torch.Tensor, form: Format, shape: tuple[int, .
     return values
 
 
-def take_x_scale(files: TensorFiles, name: str) -> torch.Tensor:
+def take_scale(files: TensorFiles, name: str) -> torch.Tensor:
     scale = files.take(name, FLOATS)
     if scale.numel() != 1 or not 0 < float(scale) < torch.inf:
         raise ValueError(f"{name} is {scale.flatten()[:4].tolist()}; it must be one positive, finite number")
@@ -73,3 +82,9 @@ def reblocked(values: torch.Tensor, old: Format, new: Format, shape: tuple[int, 
         starts = torch.arange(0, shape[axis], new_size or shape[axis], device=values.device)
         values = values.index_select(axis, starts // (old_size or shape[axis]))
     return values
+
+
+def second_scales(layer: Layer) -> list[float | None]:
+    """The weight's and x's, where they are in NVFP4."""
+    held = layer.weight.tensor_scale, layer.x_scale if layer.x_format == "nvfp4" else None
+    return [None if each is None else float(each.flatten()[0]) for each in held]

@@ -10,11 +10,11 @@ import torch
 from ...core import Epilogue, Operand
 from ...formats import parse
 from ...formats.reference import Quantized
-from ...functional import QTensor, gated_linear, linear, quantize, rms_norm
+from ...functional import QTensor, gated_linear, linear, rms_norm
 from ...functional.decoding import chained_product
 from ...functional.product import Product
 from ...functional.quantized_operands import weight_operand, x_operand
-from ..quantized_linear import QuantizedLinear
+from ..quantized_linear import QuantizedLinear, quantized_input
 from .blocks import Norm
 from .program import Part, Run
 from .stacking import stacked
@@ -81,7 +81,7 @@ class Projection:
         return getattr(self.weight, "_order", None) is not None
 
     def _operand(self, x: torch.Tensor) -> Any:
-        return quantize(x, self.x_format, self.x_scale) if self.x_format else x
+        return quantized_input(x, self.x_format, self.x_scale)
 
     def _is_native(self, x: torch.Tensor) -> bool:
         """Whether its calls do all the work, with no step of torch's between them."""
