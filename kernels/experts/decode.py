@@ -43,7 +43,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
 
 def _of_product(problem: Problem, machine: Machine, slots: int) -> Space:
     """A block's `slots` share its warps evenly. A short run needs few stages, and leaves room for the next grid."""
-    found = []
+    found: list[Config] = []
     for each in decode_model.space(problem, machine):
         with suppress(OutOfResources):
             config = Config(each, warps=cdiv(each.warps, slots) * slots)

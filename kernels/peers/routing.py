@@ -111,6 +111,6 @@ def input_rows(
 
 def adder(problem: Problem, args: MoeArgs, rows: Padded | None) -> Callable[[torch.Tensor], None]:
     """Adds up the slots' results, which lie in these rows, or else in their own order."""
-    values, places = torch.empty(1, problem.k, dtype=args.x.dtype, device=args.x.device), rows and rows.places
+    values, places = torch.empty(1, problem.k, dtype=args.x.dtype, device=args.x.device), rows.places if rows else None
     fixed = args.ids, places, args.weights, args.residual, args.out
     return partial(_launcher(summed(problem, args, values, places), *fixed, values), *fixed)

@@ -172,8 +172,9 @@ def test_conv1d_layers_warn_and_need_their_codes(folder):
     ("format", "x_format", "message"),
     [
         ("e5m2/row", None, "has its weight in e5m2/row"),
-        ("nvfp4", None, "has its weight in nvfp4"),
-        ("mxfp8", None, "has its weight in mxfp8"),
+        ("nf4/g32", None, "has its weight in nf4/g32"),
+        ("int4/g32/scale:e8m0", None, "has its weight in int4/g32/scale:e8m0"),
+        ("nvfp4", "nvfp4", "has its input in nvfp4, whose second scale must be static"),
         ("e4m3/row", "e5m2/row", "has its input in e5m2/row"),
         ("e4m3/row", "e4m3/32x32", "has its input in e4m3/32x32"),
         (None, None, "has act-order groups"),

@@ -277,3 +277,14 @@ def test_bad_input_is_named_and_changes_nothing(model, recipe, options, words):
 def test_converting_twice_is_refused():
     with pytest.raises(ValueError, match=r"0 is already int8/row; call wb\.restore"):
         wb.convert(wb.convert(stack(32, 8), "int8/row"), "int4/g32")
+
+
+def test_emulated_layers_are_named_with_their_cost(device, caplog):
+    recipe = {"0": "int4/g32", "1": "int6/g32", "2": ("int4/g32", "int4/g32"), "3": "nf4/g32", "4": ("int8/row",) * 2}
+    model = wb.convert(nn.Sequential(*(nn.Linear(64, 64) for _ in recipe)).to(device), recipe)
+    costs = wb.layers(model).emulated
+    assert ("whole weight" in costs[1], "quantizes x" in costs[2]) == (True, True)
+    assert f"{2 + (device == 'cuda')} of 5 converted layers are emulated" in caplog.text
+    for layer, cost in zip(model, costs, strict=True):
+        layer(torch.randn(2, 64, device=device))
+        assert wb.last_choice().ours == (not cost)

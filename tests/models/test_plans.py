@@ -7,7 +7,7 @@ import torch
 
 import workbench as wb
 from tests.support.checkpoints import logits, small_model
-from tests.support.models import formats, stack
+from tests.support.models import by_bits, formats, stack
 from workbench.core.problem import PRODUCTS
 from workbench.models import clock, recorded_times, study
 from workbench.models.decoding import Decoder
@@ -36,6 +36,13 @@ def made_up(seed):
 
 def plan_of(units, chosen):
     return Plan(units, list(chosen), "made up", 1, "")
+
+
+def test_an_emulated_format_is_not_chosen_even_if_it_was_timed_faster(monkeypatch):
+    monkeypatch.setattr(study, "times_us", by_bits)
+    table = wb.plan(language_model(), IDS[:2], formats=["int8/row", "int5/g32"], max_kl=10).frame()
+    assert set(table.format) == {"original", "int8/row", "int5/g32 (emulated)"}
+    assert set(table.query("chosen").format) == {"original", "int8/row"}
 
 
 @pytest.fixture
@@ -171,7 +178,7 @@ def test_other_shapes_and_formats_are_scaled_from_the_recorded_ones():
         ({"max_kl": float("nan")}, "max_kl is nan"),
         ({"bits": 5, "m": 0}, "m is 0"),
         ({"bits": 5, "formats": []}, "must have a quantized format"),
-        ({"bits": 5, "formats": ["int7"]}, "formats is 'int7'"),
+        ({"bits": 5, "formats": ["int9"]}, "formats is 'int9'"),
         ({"bits": 5, "card": "A100"}, "recorded cards: NVIDIA H100"),
         ({"bits": 5, "card": "H100", "formats": ["nvfp4"]}, "nothing like it was recorded"),
     ],

@@ -43,7 +43,7 @@ def _has_block(form: Format) -> bool:
 
 def _partner(weight: Format, x_dtype: torch.dtype) -> Format:
     """x's format, when only the weight's is named."""
-    if not (weight.is_preset or weight.element.native):
+    if weight.quantized and not (weight.is_preset or weight.element.native):
         return parse(STORAGE_NAMES[x_dtype])
     if weight.block_rows > 1:  # tokens do not share a scale
         return weight.with_block(f"g{weight.block_cols}")

@@ -23,6 +23,7 @@ N = K = 4096
 ROWS = (1, 16, 128)
 X_FORMATS = ("fp32", "int8/g128")
 WEIGHT = "int{}/g128/asym"
+TABLES = ("nf4/g128", "mxfp4", "nvfp4")
 TOLERANCE = 1e-5
 
 
@@ -86,10 +87,11 @@ def against_onnxruntime(x_format: str, n: int = N, k: int = K) -> Iterator[Line]
 
 
 def against_int4(n: int = N, k: int = K) -> Iterator[Line]:
-    """The other widths, for one row."""
+    """The other widths, and with float x the tables, for one row."""
     x, values = torch.randn(1, k), torch.randn(n, k)
     widths = [_copies(quantize(values, WEIGHT.format(bits))) for bits in (4, 3, 2, 8)]
-    for x_format in X_FORMATS:
-        int4_us, *others = _medians([_ours(x, x_format, weights) for weights in widths])
-        for weights, time_us in zip(widths[1:], others, strict=True):
+    tables = [_copies(quantize(values, name)) for name in TABLES]
+    for x_format, every in zip(X_FORMATS, (widths + tables, widths), strict=True):
+        int4_us, *others = _medians([_ours(x, x_format, weights) for weights in every])
+        for weights, time_us in zip(every[1:], others, strict=True):
             yield _line(Problem(1, n, k, x_format, weights[0].format, out="fp32", device="cpu"), time_us, int4_us)

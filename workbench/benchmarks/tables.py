@@ -157,7 +157,7 @@ def _cpu_sheets() -> Iterator[Sheet]:
         lines = list(cpu.against_onnxruntime(x_format))
         mean = geometric_mean(line.peer_us / line.time_us for line in lines)
         yield _cpu_sheet(f"x in {x_format}: mean {mean:.2f}×", f"MatMulNBits level {level}", lines)
-    yield _cpu_sheet("Other widths", "Our int4", list(cpu.against_int4()))
+    yield _cpu_sheet("Other formats", "Our int4", list(cpu.against_int4()))
     if found := ceilings(machine_of("cpu")):
         columns = Column("gbs", "GB/s", "{:.1f}"), Column("gflops", "GFLOP/s in fp32", "{:.0f}")
         yield Sheet("Measured ceilings", columns, [{"gbs": found.bandwidth_gbs, "gflops": found.fp32_gflops}])

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from ..benchmarks.kernels import WIDTHS
 from ..core import Problem
-from ..formats import DTYPES
+from ..formats import DTYPES, parse
 from .explorer import Explorer, Values
 
 STYLE = {"description_width": "initial"}
@@ -25,6 +25,7 @@ QUANTIZED = (
 )
 WEIGHT_ONLY = tuple(("bf16", weight) for weight in (*WIDTHS, "int4/g128/asym", "int4/g32/asym"))
 FOR_THE_CPU = tuple((x, f"int{bits}/g128/asym") for x in ("fp32", "int8/g128") for bits in (4, 3, 2, 8))
+FOR_THE_CPU += tuple(("fp32", weight) for weight in ("nf4/g64", "mxfp4", "nvfp4"))
 
 
 def number(description: str, value: int) -> widgets.IntText:
@@ -73,7 +74,11 @@ def _format_menu(problem: Problem) -> widgets.Dropdown:
     given, alike = (problem.x, problem.weight), problem.signature.formats
     mixed = () if alike else (*QUANTIZED, *WEIGHT_ONLY, *FOR_THE_CPU * (not problem.on_gpu))
     choices = dict.fromkeys([*((name, name) for name in alike or DTYPES), *mixed, given])
-    return menu("Format", [(" × ".join(dict.fromkeys(pair)), pair) for pair in choices], value=given)
+    return menu(
+        "Format",
+        [(" × ".join(parse(each).label for each in dict.fromkeys(pair)), pair) for pair in choices],
+        value=given,
+    )
 
 
 def _option_control(problem: Problem, name: str) -> widgets.ValueWidget:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..core import Problem, Trial
 from ..core.machine import machine_of
 from ..core.problem import PRODUCTS, check_one_of
+from ..formats import parse
 from ..store.recordings import shipped
 from . import notebook
 from .charts import empty
@@ -39,7 +40,7 @@ def _layer(problem: Problem) -> Problem:
 def _name(problem: Problem) -> str:
     if problem.op not in PRODUCTS:
         return with_rows(problem, 1).label.replace(*(("1×1", "M×M") if is_square(problem) else ("1×", "M×")), 1)
-    formats = " × ".join(dict.fromkeys((problem.x, problem.weight)))
+    formats = " × ".join(parse(each).label for each in dict.fromkeys((problem.x, problem.weight)))
     return (
         f"N={problem.n}, K={problem.k}, {formats}"
         + (" gated" if problem.gated else "")

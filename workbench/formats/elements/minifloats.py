@@ -64,7 +64,7 @@ class _Fp8(_Minifloat):
 def _minifloat(exponent: int, mantissa: int, kind: type[_Minifloat] = _Minifloat, **traits: Any) -> Element:
     largest = (2 - 2.0**-mantissa) * 2.0 ** (2 ** (exponent - 1))
     usual = {"dtype": torch.uint8, "largest": largest, "usual_blocks": (), "least_exponent": 2 - 2 ** (exponent - 1)}
-    return kind(f"e{exponent}m{mantissa}", bits=1 + exponent + mantissa, mantissa=mantissa, **usual | traits)  # type: ignore[arg-type]
+    return kind(f"e{exponent}m{mantissa}", bits=1 + exponent + mantissa, mantissa=mantissa, **usual | traits)
 
 
 _FP8: dict[str, Any] = {"kind": _Fp8, "native": True, "least_arch": 89, "nan_code": 0x7F}

@@ -80,8 +80,8 @@ def _scheme_trouble(scheme: Scheme, shape: torch.Size) -> str:
         weight.block_rows == 1 and is_grouped == bool(weight.block_cols) for is_grouped in (False, True)
     )
     if weight.is_preset or (x and x.is_preset):
-        fits = weight.is_preset and (x == weight or (x is None and weight.bits == 4))
-        return "" if fits else "it takes MX and NVFP4 with x in the same format, or for 4 bits, unquantized"
+        is_taken = weight.is_preset and (x == weight or (x is None and weight.bits == 4))
+        return "" if is_taken else "it takes MX and NVFP4 with x in the same format, or for 4 bits, unquantized"
     if not weight.is_integer:
         is_tiled = (weight.block_rows, weight.block_cols) == (128, 128) and not scheme.static
         return "" if weight.per_tensor or by_row or is_tiled else "it takes FP8 scaled by tensor, row or 128x128 block"

@@ -27,6 +27,7 @@ METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4", "modelopt")
 def _sources(folder: Path, config: Settings) -> list[tuple[str, Settings]]:
     holders = (config, section(config, "text_config"))
     inside = [(CONFIG, section(holder, key)) for holder in holders for key in KEYS]
+    beside: list[tuple[str, Settings]]
     beside = [(name, read_object(folder / name)) for name in SIDE_FILES if (folder / name).is_file()]
     if (folder / MODELOPT_FILE).is_file():
         beside.append((MODELOPT_FILE, section(read_object(folder / MODELOPT_FILE), "quantization")))
