@@ -19,7 +19,8 @@ from ..element import Element
 
 class _Squares(Element):
     def encode(self, scaled, zeros=None):
-        return ((scaled.nan_to_num(0).abs() - 0.25).relu().sqrt().round().clamp(max=7) + 8 * scaled.signbit()).to(torch.uint8)
+        roots = (scaled.nan_to_num(0).abs() - 0.25).relu().sqrt()
+        return (roots.round().clamp(max=7) + 8 * scaled.signbit()).to(torch.uint8)
 
     def decode(self, codes):
         return (codes & 7).float().square() * (1 - (codes & 8) / 4)
