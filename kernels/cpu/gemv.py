@@ -47,7 +47,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
 
 def _space(problem: Problem, machine: Machine) -> Space:
     threads, cols = [0, *[machine.sms // 2] * (machine.sms > 1)], [4, 2] if problem.m == 1 else [2, 1]
-    return Space(vector_bits=_widths(problem, machine)[:2], threads=threads, cols=cols, prefetch=[1024, 512, 2048])
+    return Space(vector_bits=_widths(problem, machine)[:2], threads=threads, cols=cols, prefetch=[512, 1024, 2048])
 
 
 @kernel(

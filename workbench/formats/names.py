@@ -92,7 +92,7 @@ class Format(NamedTuple):
     @property
     def is_plain_integer(self) -> bool:
         """Of a width, and with scales, that the integer kernels take."""
-        return self.is_integer and self.bits in PLAIN_BITS and self.has_float_scales
+        return self.element.is_integer and self.element.bits in PLAIN_BITS and self.has_float_scales
 
     @property
     def by_table(self) -> bool:
