@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         quantize,
         rms_norm,
     )
-    from .models import convert, decoder, generate, layers, load, plan, read_weights, report, restore, save
+    from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
     from .selection.definition import kernel
     from .tuning import compare, export_tuned, import_tuned, recorded, resources, source, sweep, sweep_function, tune
     from .workloads import read_shapes
@@ -53,6 +53,7 @@ __all__ = [
     "linear",
     "load",
     "matmul",
+    "methods",
     "moe",
     "plan",
     "precision",
@@ -92,7 +93,19 @@ _HOMES = {
     "selection.definition": ("kernel",),
     "workloads": ("read_shapes",),
     "workloads.recorder": ("record_shapes",),
-    "models": ("convert", "decoder", "generate", "layers", "load", "plan", "read_weights", "report", "restore", "save"),
+    "models": (
+        "convert",
+        "decoder",
+        "generate",
+        "layers",
+        "load",
+        "methods",
+        "plan",
+        "read_weights",
+        "report",
+        "restore",
+        "save",
+    ),
     "tuning": (
         "compare",
         "export_tuned",

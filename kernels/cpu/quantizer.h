@@ -7,6 +7,7 @@ struct Arguments {
 };
 
 constexpr float LOWEST = ASYM ? 0 : -(1 << (BITS - 1)), HIGHEST = LOWEST + (1 << BITS) - 1;
+constexpr bool SIDED = ASYM || ABOVE != BELOW;  // whether the greatest value and the least are told apart
 
 // For sizes below 2^22: the addition does the rounding.
 INLINE float nearest_even(float value) { return value + 0x1.8p23f - 0x1.8p23f; }
@@ -30,11 +31,11 @@ static void quantize_row(const Arguments& a, i64 row, const float* values, float
 #pragma GCC unroll 4
     for (i64 i = start; i < start + count; ++i) {
       int bits = bits_as<int>(values[i]), size = bits & 0x7fffffff, finite = size & -(size < 0x7f800000);
-      above = greater(above, ASYM ? finite & ~(bits >> 31) : finite), largest = greater(largest, size);
-      if (ASYM) below = greater(below, finite & bits >> 31);
+      above = greater(above, SIDED ? finite & ~(bits >> 31) : finite), largest = greater(largest, size);
+      if (SIDED) below = greater(below, finite & bits >> 31);
     }
     float high = bits_as<float>(above), low = lows[group] = bits_as<float>(below);
-    scales[group] = greater(ASYM ? (high / 2 + low / 2) / (HIGHEST / 2) : high / HIGHEST, floor);
+    scales[group] = greater(ASYM ? (high / 2 + low / 2) / (HIGHEST / 2) : greater(high / ABOVE, low / BELOW), floor);
     sizes[group] = bits_as<float>(largest);
   });
   if (a.given.data) a.given.read(row, 0, groups, scales);

@@ -21,8 +21,8 @@ def _declines(problem: Problem, machine: Machine) -> str:
 
 
 @cache
-def _function(bits: int, asym: bool, flags: tuple[str, ...]) -> CppFunction:
-    mode = f"constexpr bool ASYM = {int(asym)};"
+def _function(bits: int, asym: bool, span: tuple[float, float], flags: tuple[str, ...]) -> CppFunction:
+    mode = f"constexpr bool ASYM = {int(asym)}; constexpr float ABOVE = {span[0]}, BELOW = {span[1]};"
     source = "\n".join([header("numbers.h"), mode, unit_functions(bits, packing.lanes), header("quantizer.h")])
     flags += ("-ffp-contract=off",)  # a fused step would round otherwise
     return CppFunction("quantize", source, flags, joins_team=True)
@@ -35,4 +35,4 @@ def cpu_quantizer(problem: Problem, args: ScalingArgs, config: Config) -> list[L
         raise Refusal("cpu_quantizer writes contiguous rows")
     tensors = described(args.x, args.out, args.scales, args.zeros, args.given)
     values = *tensors, args.options.floor, CEILINGS[args.x.dtype], *args.x.shape, form.block_cols or problem.k
-    return [Launch(_function(form.bits, form.asym, widest(args.machine).flags), (), values)]
+    return [Launch(_function(form.bits, form.asym, form.element.span(), widest(args.machine).flags), (), values)]

@@ -15,6 +15,7 @@ from tests.support.decoders import ROUTED as ROUTED_FAMILIES
 from tests.support.decoders import at_once, errors_by_step, forced, language_model, some_ids
 from tests.support.models import error
 from workbench.models import clock, expert_conversion
+from workbench.models.methods.experts import fitted_experts, uncalibrated_experts
 from workbench.models.quantized_experts import STACKS, as_held
 
 IDS = torch.randint(64, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -151,11 +152,20 @@ def test_gptq_beats_rounding(family):
 def test_gptq_fits_an_expert_that_no_token_reaches():
     experts = moe_model("mixtral").model.layers[0].mlp.experts
     x, other = (torch.randn(192, 64) * torch.logspace(1, -1, 64) for _ in range(2))
-    fits = [expert_conversion.by_gptq("experts", experts, "int3/g32", [(x, torch.full((192, 1), e))]) for e in (0, 3)]
-    fits.append(expert_conversion.nearest(experts, "int3/g32"))
+    fits = [fitted_experts("", experts, "int3/g32", wb.methods.Gptq(), [(x, torch.full((192, 1), e))]) for e in (0, 3)]
+    fits.append(uncalibrated_experts("", experts, "int3/g32", wb.methods.Rtn()))
     routing = torch.full((192, 1), 3), torch.ones(192, 1)
     missed, reached, rounded = (error(wb.moe(other, *each, *routing), experts(other, *routing)) for each in fits)
     assert missed < 1.1 * reached < rounded
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_they_take_every_method(kind):
+    model = moe_model(kind)
+    right = logits(model)
+    wb.convert(model, "int8/row", method=["rotate", "awq", "gptq"], calibration=torch.randint(64, (4, 48)))
+    assert 0 < error(logits(model), right) < 0.03
+    assert torch.equal(logits(wb.restore(model)), right)
 
 
 def test_state_dicts_load_with_their_experts_quantized_or_not():

@@ -7,8 +7,7 @@ from torch import nn
 import workbench as wb
 from tests.support.checkpoints import small_model
 from tests.support.models import error, stack
-from workbench.formats import parse
-from workbench.models import rounding
+from workbench.models.methods import gptq
 
 
 def correlated(rows, k):
@@ -19,9 +18,9 @@ def correlated(rows, k):
 
 def test_it_equals_the_textbook_steps_in_float64(monkeypatch):
     """One column at a time, the largest input first, inverting what remains of the Hessian anew."""
-    monkeypatch.setattr(rounding, "COLUMNS_AT_ONCE", 16)
+    monkeypatch.setattr(gptq, "COLUMNS_AT_ONCE", 16)
     x, weight = correlated(300, 40), stack(40, 12)[0].weight.detach()
-    found = rounding.round_with_feedback(weight, parse("int4/g16/asym"), x.T @ x)
+    found = wb.convert(stack(40, 12), "int4/g16/asym", calibration=x)[0].weight
     hessian, left, codes = (x.T @ x).double(), weight.double(), torch.zeros(12, 40)
     order = hessian.diagonal().argsort(descending=True).tolist()
     hessian += torch.eye(40) * hessian.diagonal().mean() / 100

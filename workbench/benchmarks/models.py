@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..models.checkpoints import load
-from ..models.conversion import convert, converted_sites
+from ..models.conversion import convert
 from ..models.generation import generate, speed
 from ..models.planner import USUAL_FORMATS, options_of
 from ..models.reports import as_original
@@ -110,10 +110,10 @@ def on_cpu(name: str = USUAL_MODEL, new_tokens: int = 32) -> Iterator[Figure]:
     model = load(name, dtype=torch.float32)
     prompt = windows_of(model, None, tokenizer_of(model), 1, PROMPT_TOKENS)
     yield from _predictions(model, prompt, USUAL_FORMATS, (1, 64))
-    sites, turns = converted_sites(convert(model, "int4/g64/asym")), []
+    model, turns = convert(model, "int4/g64/asym"), []
     check_tokens(model, prompt, generate(model, prompt, new_tokens))
     for _ in range(CPU_TURNS):
-        with as_original(sites):
+        with as_original(model):
             before = speed(model, prompt, new_tokens, compiled=False, runs=1).decode
         turns.append((before, speed(model, prompt, new_tokens, compiled=False, runs=1).decode))
     middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[CPU_TURNS // 2]

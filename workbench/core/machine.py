@@ -72,6 +72,17 @@ def machine_of(device: str) -> Machine:
     return _gpu(torch.cuda.current_device() if index is None else index)
 
 
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError):
+        found = None
+    if found is None or found.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device!r}; it must be one device, such as 'cpu' or 'cuda:0'")
+    machine_of(str(found))
+    return found
+
+
 def gpus_for(device: str) -> list[str]:
     """The cards that share this device's work, as CUDA_VISIBLE_DEVICES names them. An only card needs no name.
 

@@ -33,6 +33,10 @@ class Element:
 
     is_integer = False
 
+    def span(self, may_clip: bool = True) -> tuple[float, float]:
+        """The magnitudes to which a block's greatest value, and its least, may be scaled."""
+        return self.largest, self.largest
+
     def encode(self, scaled: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
         """The nearest codes, saturating. Only integers have zero points."""
         raise NotImplementedError

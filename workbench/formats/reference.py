@@ -112,6 +112,7 @@ def quantize(
     """`scales` and `zeros`, if given, have the format's scale shape. With `draw`, rounding is stochastic."""
     extremes = _extremes(tensor, form, options)
     if scales is None:
+        options = options._replace(may_clip=False) if draw else options
         scales, tensor_scale = form.rule.scales(extremes, form.element, options, tensor_scale)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:

@@ -18,6 +18,7 @@ class ScaleOptions(NamedTuple):
     scale_dtype: torch.dtype = torch.float32
     floor: float = 2.0**-126  # so that a block of zeros has a scale that can divide
     saturate_infinity: bool = False
+    may_clip: bool = True  # False where rounding must be right on average
 
 
 class Extremes(NamedTuple):
@@ -41,7 +42,7 @@ def _divide(values: torch.Tensor, number: float) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class ScaleRule:
-    """It maps a block's largest magnitude to the element's; or with zero points, its range to that of the codes."""
+    """The least scale that brings a block within the element's span; with zero points, within the codes' range."""
 
     dtype: torch.dtype | None = None  # of the scales, if the format names it
     has_zeros: bool = False
@@ -57,8 +58,12 @@ class ScaleRule:
     def scales(
         self, extremes: Extremes, element: Element, options: ScaleOptions, tensor_scale: torch.Tensor | None = None
     ) -> Scales:
-        scales = _divide(*self._spans(extremes, element)).clamp(options.floor, torch.finfo(options.scale_dtype).max)
-        return scales.to(options.scale_dtype), None
+        if self.has_zeros:
+            scales = _divide(*self._spans(extremes, element))
+        else:
+            above, below = element.span(options.may_clip)
+            scales = _divide(extremes.above, above).maximum(_divide(extremes.below, below))
+        return scales.clamp(options.floor, torch.finfo(options.scale_dtype).max).to(options.scale_dtype), None
 
 
 class _PowerOfTwo(ScaleRule):

@@ -107,12 +107,12 @@ def input_of(call: Batch) -> torch.Tensor:
 
 
 def rows_of(call: Batch) -> torch.Tensor:
-    return (x := input_of(call)).reshape(-1, x.shape[-1]).float()
+    return (x := input_of(call)).reshape(-1, x.shape[-1])
 
 
 def inputs_of(layer: nn.Module, model: Callable[..., Any], batch: Batch, calls: int) -> torch.Tensor:
     """The rows of so many calls of the layer, or of as many as there are. The run goes no further."""
-    found = [weight_of(layer).new_zeros((0, weight_of(layer).shape[1]), dtype=torch.float32)]
+    found = [weight_of(layer).new_zeros((0, weight_of(layer).shape[1]))]
 
     def see(_: nn.Module, call: Batch) -> None:
         found.append(rows_of(call).clone() if calls > 1 else rows_of(call))  # the model may write over it

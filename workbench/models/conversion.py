@@ -1,55 +1,67 @@
 """wb.convert, wb.restore and wb.layers."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
 
-from ..core.problem import check_one_of
+from ..core.machine import check_device
 from ..formats import parse
 from ..functional import QTensor, quantize
 from ..functional.quantized_operands import emulation
 from ..workloads.experts import experts_in
-from .aims import aims_of
-from .calibration import batches_of, device_of
+from .calibration import Batch, batches_of
 from .expert_conversion import (
     convert_experts,
     converted_experts,
     converted_twin,
     expert_sites,
     format_obstacle,
-    nearest,
     restore_experts,
     stacks_in,
 )
 from .fusion import fuse, fused_pairs
-from .gptq import quantize_by_gptq
+from .lora import ADAPTED
+from .methods.aims import Aim
+from .methods.blockwise import Fitted, Fitting
+from .methods.composition import methods_of
+from .methods.folds import forget_folds, has_folds, is_folded, snapshot, unfold, unfold_parameter
+from .methods.journal import Journal
+from .methods.method import checked_weight
 from .plans import Plan
+from .quantized_embedding import QuantizedEmbedding, lookup_format_obstacle
 from .quantized_experts import STACKS, QuantizedExperts
-from .quantized_linear import QuantizedLinear, is_conv1d, is_linear, original_of, weight_of
+from .quantized_layer import QuantizedLayer, original_of
+from .quantized_linear import QuantizedLinear, is_conv1d, is_linear, weight_of
 from .quantized_weight import QuantizedWeight
-from .recipes import NAMES_SHOWN, Formats, Site, Spec, assign, check_model, sites_of
+from .recipes import NAMES_SHOWN, Formats, Site, Spec, assign, check_model, embedding_sites, sites_of, without_weights
+from .texts import inputs_in
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Model = TypeVar("Model", bound=nn.Module)
 
-METHODS = ("rtn", "gptq")
 HOOKS = [name for name in vars(nn.Module()) if "hook" in name and "state_dict" not in name]
 
 log = logging.getLogger("workbench")
 
 
-def replacement(layer: Any, formats: Formats, weight: QTensor | None = None) -> nn.Module:
-    """Of a linear layer, or of experts. It shares their bias and hooks."""
+def replacement(
+    layer: Any, formats: Formats, weight: QTensor | None = None, x_scale: torch.Tensor | None = None
+) -> nn.Module:
+    """Of a linear layer, an embedding or experts. It shares their bias and hooks."""
     if experts_in(layer):
         return converted_twin(layer, formats)
     weight = quantize(weight_of(layer), formats.weight) if weight is None else weight
-    made = QuantizedLinear(weight, layer.bias, formats.x, transposed=is_conv1d(layer))
+    made = (
+        QuantizedEmbedding(weight, layer)
+        if isinstance(layer, nn.Embedding)
+        else QuantizedLinear(weight, layer.bias, formats.x, x_scale, transposed=is_conv1d(layer))
+    )
     vars(made).update({name: vars(layer)[name] for name in HOOKS})
     return made.train(layer.training)
 
@@ -80,6 +92,8 @@ def _report(what: str, reasons: Mapping[str, str], total: int) -> None:
 
 
 def _emulation(held: QuantizedWeight) -> str:
+    if isinstance(held, QuantizedEmbedding):
+        return ""
     return emulation(held.x_format, held.format, held.device.type == "cpu")
 
 
@@ -89,89 +103,116 @@ def _format_of(layer: nn.Module) -> str | None:
     return held.format if isinstance(held, QuantizedWeight) else None
 
 
-def _assigned(sites: Mapping[str, Site], recipe: object) -> dict[str, Formats | str]:
-    assigned = assign(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
-    for name, formats in assigned.items():
-        if isinstance(formats, Formats):
-            if format := _format_of(layer := sites[name].layer):
-                raise ValueError(f"{name} is already {format}; call wb.restore first, or leave it out of the recipe")
-            assigned[name] = (not is_linear(layer) and format_obstacle(layer, formats.weight)) or formats
-    return assigned
+def assigned_to(sites: Mapping[str, Site], recipe: object) -> dict[str, Aim | str]:
+    """Each layer's aim, or why it has none."""
+    recipe, ready = without_weights(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
+    found: dict[str, Aim | str] = {}
+    for name, formats in assign(sites, recipe).items():
+        if isinstance(formats, str):
+            found[name] = formats
+        elif format := _format_of(layer := sites[name].layer):
+            raise ValueError(f"{name} is already {format}; call wb.restore first, or leave it out of the recipe")
+        elif isinstance(layer, nn.Embedding) and (why := lookup_format_obstacle(formats.weight, formats.x)):
+            raise ValueError(f"{name} cannot take {formats.label}: {why}")
+        elif name in ready:
+            weight = checked_weight(f"recipe[{name!r}]", ready[name], weight_of(layer), formats.weight)
+            found[name] = Aim(formats.weight, formats.x, weight)
+        else:
+            why = format_obstacle(layer, formats.weight) if experts_in(layer) else ""
+            found[name] = why or Aim(formats.weight, formats.x)
+    return found
+
+
+def _put(site: Site, aim: Aim, fitted: Fitted) -> None:
+    if experts_in(site.layer):
+        return convert_experts(site.layer, fitted.weight, aim.x_format)
+    made = replacement(site.layer, Formats(aim.x_format, aim.format), *fitted)
+    vars(made)["_original"] = site.layer
+    site.put(made)
+    if not site.tied or is_folded(site.layer):
+        site.layer.weight.data = site.layer.weight.data.cpu()
+        unfold_parameter(site.layer, "weight")
+
+
+def _put_all(model: nn.Module, sites: Mapping[str, Site], fitting: Fitting) -> None:
+    """Or none."""
+    go_back, results = snapshot(model), fitting.run()
+    try:
+        for name, fitted in results:
+            _put(sites[name], fitting.aims[name], fitted)
+    except BaseException:
+        fitted = None  # type: ignore[assignment]  # its memory may be needed
+        results.close()
+        for site in map(sites.__getitem__, fitting.aims):
+            site.put(site.layer)
+            if isinstance(site.layer, QuantizedExperts):
+                restore_experts(site.layer)
+        go_back()
+        raise
+    finally:
+        fuse(model)
+
+
+def all_sites(model: nn.Module) -> dict[str, Site]:
+    return sites_of(model) | expert_sites(model) | embedding_sites(model)
+
+
+def apply_recipe(
+    model: nn.Module, recipe: object, method: object, batches: Sequence[Batch], device: Any, journal: Journal
+) -> None:
+    assigned = assigned_to(sites := all_sites(model), recipe)
+    aims = {name: aim for name, aim in assigned.items() if isinstance(aim, Aim)}
+    methods = methods_of(method, aims.values(), bool(batches))
+    linear = sites.keys() - embedding_sites(model)
+    _put_all(model, sites, Fitting(model, aims, methods, batches, device, journal))
+    left = {name: why for name, why in assigned.items() if isinstance(why, str) and name in linear}
+    left = {name: why for name, why in left.items() if not _format_of(sites[name].layer)}
+    _report("Left %d of %d linear layers alone", left, len(linear))
+    slow = {name: why for name in aims if (why := _emulation(_held_in(model.get_submodule(name))[-1]))}
+    _report("%d of %d converted layers are emulated on this device", slow, len(aims))
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def _held_in(module: nn.Module) -> list[Any]:
+    return [each for each in module.modules() if isinstance(each, QuantizedWeight)]
 
 
 def convert(
     model: Model,
-    recipe: Spec | Mapping[str, Spec] | Plan,
+    recipe: Spec | Mapping[str, Any] | Plan,
     *,
-    method: str | None = None,
+    method: Any = None,
     calibration: Any = None,
+    tokenizer: Any = None,
+    device: str | torch.device | None = None,
     keep_originals: bool = True,
 ) -> Model:
     """Quantizes the model's linear layers and experts, in place, and returns it. If it fails, nothing has changed.
 
-    `recipe` is a weight format, a pair of x's format and the weight's, a dict from name patterns to those, or a Plan.
-    `method` is "rtn", to round to nearest, or "gptq", which needs `calibration`: token ids [windows, length], or a list
-    of the model's inputs. By default it is "gptq" just where there is a calibration. The original weights wait on the
-    CPU for `restore`, unless `keep_originals` is False.
+    `recipe` is a weight format, a pair of x's format and the weight's, a dict from name patterns to those or to ready
+    QTensors, or a Plan. `method` is "rtn", "clip", "gptq", "awq", "smooth", "rotate", "best" or a function, or a list
+    of those. By default it is "gptq" where there is a `calibration`, and else "rtn". That is text, a text file's Path,
+    token ids [windows, length], or a list of the model's inputs. With a `device`, each block is calibrated there in its
+    turn. The original weights wait on the CPU for `restore`, unless `keep_originals` is False.
     """
-    inner = check_model(model)
-    method = METHODS[calibration is not None] if method is None else method
-    check_one_of("method", method, METHODS)
-    if method == "rtn" and calibration is not None:
-        raise ValueError("calibration is given, but method='rtn' has no use for it; leave it out, or use method='gptq'")
-    if method == "gptq" and calibration is None:
-        raise ValueError("calibration is None; method='gptq' needs token ids [windows, length], or a list of inputs")
-    sites = sites_of(inner) | (experts := expert_sites(inner))
-    assigned = _assigned(sites, recipe)
-    targets = {name: formats for name, formats in assigned.items() if isinstance(formats, Formats)}
-    aims = aims_of({name: each.weight for name, each in targets.items()}, sites)
-    weights: Iterator[tuple[str, Any]] = (
-        (name, None if name in experts else aim.nearest(weight_of(sites[name].layer))) for name, aim in aims.items()
-    )
-    if method == "gptq":
-        weights = quantize_by_gptq(inner, aims, batches_of(inner, calibration))
-    homes = {name: sites[name].layer.weight.device for name in targets if name not in experts}
-    stacked = [experts[name].layer for name in targets if name in experts]
-    try:
-        for name, weight in weights:
-            site = sites[name]
-            if name in experts:
-                convert_experts(site.layer, weight or nearest(site.layer, targets[name].weight), targets[name].x)
-                continue
-            made = replacement(site.layer, targets[name], weight)
-            vars(made)["_original"] = site.layer if keep_originals else None
-            site.put(made)
-            if not site.tied:
-                site.layer.weight.data = site.layer.weight.data.cpu()
-        fuse(inner)
-    except BaseException:
-        made = weight = None  # type: ignore[assignment]  # their memory may be needed
-        getattr(weights, "close", bool)()
-        for module in stacked:
-            if isinstance(module, QuantizedExperts):
-                restore_experts(module)
-        for name, home in homes.items():
-            sites[name].put(sites[name].layer)
-            sites[name].layer.weight.data = sites[name].layer.weight.data.to(home)
-        fuse(inner)
-        raise
-    for stack in () if keep_originals else (each for module in stacked for each in stacks_in(module)):
-        vars(stack)["_original"] = None
-    left = {name: why for name, why in assigned.items() if isinstance(why, str) and not _format_of(sites[name].layer)}
-    _report("Left %d of %d linear layers alone", left, len(sites))
-    ours: dict[str, Any] = {
-        name: inner.get_submodule(f"{name}.{STACKS[1]}" if name in experts else name) for name in targets
-    }
-    slow = {name: why for name, each in ours.items() if (why := _emulation(each))}
-    _report("%d of %d converted layers are emulated on this device", slow, len(ours))
-    if device_of(inner).type == "cuda" or any(home.type == "cuda" for home in homes.values()):
-        torch.cuda.empty_cache()
+    inner, device = check_model(model), None if device is None else check_device(device)
+    earlier = set(_held_in(inner))
+    batches = [] if calibration is None else batches_of(inner, inputs_in(inner, calibration, tokenizer))
+    apply_recipe(inner, recipe, method, batches, device, Journal())
+    if not keep_originals:
+        forget_folds(inner)
+        for each in set(_held_in(inner)) - earlier:
+            vars(each)["_original"] = None
     return model
 
 
 def converted_sites(model: nn.Module) -> dict[str, Site]:
     """Those whose layers are ours. Each must still have its original, and so must the experts."""
-    sites = {name: site for name, site in sites_of(model).items() if isinstance(site.layer, QuantizedLinear)}
+    found = sites_of(model) | embedding_sites(model)
+    sites = {name: site for name, site in found.items() if isinstance(site.layer, QuantizedLayer)}
+    if has_folds(model) and any(ADAPTED in vars(each) for each in model.modules()):
+        raise ValueError("model has an adapter that was fitted to its folded weights, and would not fit the originals")
     held = [(name, site.layer) for name, site in sites.items()]
     held += [(name, each) for name, module in converted_experts(model).items() for each in stacks_in(module)]
     for name, layer in held:
@@ -183,11 +224,12 @@ def converted_sites(model: nn.Module) -> dict[str, Site]:
     return sites
 
 
-def recalled(layer: QuantizedLinear) -> nn.Module:
+def recalled(layer: QuantizedLayer) -> nn.Module:
     """Its original, as the model's moves and casts since would have left it."""
     original = original_of(layer)
     original.weight.data = original.weight.data.to(layer.device, layer.dtype)
-    original.bias = layer.bias
+    if is_linear(original):
+        original.bias = layer.bias
     recalled: nn.Module = original.train(layer.training)
     return recalled
 
@@ -202,6 +244,7 @@ def restore(model: Model) -> Model:
         while sites:  # one at a time, so that each quantized weight is freed before the next original comes
             site = sites.popitem()[1]
             site.put(recalled(site.layer))
+        unfold(inner)
     finally:
         fuse(inner)
     return model
@@ -231,6 +274,8 @@ def layers(model: nn.Module) -> "pd.DataFrame":
             weight = torch.empty(0, 0) if lazy else weight_of(layer)
             why = site.obstacle or site.caution or "no recipe has asked for it"
             rows.append((name, *weight.shape, _dtype_name(weight), "", False, weight.nbytes, why, ""))
+    for name, site in embedding_sites(inner).items():
+        rows += [_converted_row(name, site.layer, False)] if isinstance(site.layer, QuantizedEmbedding) else []
     for name, site in expert_sites(inner).items():
         why = site.obstacle or "no recipe has asked for them"
         for part, each in experts_in(site.layer).items():

@@ -1,40 +1,30 @@
-"""Converts and restores a model's experts, by rounding to nearest or by GPTQ."""
+"""Converts and restores a model's experts."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from ..core import Problem
 from ..formats import parse
-from ..functional import QTensor, quantize
-from ..functional.experts import CLAMPED
-from ..ops.moe import gated
 from ..workloads.experts import experts_in
-from .aims import Aim
+from .methods.experts import Stacks, uncalibrated_experts
+from .methods.method import Rtn
 from .quantized_experts import (
     STACKS,
     QuantizedExperts,
     Stack,
-    biases_of,
-    gate_of,
     obstacle,
     problem_of,
     put_parameters,
     put_stacks,
     weights_of,
 )
-from .quantized_linear import original_of
+from .quantized_layer import original_of
 from .recipes import Formats, Site
-from .rounding import Moments, fitted
-from .stacks import stack_of
-
-Stacks = tuple[QTensor, QTensor]
-ROWS_PER_FEATURE = 2  # that GPTQ wants of an expert; with fewer, it would fit their noise
 
 
 def expert_sites(model: nn.Module) -> dict[str, Site]:
@@ -60,35 +50,6 @@ def format_obstacle(module: nn.Module, format: str) -> str:
     return "each expert has a second scale of its own, so its blocks must lie within rows" if spans_rows else ""
 
 
-def nearest(module: nn.Module, format: str) -> Stacks:
-    def rounded(name: str) -> QTensor:
-        experts = range(len(module.get_parameter(name)))  # one at a time, to need little memory
-        return stack_of([[quantize(weights_of(module, name, slice(e, e + 1))[0], format)] for e in experts])
-
-    return rounded(STACKS[0]), rounded(STACKS[1])
-
-
-def by_gptq(name: str, module: nn.Module, format: str, calls: Sequence[Sequence[torch.Tensor]]) -> Stacks:
-    """From each call's x and ids. An expert that met few tokens is also fitted to others, drawn at random."""
-    if not calls:
-        return nearest(module, format)
-    x, ids = (torch.cat([call[place] for call in calls]) for place in (0, 1))
-    shuffled = torch.randperm(len(x), generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
-    shuffled = shuffled[(ids[shuffled] >= 0).any(1)]
-    (bias, _), gate, found = biases_of(module), gate_of(module), []
-    for expert in range(len(module.get_parameter(STACKS[0]))):
-        gate_up, down = (weights_of(module, each, slice(expert, expert + 1))[0] for each in STACKS)
-        is_own = (ids[shuffled] == expert).any(1)
-        wanted = max(0, ROWS_PER_FEATURE * max(down.shape) - int(is_own.sum()))
-        rows = x[torch.cat([shuffled[is_own], shuffled[~is_own][:wanted]])].float()
-        (moments := Moments(gate_up)).add(rows)
-        first = fitted(f"{name}.{expert}", gate_up, Aim(format), moments)
-        both = (rows @ each.float().T + (0 if bias is None else bias[expert]) for each in (first.dequantize(), gate_up))
-        (moments := Moments(down)).add(*(gated(each, gate, gate == CLAMPED) for each in both))
-        found.append((first, fitted(f"{name}.{expert}", down, Aim(format), moments)))
-    return stack_of([each[:1] for each in found]), stack_of([each[1:] for each in found])
-
-
 def convert_experts(module: Any, weights: Stacks, x_format: str | None) -> None:
     """The originals wait on the CPU."""
     stacks = [Stack(each, x_format) for each in weights]
@@ -103,7 +64,7 @@ def converted_twin(module: Any, formats: Formats) -> nn.Module:
     """The module itself is left as it is. They share biases and hooks."""
     twin = copy.copy(module)
     vars(twin).update(_parameters=dict(module._parameters), _modules=dict(module._modules))
-    put_stacks(twin, [Stack(each, formats.x) for each in nearest(module, formats.weight)])
+    put_stacks(twin, [Stack(each, formats.x) for each in uncalibrated_experts("", module, formats.weight, Rtn())])
     return cast(nn.Module, twin)
 
 

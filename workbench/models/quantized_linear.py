@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..backends.plan import ALIGNMENT
-from ..backends.torch_private import is_any_autocast_enabled, tree_map_only
+from ..backends.torch_private import is_any_autocast_enabled
 from ..core import Epilogue, Operand, Problem
 from ..formats import STORAGE_NAMES, parse
 from ..functional import QTensor, gated_linear, linear, quantize
@@ -18,10 +18,10 @@ from ..functional.product import Product, describe
 from ..functional.product_checks import check_gated, check_linear
 from ..functional.quantized_library import fused_product
 from ..functional.quantized_operands import goes_with_any_x
-from ..functional.readonly import ADVICE, read_only
 from ..functional.watched import is_plain
 from ..selection import choice
-from .quantized_weight import QuantizedWeight
+from .lora import admit_to_peft
+from .quantized_layer import QuantizedLayer
 
 # A layer's parts, and their names in LinearArgs.
 OWN_NAMES = (
@@ -54,11 +54,6 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
-def original_of(layer: nn.Module) -> Any:
-    """It is no child of the layer, so `.to()` and `state_dict` pass it by."""
-    return vars(layer).get("_original")
-
-
 def weight_of(module: Any) -> torch.Tensor:
     """As [N, K]."""
     weight: torch.Tensor = module.weight.detach()
@@ -72,40 +67,6 @@ def quantized_input(x: torch.Tensor, format: str | None, scale: torch.Tensor | N
     return quantize(x, format, scale) if format else x
 
 
-class LayerWeight(QTensor):
-    """For code that uses a layer's weight instead of calling the layer: it gets the values, dequantized anew."""
-
-    transposed = False
-
-    def _values(self) -> torch.Tensor:
-        return read_only(self.dequantize().T if self.transposed else self.dequantize())
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
-            raise AttributeError(ADVICE)
-        super().__setattr__(name, value)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        raise TypeError(ADVICE)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(LayerWeight, LayerWeight._values, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        # A change in place would be lost.
-        if name.startswith("_") or name.endswith("_") or name == "data" or not hasattr(torch.Tensor, name):
-            raise AttributeError(f"a quantized layer's weight has no {name!r}; to change it, use wb.restore first")
-        return getattr(self._values(), name)
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self._values()[index]
-
-    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
-        return self._values() @ other
-
-
 def _by_rows(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> torch.Tensor:
     """nn.TransformerEncoder hands its layers a nested tensor, to leave out the padding."""
     if nested.layout == torch.jagged:
@@ -114,38 +75,25 @@ def _by_rows(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> t
     return torch.nested.as_nested_tensor(list(function(torch.cat(pieces)).split([len(each) for each in pieces])))
 
 
-class QuantizedLinear(QuantizedWeight):
+class _StraightThrough(torch.autograd.Function):
+    """The product of a quantized x, with the gradients that it would have of x itself."""
+
+    @staticmethod
+    def forward(ctx: Any, product: Any, rounded: Any, x: torch.Tensor, *biases: torch.Tensor | None) -> Any:
+        ctx.product = product
+        ctx.save_for_backward(x, *biases)
+        return product(rounded(x), *biases)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        given = [each if each is None else each.detach().requires_grad_() for each in ctx.saved_tensors]
+        with torch.enable_grad():
+            ctx.product(*given).backward(gradient)
+        return None, None, *(each if each is None else each.grad for each in given)
+
+
+class QuantizedLinear(QuantizedLayer):
     """With an `x_format`, it quantizes its input in each call, by `x_scale` if that is given."""
-
-    def __init__(
-        self,
-        weight: QTensor,
-        bias: torch.Tensor | None = None,
-        x_format: str | None = None,
-        x_scale: torch.Tensor | None = None,
-        *,
-        transposed: bool = False,
-    ) -> None:
-        super().__init__(weight, x_format, x_scale)
-        self.transposed = transposed
-        is_parameter = bias is None or isinstance(bias, nn.Parameter)
-        self.register_parameter("bias", bias if is_parameter else nn.Parameter(bias, requires_grad=False))  # type: ignore[arg-type]
-        self.bias: nn.Parameter | None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-            if name == "x_scale":
-                self._note_x_scale()
-        elif value is not getattr(original_of(self), "weight", None):  # tie_weights only ties the original again
-            raise TypeError("this layer is quantized, so its weight cannot be set or tied; use wb.restore first")
-
-    @property
-    def weight(self) -> QTensor:
-        """[N, K], also in a Conv1D's place."""
-        weight: LayerWeight = self._weight(LayerWeight)
-        weight.transposed = self.transposed
-        return weight
 
     def _operand(self, x: torch.Tensor) -> torch.Tensor | QTensor:
         return quantized_input(x, self.x_format, self._buffers["x_scale"])
@@ -217,7 +165,15 @@ class QuantizedLinear(QuantizedWeight):
             return _by_rows(self.forward, input)
         x = self._as_it_is_taken(input)
         result = None if self.x_format else self._run_weight_only(x, None, None)
-        return linear(self._operand(x), self._weight(), self._parameters["bias"]) if result is None else result
+        return self._of_operand(self._linear, x, self._parameters["bias"]) if result is None else result
+
+    def _linear(self, x: torch.Tensor | QTensor, bias: torch.Tensor | None) -> Any:
+        return linear(x, self._weight(), bias)
+
+    def _of_operand(self, product: Callable[..., Any], x: torch.Tensor, *biases: torch.Tensor | None) -> Any:
+        if self.x_format and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            return _StraightThrough.apply(product, self._operand, x, *biases)
+        return product(self._operand(x), *biases)
 
     def gated(self, x: torch.Tensor, up: "QuantizedLinear", activation: str) -> Any:
         """activation(self(x)) * up(x), in one kernel. The two have one format and shape, and no act-order."""
@@ -228,10 +184,16 @@ class QuantizedLinear(QuantizedWeight):
         x = self._as_it_is_taken(x)
         if not self.x_format and (result := self._run_weight_only(x, up, activation)) is not None:
             return result
-        biases: dict[str, Any] = {"gate_bias": self._parameters["bias"], "up_bias": up._parameters["bias"]}
-        return gated_linear(self._operand(x), self._weight(), up._weight(), activation=activation, **biases)
+
+        def product(x: Any, bias: Any, up_bias: Any) -> Any:
+            return gated_linear(x, self._weight(), up._weight(), activation=activation, gate_bias=bias, up_bias=up_bias)
+
+        return self._of_operand(product, x, self._parameters["bias"], up._parameters["bias"])
 
     def problem(self, m: int) -> Problem:
         dense, sizes = STORAGE_NAMES[self.dtype], (m, self.out_features, self.in_features)
         x = self.x_format or dense
         return Problem(*sizes, x, self.format, out=dense, bias=self.bias is not None, device=self.device.type)
+
+
+admit_to_peft(QuantizedLinear)

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..formats import parse, parse_narrow
+from ..functional import QTensor
 from ..functional.checks import FLOATS
+from .quantized_embedding import QuantizedEmbedding, lookup_obstacle
+from .quantized_layer import QuantizedLayer
 from .quantized_linear import QuantizedLinear, is_linear
 from .roles import adapters, is_plain_product, output_layers, routers
 
@@ -57,11 +60,11 @@ def check_model(model: object) -> nn.Module:
 
 def _obstacle(layer: Any, parent: nn.Module) -> str:
     weight = layer._parameters.get("weight")
-    if isinstance(layer, QuantizedLinear):
+    if isinstance(layer, QuantizedLayer):
         return ""
     if type(weight) is not nn.Parameter:
         return "its weight is not a plain parameter"
-    if layer.bias is not layer._parameters.get("bias"):
+    if getattr(layer, "bias", None) is not layer._parameters.get("bias"):
         return "its bias is not a plain parameter"
     if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
         return "its forward has been replaced"
@@ -73,11 +76,13 @@ def _obstacle(layer: Any, parent: nn.Module) -> str:
         return f"its weight is {weight.dtype}"
     if not weight.numel():
         return "its weight is empty"
+    if isinstance(layer, nn.Embedding):
+        return lookup_obstacle(layer)
     return "" if is_plain_product(layer) else f"{type(layer).__name__} has a forward of its own"
 
 
 class Site(NamedTuple):
-    """A linear layer, ours or not, and where it hangs."""
+    """A layer, ours or not, and where it hangs."""
 
     layer: Any
     places: list[tuple[nn.Module, str]]  # one module may be the child of several
@@ -90,25 +95,36 @@ class Site(NamedTuple):
             parent._modules[name] = layer
 
 
-def sites_of(model: nn.Module) -> dict[str, Site]:
-    """By each layer's first name."""
+def _sites(model: nn.Module, roles: Mapping[nn.Module, str]) -> dict[str, Site]:
+    """Of these layers, by each one's first name."""
     holders = Counter(id(weight) for each in model.modules() for weight in each._parameters.values())
     modules = dict(model.named_modules(remove_duplicate=False))
-    roles = dict.fromkeys(routers(model), "it is a router") | dict.fromkeys(adapters(model), "it is an adapter's")
-    roles |= dict.fromkeys(output_layers(model), "it is the output layer")
     found: dict[nn.Module, tuple[str, Site]] = {}
     for name, layer in modules.items():
-        if name and (is_linear(layer) or isinstance(layer, QuantizedLinear)):
+        if name and layer in roles:
             path, _, leaf = name.rpartition(".")
             tied = (weight := layer._parameters.get("weight")) is not None and holders[id(weight)] > 1
-            caution = roles.get(layer, "its weight is tied" if tied else "")
+            caution = roles[layer] or ("its weight is tied" if tied else "")
             site = Site(layer, [], _obstacle(layer, modules[path]), caution, tied)
             found.setdefault(layer, (name, site))[1].places.append((modules[path], leaf))
-    if not found:
+    return dict(found.values())
+
+
+def embedding_sites(model: nn.Module) -> dict[str, Site]:
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding | QuantizedEmbedding))
+    return _sites(model, dict.fromkeys(tables, "it is an embedding"))
+
+
+def sites_of(model: nn.Module) -> dict[str, Site]:
+    """Of the linear layers."""
+    layers = [each for each in model.modules() if is_linear(each) or isinstance(each, QuantizedLinear)]
+    roles = dict.fromkeys(routers(model), "it is a router") | dict.fromkeys(adapters(model), "it is an adapter's")
+    roles |= dict.fromkeys(output_layers(model), "it is the output layer")
+    if not (found := _sites(model, {each: roles.get(each, "") for each in layers})):
         is_one = is_linear(model) or isinstance(model, QuantizedLinear)
         advice = "wrap a single layer in nn.Sequential" if is_one else "it must hold an nn.Linear or a Conv1D"
         raise ValueError(f"model is a {type(model).__name__} with no linear layer inside; {advice}")
-    return dict(found.values())
+    return found
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -121,6 +137,22 @@ def _pattern_for(name: str, patterns: Sequence[str]) -> str | None:
         return pattern == name, len(pattern.replace("*", ""))
 
     return name if name in patterns else max((p for p in patterns if _matches(name, p)), key=precision, default=None)
+
+
+def without_weights(sites: Mapping[str, Site], recipe: object) -> tuple[object, dict[str, QTensor]]:
+    """The recipe with a format in the place of each ready QTensor; and those, by their layers' names."""
+    if not isinstance(recipe, Mapping):
+        return recipe, {}
+    plain, ready = {}, {}
+    for pattern, spec in recipe.items():
+        x, weight = spec if isinstance(spec, tuple | list) and len(spec) == 2 else (None, spec)
+        if isinstance(weight, QTensor):
+            names = [pattern] if pattern in sites else [name for name in sites if _matches(name, pattern)]
+            if len(names) != 1 or not hasattr(sites[names[0]].layer, "weight"):
+                raise ValueError(f"recipe[{pattern!r}] is a QTensor, so it must match one linear layer or embedding")
+            pattern, spec, ready[names[0]] = names[0], (x, weight._form.name), weight
+        plain[pattern] = spec
+    return plain, ready
 
 
 def assign(sites: Mapping[str, Site], recipe: object) -> dict[str, Formats | str]:

@@ -2,8 +2,8 @@
 
 import html
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import median
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,8 +19,9 @@ from .decoding.pace import Pace, chart, pace
 from .decoding.support import obstacle
 from .expert_conversion import converted_experts, with_originals
 from .generation import KernelTime, Speed, generate, profiled, speed
-from .quantized_linear import original_of
-from .recipes import Site, check_model
+from .methods.folds import unfolded
+from .quantized_layer import original_of
+from .recipes import check_model
 from .texts import tokenizer_of, windows_of
 
 if TYPE_CHECKING:
@@ -84,8 +85,9 @@ def _move_parts(layer: nn.Module, device: torch.device | str) -> None:
 
 
 @contextmanager
-def as_original(sites: Mapping[str, Site], experts: Iterable[nn.Module] = ()) -> Iterator[None]:
+def as_original(model: nn.Module) -> Iterator[None]:
     """For a while, with the quantized weights off the GPU."""
+    sites = converted_sites(model)
     homes = {name: site.layer.device for name, site in sites.items()}
     waiting = {name: original_of(site.layer).weight.data for name, site in sites.items()}
     try:
@@ -94,8 +96,9 @@ def as_original(sites: Mapping[str, Site], experts: Iterable[nn.Module] = ()) ->
             originals[name] = recalled(site.layer)
             _move_parts(site.layer, "cpu")
         with swapped(sites, originals), ExitStack() as restored:
-            for module in experts:
+            for module in converted_experts(model).values():
                 restored.enter_context(with_originals(module))
+            restored.enter_context(unfolded(model))
             yield
     finally:
         for name, site in sites.items():
@@ -154,10 +157,9 @@ def report(
     """
     model = check_model(model)
     _check_generates(model, "model")
-    sites, experts = (converted_sites(model), converted_experts(model)) if original is None else ({}, {})
     if original is not None:
         _check_generates(original, "original")
-    elif not (sites or experts):
+    elif not (converted_sites(model) or converted_experts(model)):
         raise ValueError("model has no quantized layer; call wb.convert first")
     if check_size("new_tokens", new_tokens) < 2:
         raise ValueError("new_tokens is 1; it must be 2 or more, since the first counts as prefill")
@@ -177,7 +179,11 @@ def report(
     found: list[_Side] = []
     for _ in range(turns):
         for side, each in enumerate((model if original is None else original, model)):
-            with as_original({}) if side else as_original(sites, experts.values()), evaluating(each), torch.no_grad():
+            with (
+                nullcontext() if side or original is not None else as_original(model),
+                evaluating(each),
+                torch.no_grad(),
+            ):
                 start = prompt.to(device_of(each))
                 if len(found) == side:
                     sample = generate(each, start, new_tokens)[0].tolist()

@@ -12,6 +12,11 @@ class _Integer(Element):
         lowest = 0 if unsigned else -(2 ** (self.bits - 1))
         return lowest, lowest + 2**self.bits - 1
 
+    def span(self, may_clip: bool = True) -> tuple[float, float]:
+        """With its lowest code too, but for int8, whose kernels expect ±127. Two bits gain by clipping one step."""
+        clipped = may_clip and self.bits == 2
+        return self.largest + clipped, self.largest + clipped + (self.bits < 8)
+
     def encode(self, scaled: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
         steps = scaled.nan_to_num(0).round()
         if zeros is None:

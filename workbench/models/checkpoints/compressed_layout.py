@@ -76,7 +76,7 @@ def _scheme(group: Settings, storage: str | None) -> Scheme:
     if not weights:
         raise ValueError("weights is not set; quantizing activations or attention alone is not supported")
     if "Embedding" in texts(group, "targets"):
-        raise ValueError("targets has 'Embedding'; only linear layers can be quantized")
+        raise ValueError("targets has 'Embedding'; an embedding must be targeted by its name, or by a pattern")
     choice(weights, "dynamic", (False,), False)
     form = _format(weights, ("tensor", "channel", "group", "block"))
     if storage == PACKED and not form.is_integer:

@@ -10,9 +10,12 @@ from torch import nn
 from ...core.errors import naming, needed
 from ...functional.checks import FLOATS
 from ...workloads.skeletons import config_of, skeleton_of
+from ..conversion import replacement
 from ..fusion import fuse
+from ..quantized_embedding import lookup_format_obstacle, lookup_obstacle
 from ..quantized_experts import STACKS
-from ..quantized_linear import QuantizedLinear, is_linear, weight_of
+from ..quantized_linear import is_linear, weight_of
+from ..recipes import Formats
 from ..roles import is_plain_product
 from . import split_experts
 from .reader import Checkpoint, Source, read_checkpoint
@@ -81,19 +84,22 @@ def _drop_zero_bias(state: dict[str, torch.Tensor], layer: str) -> None:
 def _places(skeleton: Any, checkpoint: Checkpoint, find: Find) -> dict[str, str]:
     """The module of each quantized layer."""
     places = {}
-    for layer, (weight, _, _) in checkpoint.layers.items():
+    for layer, (weight, x_format, _) in checkpoint.layers.items():
         key, merged = find(name := f"{layer}.weight")
         if key is None:
             if any(re.search(spare, name) for spare in skeleton._keys_to_ignore_on_load_unexpected or ()):
                 continue
             raise ValueError(f"{name} has no place in the {type(skeleton).__name__} of {CONFIG}")
         places[layer] = key.rpartition(".")[0]
-        if merged or not is_linear(module := skeleton.get_submodule(places[layer])):
+        is_table = isinstance(module := skeleton.get_submodule(places[layer]), nn.Embedding)
+        if is_table and (why := lookup_obstacle(module) or lookup_format_obstacle(weight._form.name, x_format)):
+            raise ValueError(f"{name} is quantized, but {why}; wb.read_weights reads it")
+        if merged or not (is_table or is_linear(module)):
             raise ValueError(
                 f"{name} is quantized, but transformers holds it in {key}, which is no linear layer of its own; "
                 "wb.read_weights reads it"
             )
-        if not is_plain_product(module):
+        if not (is_table or is_plain_product(module)):
             raise ValueError(
                 f"{name} is quantized, but {type(module).__name__} is more than a product; wb.read_weights reads it"
             )
@@ -103,8 +109,9 @@ def _places(skeleton: Any, checkpoint: Checkpoint, find: Find) -> dict[str, str]
 
 
 def _untie(skeleton: Any, places: dict[str, str]) -> None:
-    """A quantized head is no longer the embedding."""
-    if any(f"{place}.weight" in skeleton.all_tied_weights_keys for place in places.values()):
+    """Once either is quantized, the head is no longer the embedding."""
+    ties = skeleton.all_tied_weights_keys
+    if any(f"{place}.weight" in (*ties, *ties.values()) for place in places.values()):
         skeleton.config.tie_word_embeddings = skeleton.config.get_text_config().tie_word_embeddings = False
 
 
@@ -115,7 +122,7 @@ def _state(skeleton: Any, checkpoint: Checkpoint, places: dict[str, str]) -> dic
     for layer, place in places.items():
         module = skeleton.get_submodule(place)
         state[f"{layer}.weight"] = torch.zeros((), dtype=checkpoint.dtype).expand(module.weight.shape)
-        if module.bias is None:
+        if getattr(module, "bias", None) is None:
             _drop_zero_bias(state, layer)
     return state
 
@@ -158,8 +165,8 @@ def _built(checkpoint: Checkpoint) -> Any:
         raise ValueError(f"{min(report['missing_keys'])} is missing")
     for layer, place in places.items():
         module, (weight, x_format, x_scale) = model.get_submodule(place), checkpoint.layers[layer]
-        weight, transposed = weight._standing_for(module.weight.dtype), not isinstance(module, nn.Linear)
-        model.set_submodule(place, QuantizedLinear(weight, module.bias, x_format, x_scale, transposed=transposed))
+        weight = weight._standing_for(module.weight.dtype)
+        model.set_submodule(place, replacement(module, Formats(x_format, weight._form.name), weight, x_scale))
     for place, gathered in experts.values():
         gathered.put(model.get_submodule(place))
     for name in sorted(report["unexpected_keys"]):

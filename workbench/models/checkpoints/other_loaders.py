@@ -14,6 +14,7 @@ from .split_experts import NUMBERED, merged_from
 from .stored_layers import Layer, second_scales
 
 MARLIN_GROUPS = (0, 32, 64, 128)
+VLLM_EMBEDDINGS = "only a few of its families read a quantized embedding by its name"
 
 
 def transformers_trouble(skeleton: Any, schemes: Mapping[str, Scheme]) -> str:

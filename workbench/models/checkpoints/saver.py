@@ -16,13 +16,20 @@ from ...store.tuned_tables import write_table_for
 from ...workloads.skeletons import config_of, skeleton_of
 from ..expert_conversion import expert_problems
 from ..fusion import problems
+from ..quantized_embedding import QuantizedEmbedding
 from ..quantized_experts import Stack, weights_of
-from ..quantized_linear import QuantizedLinear
+from ..quantized_layer import QuantizedLayer
 from ..roles import output_layers, stacked_experts
 from . import companions, own_record, split_experts
 from .compressed_layout import Scheme
 from .compressed_writer import layer_tensors, quantization_config, scheme_of
-from .other_loaders import transformers_experts_trouble, transformers_trouble, vllm_experts_trouble, vllm_trouble
+from .other_loaders import (
+    VLLM_EMBEDDINGS,
+    transformers_experts_trouble,
+    transformers_trouble,
+    vllm_experts_trouble,
+    vllm_trouble,
+)
 from .own_record import CONV1D_CODES, TUNED
 from .settings import CONFIG, GENERATION_CONFIG
 from .staging import staged
@@ -69,7 +76,8 @@ class _Checkpoint:
             raise ValueError("model was quantized by another library; load its checkpoint with wb.load first")
         named = dict(model.named_modules(remove_duplicate=False))
         self._model = model
-        self._modules = {name: each for name, each in named.items() if isinstance(each, QuantizedLinear)}
+        self._modules = {name: each for name, each in named.items() if isinstance(each, QuantizedLayer)}
+        tables = [name for name, each in named.items() if isinstance(each, QuantizedEmbedding)]
         self._stacks = {name: each for name, each in named.items() if isinstance(each, Stack)}
         self.layers = {name: Layer(each.weight, each.x_format, each.x_scale) for name, each in self._modules.items()}
         self.layers |= (experts := dict(split_experts.layers_of(model)))
@@ -90,13 +98,15 @@ class _Checkpoint:
         self.loaders = {
             "wb.load": "",
             "transformers": transformers_experts_trouble(model, routed) or transformers_trouble(skeleton, dense),
-            "vLLM": vllm_trouble(self.schemes, self.layers, unquantized) or vllm_experts_trouble(model, routed),
+            "vLLM": vllm_trouble(self.schemes, self.layers, unquantized)
+            or vllm_experts_trouble(model, routed)
+            or VLLM_EMBEDDINGS * bool(tables),
         }
         if self.schemes:
             # To vLLM, "Linear" takes in experts and their routers, and leaves out a head.
             has_head = not set(output_layers(model)).isdisjoint(self._modules.values())
             targets = dense | {split_experts.pattern(name): each for name, each in routed.items()}
-            by_name = bool(routed or stacked_experts(model)) or has_head
+            by_name = bool(routed or stacked_experts(model) or tables) or has_head
             config.quantization_config = quantization_config(targets, unquantized, by_name)
             split_experts.split(model, self._plain)
 
@@ -119,7 +129,7 @@ class _Checkpoint:
         for name, layer in self._modules.items():
             held[name] = [*layer.weight.shape[:: -1 if layer.transposed else 1], layer.bias is not None]
             if hasattr(other := rebuilt.get(name), "weight"):
-                built[name] = [*other.weight.shape, other.bias is not None]  # type: ignore[union-attr]
+                built[name] = [*other.weight.shape, getattr(other, "bias", None) is not None]  # type: ignore[union-attr]
         for name, stack in self._stacks.items():
             owner, _, leaf = name.rpartition(".")
             held[name] = list(stack.weight.shape)

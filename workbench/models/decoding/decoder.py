@@ -75,7 +75,7 @@ class Decoder:
 
     def _packed(self, ids: object, attention_mask: object) -> tuple[torch.Tensor, list[int]]:
         self._follow_model()
-        tokens, lengths = packed(ids, attention_mask, len(self._network.embedding))
+        tokens, lengths = packed(ids, attention_mask, self._network.words)
         if len(lengths) > self.batch:
             raise ValueError(f"ids has {len(lengths)} sequences, and the decoder's batch is {self.batch}")
         return tokens, lengths
@@ -92,7 +92,7 @@ class Decoder:
         """Adds one token to each sequence, from ids [B]. Returns their logits: [B, V], in fp32."""
         if not self._cached:
             raise ValueError("there is no text to go on from; call prefill first")
-        ids, count = token_ids(ids, len(self._network.embedding)), len(self._cached)
+        ids, count = token_ids(ids, self._network.words), len(self._cached)
         if ids.shape != (count,):
             raise ValueError(
                 f"ids has shape {tuple(ids.shape)}; it must have shape ({count},), as prefill had sequences"

@@ -11,6 +11,7 @@ from ...core import Problem
 from ...core.machine import machine_of
 from ...functional.decoding import norm_in_place, run_op
 from ...ops.sample import SampleArgs
+from ..quantized_embedding import QuantizedEmbedding
 from .attention import CachedAttention
 from .blocks import Block, Norm
 from .families import FAMILIES
@@ -60,8 +61,9 @@ class Network:
     def __init__(self, model: Any, batch: int, length: int, cache: str | None) -> None:
         body, family = model.model, FAMILIES[type(model).__name__]
         blocks = [family.block(layer) for layer in body.layers[: model.config.num_hidden_layers]]
-        self.embedding = body.embed_tokens.weight.detach()
-        self.device = device = self.embedding.device
+        table = body.embed_tokens
+        self._table = table if isinstance(table, QuantizedEmbedding) else table.weight.detach()
+        self.words, self.device = table.num_embeddings, (device := self._table.device)
         self.rotary = Rotary(body.rotary_emb, length, device)
         fixed = immovable(model)
         self._layers = [Layer(each, CachedAttention(each, batch, self.rotary.table, cache), fixed) for each in blocks]
@@ -74,8 +76,7 @@ class Network:
         self._values = self._activations(batch)
 
         run, stream = Recorder(), self._values.stream
-        rows = self.tokens[:, None].expand_as(stream)  # on a GPU, index_select would take a few rows one by one
-        run(Part("embedding"), partial(torch.gather, self.embedding, 0, rows, out=stream), is_native=False)
+        run(Part("embedding"), self._look_up(self.tokens, stream), is_native=False)
         for layer in self._layers:
             layer.forward(run, self._values, partial(layer.attention.step, run, positions=self.positions))
         before_head = len(run.steps)
@@ -91,9 +92,17 @@ class Network:
         self.steps, self._from_head = run.steps, run.steps[before_head:]
         self.token = program_of(run.steps, device)
 
+    def _look_up(self, ids: torch.Tensor, out: torch.Tensor) -> Callable[[], object]:
+        if isinstance(table := self._table, QuantizedEmbedding):
+            return lambda: out.copy_(table(ids))
+        # On a GPU, index_select would take a few rows one by one.
+        return partial(torch.gather, table, 0, ids[:, None].expand_as(out), out=out)
+
     def _activations(self, rows: int) -> Activations:
         widths = zip(*(layer.widths for layer in self._layers), strict=True)
-        return Activations(*(self.embedding.new_empty(rows, max(each)) for each in widths))
+        return Activations(
+            *(torch.empty(rows, max(each), dtype=self._table.dtype, device=self.device) for each in widths)
+        )
 
     def prefill(self, ids: torch.Tensor, lengths: Sequence[int]) -> None:
         """`ids` are the sequences' tokens, one after another. It ends as `token` does."""
@@ -102,7 +111,7 @@ class Network:
         self.positions.copy_(torch.tensor([length - 1 for length in lengths] + spare))
         self.rotary.start(max(lengths))
         values = self._activations(len(ids))
-        torch.index_select(self.embedding, 0, ids, out=values.stream)
+        self._look_up(ids, values.stream)()
         for layer in self._layers:
             layer.forward(run_now, values, partial(layer.attention.prefill, lengths=lengths))
         self._values.stream.zero_()[: len(lengths)] = values.stream[last]

@@ -10,13 +10,14 @@ from ...functional.checks import FLOATS
 from ...workloads.experts import experts_in
 from ..fusion import activation_of
 from ..mixins import own_class
+from ..quantized_embedding import QuantizedEmbedding
 from ..quantized_experts import Stack
 from ..quantized_experts import obstacle as experts_obstacle
 from ..quantized_linear import QuantizedLinear
 from ..quantized_weight import QuantizedWeight
 from .families import FAMILIES
 
-CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, nn.ModuleList, Stack)
+CONTAINED = (nn.Linear, QuantizedLinear, nn.Embedding, QuantizedEmbedding, nn.ModuleList, Stack)
 RANDOM = ("attention_dropout", "jitter_noise")  # while training
 
 
@@ -62,7 +63,8 @@ def obstacle(model: Any) -> str:
     devices = {each.device for each in itertools.chain(model.parameters(), model.buffers())}
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         return f"it lies on {' and '.join(sorted(map(str, devices)))}, and must lie on the CPU or on one GPU"
-    if (dtype := next(model.get_input_embeddings().parameters()).dtype) not in FLOATS:
+    table = model.get_input_embeddings()
+    if (dtype := (table if isinstance(table, QuantizedEmbedding) else next(table.parameters())).dtype) not in FLOATS:
         return f"it is in {dtype}, and must be in float16, bfloat16 or float32"
     reasons = (_module_obstacle(name, module, kind.__module__, dtype) for name, module in model.named_modules())
     if reason := next(filter(None, reasons), ""):
