@@ -116,3 +116,16 @@ def test_after_a_failed_run_the_earlier_model_cannot_pass_for_the_new_one(tmp_pa
 def test_the_status_gives_the_stage_and_the_time_left():
     assert status_of(Progress("Running", "Solving", 3, 20, 203)) == "Solving: 3 of 20, about 3 min left"
     assert status_of(Progress("Running", "Loading gpt2")) == "Loading gpt2…"
+
+
+def test_a_speech_model_is_planned_on_its_inputs_and_measured_by_a_metric(monkeypatch, tmp_path):
+    monkeypatch.setattr(study, "times_us", by_bits)
+    model, inputs = models.other_model("speech")
+    explorer = press(wb.explore.model(model, inputs, metric=lambda each: {"<converted>": len(each.state_dict())}))
+    assert {"encoder fc1", "decoder fc1"} < set(figure(explorer.chart).data[0].y)
+    assert " to 150, " in figure(explorer.curve).layout.title.text
+    table = press(explorer, explorer.measure_button).table.value
+    assert f"&lt;converted&gt;</span><span>{len(model.state_dict())}<" in table
+    assert "tokens/s" not in table
+    explorer.folder.value = str(tmp_path / "saved")
+    assert "Saved in" in press(explorer, explorer.save_button).note.value

@@ -37,7 +37,7 @@ def uneven(kind="llama", dtype=torch.float32):
 def only_folded(model, method):
     """No layer is replaced."""
     aims = {name: Aim("int4/g32", "int8/row") for name in sites_of(model) if name != "lm_head"}
-    methods = methods_of([method, "clip"], aims.values(), is_calibrated=True)
+    methods = methods_of([method, "clip"], aims.values())
     assert dict(Fitting(model, aims, methods, batches_of(model, IDS), None, Journal()).run()).keys() == aims.keys()
 
 

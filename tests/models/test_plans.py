@@ -150,7 +150,7 @@ def test_a_recorded_card_s_times_are_its_trials_and_say_so():
 def test_predictions_keep_the_margin_that_the_plan_shows(monkeypatch):
     card = recorded_times.recorded_card("H100")
     samples, margin, errors = recorded_times.samples_on(card), recorded_times.margin_on(card), []
-    assert {each.problem.op for each in samples} <= set(PRODUCTS)
+    assert {each.problem.op for each in samples} == {*PRODUCTS, "moe"}
     for left_out in (each for each in samples if each.problem.x == "bf16"):
         others = [each for each in samples if each is not left_out]
         monkeypatch.setattr(recorded_times, "samples_on", lambda _, others=others: others)

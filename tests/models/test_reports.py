@@ -8,7 +8,7 @@ import workbench as wb
 from tests.support.checkpoints import logits, small_model
 from tests.support.models import Letters, formats, real_model
 from workbench.benchmarks import models
-from workbench.models.reports import quality
+from workbench.models.quality import quality
 from workbench.models.texts import tokenizer_of, windows_of
 
 WIKITEXT = Path(__file__).parents[3] / "shared" / "data" / "wikitext-2" / "test.txt"
@@ -65,7 +65,9 @@ def test_a_short_text_is_one_window():
     [
         ({"text": ""}, "windows of 0 tokens"),
         ({"text": "a"}, "2 or more"),
-        ({"text": ["a b"]}, "text is a list"),
+        ({"text": [3]}, "no inputs in it"),
+        ({"metric": "accuracy"}, "it must be a function"),
+        ({"metric": lambda model: "good", "windows": 1, "length": 8}, "metric gives a str"),
         ({"tokenizer": None}, "tokenizer is None"),
         ({"new_tokens": 1}, "new_tokens is 1"),
         ({"new_tokens": 2048}, "room for 2047"),

@@ -66,3 +66,26 @@ def first_blocks(folder):
     model.save_pretrained(folder)
     tokenizer_of(model).save_pretrained(folder)
     return str(folder)
+
+
+def other_model(kind):
+    """One that is no causal language model, and four inputs for it."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    if kind == "vision":
+        config = transformers.ViTConfig(**sizes, image_size=16, patch_size=4, num_labels=5, initializer_range=0.2)
+        made, inputs = transformers.ViTForImageClassification(config), {"pixel_values": torch.randn(4, 3, 16, 16)}
+    elif kind == "encoder":
+        config = transformers.BertConfig(**sizes, vocab_size=64, initializer_range=0.2)
+        made, inputs = transformers.BertModel(config), {"input_ids": torch.randint(64, (4, 12))}
+    else:
+        parts = {"layers": 1, "attention_heads": 2, "ffn_dim": 96}
+        sizes = {f"{side}_{name}": each for side in ("encoder", "decoder") for name, each in parts.items()}
+        sizes |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+        sizes |= {"begin_suppress_tokens": None, "max_source_positions": 150, "num_mel_bins": 8, "init_std": 0.2}
+        made = transformers.WhisperForConditionalGeneration(
+            transformers.WhisperConfig(vocab_size=64, d_model=64, **sizes)
+        )
+        inputs = {"input_features": torch.randn(4, 8, 300)}
+    return made.eval(), [{name: each[row, None] for name, each in inputs.items()} for row in range(4)]

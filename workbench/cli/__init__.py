@@ -19,7 +19,10 @@ from ..store import recordings
 from ..tuning import compare, export_tuned, import_tuned, tune
 from ..workloads import Workload, read_shapes
 from .doctor import doctor_sheet
+from .model_options import add_quantize_options, add_report_options
 from .page import put_block, read_page, write_page
+from .quantize import quantize_sheets
+from .report import report_sheets
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
 EXIT_CODES = "Exit codes: 0 success, 1 a measurement or check failed, 2 bad usage or input, 130 interrupted."
@@ -57,7 +60,7 @@ def _add_workload_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    about = "Tunes and measures GEMM kernels on this machine."
+    about = "Tunes and measures GEMM kernels, and quantizes models, on this machine."
     parser = argparse.ArgumentParser(prog="workbench", description=about, epilog=EXIT_CODES)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -85,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     board.add_argument("--page", type=Path, default=Path("docs/performance.md"), help="default: %(default)s")
     board.add_argument("--table", action="append", choices=ALL_TABLES, help="only this table; may be repeated")
     board.add_argument("--record", action="store_true", help="tune first, and refresh the trials that ship")
+    add_quantize_options(command("quantize", "turn a model into a quantized checkpoint; run again, it resumes"))
+    add_report_options(command("report", "measure a quantized checkpoint beside its original"))
     command("doctor", "try the store, the compilers and a kernel on each device, and say what is missing")
     return parser
 
@@ -166,7 +171,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     machines = [machine_of(device) for device in ["cuda"] * torch.cuda.is_available() + ["cpu"]]
     heading = "; ".join([*map(_describe, machines), machines[0].software])
-    work = {"tune": _tune, "scoreboard": _scoreboard, "doctor": lambda _: [doctor_sheet()]}.get(options.command, _bench)
+    commands = {"tune": _tune, "scoreboard": _scoreboard, "quantize": quantize_sheets, "report": report_sheets}
+    work = {**commands, "doctor": lambda _: [doctor_sheet()]}.get(options.command, _bench)
     sheets, code = list[Sheet](), 0
     try:
         for sheet in work(options):

@@ -16,22 +16,24 @@ from ..analysis.schemes import USUAL, schemes_of
 from ..core import Problem
 from ..core.problem import check_size
 from ..models import load, save
-from ..models.calibration import evaluating, inputs_of
+from ..models.calibration import device_of, evaluating, inputs_of
+from ..models.checkpoints.companions import companions_of
 from ..models.decoding.pace import Pace, chart, pace, usual_prompts
 from ..models.generation import generate, speed
 from ..models.planner import USUAL_FORMATS, options_of
 from ..models.plans import Plan
+from ..models.quality import Metric, check_metric, scores
 from ..models.quantized_linear import weight_of
-from ..models.recipes import Spec, check_model
+from ..models.recipes import Spec, check_model, entries_of
 from ..models.study import Study
-from ..models.texts import USUAL_MODEL, tokenizer_of, windows_of
+from ..models.texts import USUAL_MODEL, check_takes_text, inputs_in, is_causal, is_text, tokenizer_of, usual_text
 from . import notebook
 from .charts import Point, empty
 from .controls import STYLE, WIDE, menu, number, row, show_if, text
 from .explorer import Explorer, State, Work
 from .job import Job
 from .plan_views import frontier_curve, place_of, sensitivity_map
-from .precision_explorer import PrecisionExplorer, entries_of
+from .precision_explorer import PrecisionExplorer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,9 +45,10 @@ POINTS, NEW_TOKENS = 20, 32
 class Outcome(NamedTuple):
     kl: float
     time_us: float
-    tokens_s: float
-    sample: str
-    decoded: Pace | None  # by wb.decoder
+    scores: Mapping[str, float]  # by the user's metric
+    tokens_s: float | None = None
+    sample: str | None = None
+    decoded: Pace | None = None  # by wb.decoder
 
 
 class Planned(NamedTuple):
@@ -55,6 +58,7 @@ class Planned(NamedTuple):
     formats: Sequence[str]  # the narrowest first
     outcomes: Mapping[Plan, Outcome] = {}
     opened: PrecisionExplorer | None = None
+    generates: bool = True
 
     @property
     def layers(self) -> list[str]:
@@ -77,10 +81,13 @@ def _table(original: Plan, plan: Plan, measured: Sequence[Outcome | None]) -> st
         return [pattern.format(getattr(each, field) / unit) if each else "" for each in measured]
 
     lines = {
-        "KL": [*shown("kl", "{:.4f}"), f"{plan.predicted_kl:.4f}"],
+        plan.loss: [*shown("kl", "{:.4f}"), f"{plan.predicted_kl:.4f}"],
         "Linear layers, ms": [*shown("time_us", "{:.2f}", 1e3), f"{plan.time_us / 1e3:.2f}"],
-        "transformers, tokens/s": [*shown("tokens_s", "{:.1f}"), ""],
     }
+    if any(each and each.tokens_s for each in measured):
+        lines["transformers, tokens/s"] = [*shown("tokens_s", "{:.1f}"), ""]
+    for name in dict.fromkeys(name for each in measured if each for name in each.scores):
+        lines[escape(name)] = [f"{each.scores.get(name, math.nan):.4g}" if each else "" for each in (*measured, None)]
     paces = [each and each.decoded for each in measured]
     if plan.token_us:
         rates = [each and each.tokens_s for each in paces] + [1e6 * plan.m / plan.token_us]
@@ -93,7 +100,9 @@ def _table(original: Plan, plan: Plan, measured: Sequence[Outcome | None]) -> st
     bits = "No layer is converted" if math.isnan(plan.bits) else f"{plan.bits:.2f} bits a converted weight"
     gain = f"{original.time_us / plan.time_us:.2f}× as fast in linear layers, {escape(plan.timing)}"
     samples = [
-        f"<b>{name}:</b> {escape(o.sample)}" for name, o in zip(("Original", "Plan"), measured, strict=True) if o
+        f"<b>{name}:</b> {escape(each.sample)}"
+        for name, each in zip(("Original", "Plan"), measured, strict=True)
+        if each and each.sample
     ]
     words = f'<div style="line-height: 1.5; margin-top: 6px">{"<br>".join(samples)}</div>'
     words += chart(profiles) if profiles else ""
@@ -120,9 +129,10 @@ class ModelExplorer(Explorer[Planned]):
     passing = ("layer", "shown_format")
 
     def __init__(
-        self, given: Any, tokenizer: Any, corpus: Any, labels: list[str], m: int, sizes: tuple[int, int]
+        self, given: Any, tokenizer: Any, corpus: Any, labels: list[str], m: int, sizes: tuple[int, int], metric: Any
     ) -> None:
         super().__init__()
+        self._metric = metric
         self._given, self._given_tokenizer, self._corpus, self._sizes = given, tokenizer, corpus, sizes
         is_loaded = isinstance(given, nn.Module)
         name = getattr(given, "name_or_path", "") or type(given).__name__ if is_loaded else os.fspath(given)
@@ -187,41 +197,50 @@ class ModelExplorer(Explorer[Planned]):
             if not isinstance(model, nn.Module):
                 model = load(name, device=device, dtype=torch.float32 if device == "cpu" else None)
             job.report("Reading the text")
-            tokenizer = self._given_tokenizer or tokenizer_of(model)
-            windows = windows_of(model, self._corpus, tokenizer, *self._sizes)
-            study = Study(model, windows, options, m, state.asked["card"] or None)
+            tokenizer, corpus = self._given_tokenizer, usual_text() if self._corpus is None else self._corpus
+            if is_text(corpus):
+                check_takes_text(model)
+                tokenizer = tokenizer or tokenizer_of(model)
+            elif is_causal(model) and isinstance(corpus, torch.Tensor) and getattr(model, "name_or_path", None):
+                tokenizer = tokenizer or tokenizer_of(model)
+            inputs = inputs_in(model, corpus, tokenizer, *self._sizes)
+            study = Study(model, inputs, options, m, state.asked["card"] or None)
             for done, total in study.measure():
                 job.report("Measuring each layer", done, total)
             if all(unit.obstacle for unit in study.units):
                 raise ValueError("none of the model's linear layers can be converted; wb.layers says why")
             plans = frontier(study, lambda done: job.report("Solving", done, POINTS))
+            generates = bool(tokenizer) and is_causal(model) and isinstance(inputs, torch.Tensor)
             labels = [each.label for each in sorted(options, key=lambda each: each.bits)]
-            job.report("", POINTS, POINTS, answer=Planned(study, tokenizer, plans, labels))
+            job.report("", POINTS, POINTS, answer=Planned(study, tokenizer, plans, labels, generates=generates))
 
         return run
 
     def _measure(self, state: State[Planned]) -> Work:
         answer, words = _answer(state), state.view["prompt"]
         study, tokenizer, plans = answer.study, answer.tokenizer, dict.fromkeys((answer.plans[0], _plan(state)))
-        if not (ids := tokenizer(words, return_tensors="pt")["input_ids"]).numel():
+        if answer.generates and not (ids := tokenizer(words, return_tensors="pt")["input_ids"]).numel():
             raise ValueError("prompt is empty; give a few words to go on from")
+
+        def generated(study: Study, job: Job) -> tuple[float, str, Pace | None]:
+            prompt = ids.to(device_of(study.model))
+            sample = words + tokenizer.decode(generate(study.model, prompt, NEW_TOKENS)[0])
+            job.check()
+            tokens_s = speed(study.model, prompt, NEW_TOKENS, compiled=False, runs=1).decode
+            decoded = pace(study.model, usual_prompts(study.model, study.m), NEW_TOKENS) if study.decodes else None
+            return tokens_s, sample, decoded
 
         def run(job: Job) -> None:
             assert study
-            prompt, outcomes, total = ids.to(study.batches[0].args[0].device), dict(answer.outcomes), 3 * len(plans)
+            outcomes, total = dict(answer.outcomes), 3 * len(plans)
             for done, plan in zip(range(0, total, 3), plans, strict=True):
                 job.report("Measuring", done, total)
                 with study.applied(plan):
-                    sample = words + tokenizer.decode(generate(study.model, prompt, NEW_TOKENS)[0])
-                    job.check()
-                    tokens_s = speed(study.model, prompt, NEW_TOKENS, compiled=False, runs=1).decode
-                    decoded = (
-                        pace(study.model, usual_prompts(study.model, study.m), NEW_TOKENS) if study.decodes else None
-                    )
+                    scored, made = scores(study.model, self._metric), generated(study, job) if answer.generates else ()
                 job.report("Measuring", done + 1, total)
                 kl = study.checked(plan).measured_kl or 0.0
                 job.report("Measuring", done + 2, total)
-                outcomes[plan] = Outcome(kl, study.measured_us(plan), tokens_s, sample, decoded)
+                outcomes[plan] = Outcome(kl, study.measured_us(plan), scored, *made)
                 job.report("Measuring", done + 3, total, answer=answer._replace(outcomes=dict(outcomes)))
 
         return run
@@ -235,8 +254,9 @@ class ModelExplorer(Explorer[Planned]):
         def run(job: Job) -> None:
             assert answer.study
             job.report("Saving")
+            source = getattr(answer.study.model, "name_or_path", "")
             with answer.study.applied(plan):
-                save(answer.study.model, folder, answer.tokenizer)
+                save(answer.study.model, folder, answer.tokenizer or (companions_of(source) if source else None))
             job.finish(note=escape(f"Saved in {folder}: {plan.model}"))
 
         return run
@@ -288,6 +308,7 @@ class ModelExplorer(Explorer[Planned]):
             )
             self.curve.figure, self.table.value = empty(""), ""
             return
+        show_if(answer.generates, self.prompt)
         plan, outcomes, label = _plan(state), answer.outcomes, state.view["shown_format"] or answer.formats[0]
         self.offer("place", state.view["place"])
         self.offer("layer", _layer(state), answer.layers)
@@ -308,22 +329,24 @@ class ModelExplorer(Explorer[Planned]):
 
 def model(
     model: str | os.PathLike[str] | nn.Module = USUAL_MODEL,
-    text: str | torch.Tensor | None = None,
+    text: Any = None,
     *,
     tokenizer: Any = None,
+    metric: Metric | None = None,
     formats: Sequence[Spec] = USUAL_FORMATS,
     m: int = 1,
     windows: int = 4,
     length: int = 256,
     run: bool = False,
 ) -> ModelExplorer:
-    """`wb.plan`, drawn, for a causal language model: a name, a folder or a loaded one, which is left as it was.
+    """`wb.plan`, drawn, for a name, a folder or a loaded model, which is left as it was.
 
-    `text` is the calibration, as for `wb.report`. With `run`, it starts at once and measures the middle plan.
+    `text` and `metric` are as for `wb.report`. With `run`, it starts at once and measures the middle plan.
     """
     given = model if isinstance(model, (str, os.PathLike)) else check_model(model)
+    check_metric(metric)
     labels = [each.label for each in options_of(formats)]
-    explorer = ModelExplorer(given, tokenizer, text, labels, Problem(m, 1, 1).m, (windows, length))
+    explorer = ModelExplorer(given, tokenizer, text, labels, Problem(m, 1, 1).m, (windows, length), metric)
     notebook.owned_by_cell(explorer)
     if run and explorer.run_now():
         explorer.run_now(explorer.measure_button)

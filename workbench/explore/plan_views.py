@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+from ..models.outputs import KL
 from ..models.plans import Plan, Unit
 from .charts import BLUE, INK, RED, Figure, axis, figure
 
 SHADES = ((0, "#ffffe5"), (0.6, "#fec46c"), (1, "#ee5037"))  # light enough for black text
+STACKS = ("decoder", "encoder", "vision_model", "visual", "text_model")  # of blocks, where a model has several
 BLOCK = re.compile(r"(?:^|\.)(\d+)\.")
 
 
@@ -17,7 +19,8 @@ def place_of(unit: Unit) -> tuple[int, str]:
     """Its block's number, and its name within the block."""
     found = BLOCK.search(unit.name)
     name = unit.name[found.end() :] if found else unit.name
-    return int(found[1]) if found else 0, escape(name.replace("_proj", ""))
+    stack = next((each for each in STACKS if f"{each}." in unit.name[: found.end() if found else 0]), "")
+    return int(found[1]) if found else 0, escape(f"{stack} {name}".strip().replace("_proj", ""))
 
 
 def sensitivity_map(plan: Plan, label: str) -> Figure:
@@ -30,7 +33,7 @@ def sensitivity_map(plan: Plan, label: str) -> Figure:
         "z": [math.log10(max(kl, 1e-9)) for kl in losses],
         "text": [f"{escape(unit.name)}: {kl:.2g}" for (unit, _), kl in zip(chosen, losses, strict=True)],
         "colorscale": SHADES,
-        "colorbar": {"title": {"text": "KL"}, "thickness": 14, "outlinewidth": 0, **ticks},
+        "colorbar": {"title": {"text": KL if plan.loss == KL else "loss"}, "thickness": 14, "outlinewidth": 0, **ticks},
         "xgap": 1,
         "ygap": 1,
         "hoverinfo": "text",
@@ -66,7 +69,10 @@ def frontier_curve(plans: Sequence[Plan], chosen: Plan, measured: Sequence[tuple
     ]
     across, down = (
         axis(title, rangemode="tozero", showgrid=True)
-        for title in ("time in linear layers, ms a pass", "KL from the original, nats")
+        for title in (
+            "time in linear layers, ms a pass",
+            "KL from the original, nats" if chosen.loss == KL else chosen.loss,
+        )
     )
-    title = f"The fastest plan for each loss, at M = {chosen.m}, {escape(chosen.timing)}"
+    title = f"The fastest plan for each loss, at {chosen._rows}, {escape(chosen.timing)}"
     return figure(data, title, 320, xaxis=across, yaxis=down)

@@ -1,7 +1,6 @@
 """The precision explorer: what each format costs in error and buys in time, on generated data or the user's own."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +13,7 @@ from ..analysis.schemes import USUAL, Entry, schemes_of
 from ..analysis.sources import Source
 from ..core import Problem
 from ..core.problem import ACCUMULATIONS
+from ..models.recipes import entries_of
 from . import notebook
 from .charts import Point, empty
 from .controls import menu, number, row, show_if, text
@@ -44,12 +44,6 @@ class Studied(NamedTuple):
     html: str
     operands: Sequence[Curve]
     curves: Mapping[str, dict[int, Curve]]  # by format
-
-
-def entries_of(text: str) -> list[Any]:
-    """Formats with commas between them. A pair is written `x's * the weight's`."""
-    pairs = [tuple(re.split("[*×]", entry)) for entry in text.split(",") if entry.strip()]
-    return [pair if len(pair) > 1 else pair[0].strip() for pair in pairs]
 
 
 class PrecisionExplorer(Explorer[Studied]):

@@ -12,7 +12,7 @@ from ..backends.torch_private import tree_map_only
 from .padding import without_padding
 from .quantized_linear import weight_of
 
-TOKENS_AT_ONCE = 512
+TOKENS_AT_ONCE, ANSWER_TOKENS = 512, 16
 
 
 class Batch(NamedTuple):
@@ -25,6 +25,10 @@ class Batch(NamedTuple):
 
 def device_of(model: nn.Module) -> torch.device:
     return next(each.device for tensors in (model.parameters(), model.buffers()) for each in tensors)
+
+
+def moved(values: Any, device: torch.device) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), values)
 
 
 def check_token_ids(model: nn.Module, ids: object, argument: str = "calibration") -> torch.Tensor:
@@ -41,6 +45,19 @@ def check_token_ids(model: nn.Module, ids: object, argument: str = "calibration"
     if ids.shape[1] > places:
         raise ValueError(f"{argument} has windows of {ids.shape[1]} tokens; the model takes at most {places}")
     return ids.long()
+
+
+def _with_decoder_input(model: Any, batch: Batch) -> Batch:
+    """An encoder and decoder that is given only the encoder's input goes on with its own answer."""
+    is_given = len(batch.args) > 1 or any(name.startswith(("decoder_input", "labels")) for name in batch.kwargs)
+    if is_given or not (hasattr(model, "generate") and getattr(model.config, "is_encoder_decoder", False)):
+        return batch
+    from transformers import GenerationMixin
+
+    greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": ANSWER_TOKENS, "max_length": None}
+    with evaluating(model):  # not the model's own generate: Whisper's leaves the first tokens out
+        ids = GenerationMixin.generate(model, *batch.args, **batch.kwargs | greedy | {"use_cache": True})
+    return batch._replace(kwargs=batch.kwargs | {"decoder_input_ids": ids})
 
 
 def batches_of(model: nn.Module, calibration: object) -> list[Batch]:
@@ -61,7 +78,9 @@ def batches_of(model: nn.Module, calibration: object) -> list[Batch]:
         )
     usual = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
     batches = [
-        Batch((), usual | dict(each))
+        each
+        if isinstance(each, Batch)
+        else Batch((), usual | dict(each))
         if isinstance(each, Mapping)
         else Batch(each if isinstance(each, tuple) else (each,), usual)
         for each in samples
@@ -70,8 +89,8 @@ def batches_of(model: nn.Module, calibration: object) -> list[Batch]:
     if not batches:
         raise ValueError("calibration holds nothing but padding")
     device = device_of(model)
-    moved: list[Batch] = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), batches)
-    return moved
+    batches = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), batches)
+    return [_with_decoder_input(model, each) for each in batches]
 
 
 @contextmanager
@@ -140,16 +159,3 @@ def input_sharers(model: nn.Module, layers: Mapping[str, nn.Module], batch: Batc
     with torch.no_grad(), watching(layers.values(), see):
         batch.run(model)
     return groups
-
-
-def log_probabilities(output: Any) -> torch.Tensor:
-    """[tokens, vocabulary], from what a model returned."""
-    logits = getattr(output, "logits", output[0] if isinstance(output, tuple) else output)
-    if not isinstance(logits, torch.Tensor):
-        raise TypeError(f"model returns a {type(output).__name__}; it must return logits, as a language model does")
-    return logits.flatten(0, -2).float().log_softmax(-1)
-
-
-def divergence(exact: torch.Tensor, rough: torch.Tensor) -> float:
-    """The sum over tokens of KL(exact ‖ rough), from log probabilities."""
-    return float(torch.where(exact > -torch.inf, exact.exp() * (exact - rough), 0).sum(-1).double().sum())

@@ -1,7 +1,7 @@
 """wb.convert, wb.restore and wb.layers."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,7 +27,7 @@ from .fusion import fuse, fused_pairs
 from .lora import ADAPTED
 from .methods.aims import Aim
 from .methods.blockwise import Fitted, Fitting
-from .methods.composition import methods_of
+from .methods.composition import check_calibration, methods_of
 from .methods.folds import forget_folds, has_folds, is_folded, snapshot, unfold, unfold_parameter
 from .methods.journal import Journal
 from .methods.method import checked_weight
@@ -103,7 +103,7 @@ def _format_of(layer: nn.Module) -> str | None:
     return held.format if isinstance(held, QuantizedWeight) else None
 
 
-def assigned_to(sites: Mapping[str, Site], recipe: object) -> dict[str, Aim | str]:
+def _assigned(sites: Mapping[str, Site], recipe: object) -> dict[str, Aim | str]:
     """Each layer's aim, or why it has none."""
     recipe, ready = without_weights(sites, recipe.recipe if isinstance(recipe, Plan) else recipe)
     found: dict[str, Aim | str] = {}
@@ -134,14 +134,14 @@ def _put(site: Site, aim: Aim, fitted: Fitted) -> None:
         unfold_parameter(site.layer, "weight")
 
 
-def _put_all(model: nn.Module, sites: Mapping[str, Site], fitting: Fitting) -> None:
+def _put_all(model: nn.Module, sites: Mapping[str, Site], fitting: Fitting, on_progress: Any) -> None:
     """Or none."""
-    go_back, results = snapshot(model), fitting.run()
+    go_back, results = snapshot(model), fitting.run(on_progress)
     try:
         for name, fitted in results:
             _put(sites[name], fitting.aims[name], fitted)
     except BaseException:
-        fitted = None  # type: ignore[assignment]  # its memory may be needed
+        fitted = None  # its memory may be needed
         results.close()
         for site in map(sites.__getitem__, fitting.aims):
             site.put(site.layer)
@@ -158,23 +158,38 @@ def all_sites(model: nn.Module) -> dict[str, Site]:
 
 
 def apply_recipe(
-    model: nn.Module, recipe: object, method: object, batches: Sequence[Batch], device: Any, journal: Journal
+    model: nn.Module,
+    recipe: object,
+    method: object,
+    batches: Sequence[Batch],
+    device: torch.device | None,
+    journal: Journal,
+    on_progress: Callable[[int, int], object] | None = None,
 ) -> None:
-    assigned = assigned_to(sites := all_sites(model), recipe)
-    aims = {name: aim for name, aim in assigned.items() if isinstance(aim, Aim)}
-    methods = methods_of(method, aims.values(), bool(batches))
-    linear = sites.keys() - embedding_sites(model)
-    _put_all(model, sites, Fitting(model, aims, methods, batches, device, journal))
-    left = {name: why for name, why in assigned.items() if isinstance(why, str) and name in linear}
-    left = {name: why for name, why in left.items() if not _format_of(sites[name].layer)}
-    _report("Left %d of %d linear layers alone", left, len(linear))
-    slow = {name: why for name in aims if (why := _emulation(_held_in(model.get_submodule(name))[-1]))}
-    _report("%d of %d converted layers are emulated on this device", slow, len(aims))
+    """`on_progress` is told the layers done, and their total, in the place of a bar."""
+    aims = aims_of(sites := all_sites(model), recipe)
+    methods = methods_of(method, aims.values())
+    _put_all(model, sites, Fitting(model, aims, methods, batches, device, journal), on_progress)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
-def _held_in(module: nn.Module) -> list[Any]:
+def aims_of(sites: Mapping[str, Site], recipe: object) -> dict[str, Aim]:
+    return {name: aim for name, aim in _assigned(sites, recipe).items() if isinstance(aim, Aim)}
+
+
+def _log_outcome(model: nn.Module, assigned: Mapping[str, Aim | str]) -> None:
+    linear = {name: model.get_submodule(name) for name in assigned.keys() - embedding_sites(model)}
+    left = {name: why for name, why in assigned.items() if isinstance(why, str) and name in linear}
+    _report(
+        "Left %d of %d linear layers alone", {k: v for k, v in left.items() if not _format_of(linear[k])}, len(linear)
+    )
+    done = [name for name, aim in assigned.items() if isinstance(aim, Aim)]
+    slow = {name: why for name in done if (why := _emulation(held_in(model.get_submodule(name))[-1]))}
+    _report("%d of %d converted layers are emulated on this device", slow, len(done))
+
+
+def held_in(module: nn.Module) -> list[Any]:
     return [each for each in module.modules() if isinstance(each, QuantizedWeight)]
 
 
@@ -197,12 +212,16 @@ def convert(
     turn. The original weights wait on the CPU for `restore`, unless `keep_originals` is False.
     """
     inner, device = check_model(model), None if device is None else check_device(device)
-    earlier = set(_held_in(inner))
+    earlier, assigned = set(held_in(inner)), _assigned(all_sites(inner), recipe)
+    aims = [aim for aim in assigned.values() if isinstance(aim, Aim)]
+    method = ("rtn" if calibration is None else "gptq") if method is None else method
+    check_calibration(methods_of(method, aims), aims, calibration is not None)
     batches = [] if calibration is None else batches_of(inner, inputs_in(inner, calibration, tokenizer))
     apply_recipe(inner, recipe, method, batches, device, Journal())
+    _log_outcome(inner, assigned)
     if not keep_originals:
         forget_folds(inner)
-        for each in set(_held_in(inner)) - earlier:
+        for each in set(held_in(inner)) - earlier:
             vars(each)["_original"] = None
     return model
 

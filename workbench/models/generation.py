@@ -14,10 +14,9 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from ..functional import last_choice
+from .calibration import device_of
 from .clock import wrapped
 from .quantized_linear import QuantizedLinear
-
-PROFILED_TOKENS = 8
 
 
 class Speed(NamedTuple):
@@ -93,11 +92,7 @@ def _on_cpu(run: Callable[[], object], model: nn.Module) -> tuple[list[KernelTim
     ], peak
 
 
-def profiled(model: nn.Module, prompt: torch.Tensor, new_tokens: int) -> tuple[list[KernelTime], int]:
-    """The kernels of a prompt and a few tokens, uncompiled, the longest first; and the peak memory with the model's."""
-
-    def run() -> None:
-        generate(model, prompt, min(new_tokens, PROFILED_TOKENS))
-
-    kernels, extra = _on_gpu(run, prompt.device) if prompt.is_cuda else _on_cpu(run, model)
+def profiled(model: nn.Module, run: Callable[[], object]) -> tuple[list[KernelTime], int]:
+    """The kernels of a run, the longest first; and the peak memory with the model's."""
+    kernels, extra = _on_gpu(run, device) if (device := device_of(model)).type == "cuda" else _on_cpu(run, model)
     return sorted(kernels, key=lambda each: -each.time_us), model_bytes(model) + extra

@@ -11,8 +11,10 @@ from ..core.progress import progress_bar
 from .plans import Plan
 from .recipes import Formats, Spec, check_model, formats_of
 from .study import Study
+from .texts import inputs_in
 
 USUAL_FORMATS = ("int8/row", "int4/g64/asym")
+PLANNED_WINDOWS = 4  # of a calibration that is given as text
 MARGIN = 0.98  # of max_kl, compounded with each try
 CLOSE_ENOUGH, TRIES, MOST_TRIES = 0.85, 3, 8
 
@@ -26,7 +28,7 @@ def options_of(formats: object) -> list[Formats]:
     return found
 
 
-def _check_budget(bits: object, max_kl: object, options: Sequence[Formats]) -> None:
+def check_budget(bits: object, max_kl: object, options: Sequence[Formats]) -> None:
     if (bits is None) == (max_kl is None):
         raise ValueError(f"bits is {bits!r} and max_kl is {max_kl!r}; give just one, such as bits=5 or max_kl=0.05")
     name, given, least = ("max_kl", max_kl, 0) if bits is None else ("bits", bits, min(each.bits for each in options))
@@ -57,15 +59,18 @@ def plan(
     bits: float | None = None,
     max_kl: float | None = None,
     card: str | None = None,
+    tokenizer: Any = None,
 ) -> Plan:
     """The fastest choice of formats within `max_kl`, or the most faithful within a mean of `bits`, for `wb.convert`.
 
-    `calibration` is token ids [windows, length]. Times are measured at `m` rows on the model's device, or predicted for
-    a recorded `card`, such as "H100". The model is left as it was.
+    `calibration` is as for `wb.convert`. Times are measured on the model's device, or predicted for a recorded `card`,
+    such as "H100": a language model's at `m` rows, and another's at the rows that the calibration gives each layer.
+    The model is left as it was.
     """
     options = options_of(formats)
-    _check_budget(bits, max_kl, options)
-    study = Study(check_model(model), calibration, options, m, card)
+    check_budget(bits, max_kl, options)
+    model = check_model(model)
+    study = Study(model, inputs_in(model, calibration, tokenizer, PLANNED_WINDOWS), options, m, card)
     with progress_bar("Planning", "step", leave=False) as bar:
         for done, bar.total in study.measure():
             bar.update(done - bar.n)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from .outputs import KL
 from .quiet import without_lines
 from .recipes import Formats, Spec
 
@@ -35,6 +36,7 @@ class Unit(NamedTuple):
     weights: int
     options: tuple[Option, ...]  # the first leaves them alone
     obstacle: str = ""  # why there is no other
+    m: int = 0  # the rows that it was timed at; 0 if it never ran
 
     @property
     def name(self) -> str:
@@ -43,7 +45,7 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan:
-    """A format for each layer, for `wb.convert`. Times are of all the linear layers, in one pass of `m` rows."""
+    """A format for each layer, for `wb.convert`. Times are of all the linear layers, in one pass."""
 
     _units: Sequence[Unit]
     _chosen: Sequence[Option]
@@ -52,6 +54,12 @@ class Plan:
     timing: str  # where the times come from
     measured_kl: float | None = field(default=None)  # on the calibration, if the plan was run on it
     _other_us: float | None = None  # of the decoder's token, outside the linear layers
+    loss: str = KL  # what its figures of KL are, for a model that gives no logits
+
+    @property
+    def _rows(self) -> str:
+        least, *more = sorted({unit.m for unit in self._units if unit.m} or {self.m})
+        return f"M = {least}" + (f" to {more[-1]}" if more else "")
 
     @property
     def recipe(self) -> dict[str, Spec]:
@@ -91,11 +99,11 @@ class Plan:
         import pandas as pd
 
         rows = [
-            (unit.name, unit.weights, option.label, option.kl, option.time_us, option is chosen, unit.obstacle)
+            (unit.name, unit.weights, option.label, option.kl, option.time_us, option is chosen, unit.obstacle, unit.m)
             for unit, chosen in zip(self._units, self._chosen, strict=True)
             for option in unit.options
         ]
-        return pd.DataFrame(rows, columns=["layers", "weights", "format", "kl", "time_us", "chosen", "skipped"])
+        return pd.DataFrame(rows, columns=["layers", "weights", "format", "kl", "time_us", "chosen", "skipped", "m"])
 
     def __repr__(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {self.measured_kl:.4f}"
@@ -103,8 +111,9 @@ class Plan:
             f"; a whole token {self.token_us:,.0f} µs against {self.original_token_us:,.0f}" if self.token_us else ""
         )
         return (
-            f"Plan({self.model}: {self.bits:.2f} bits; KL predicted {self.predicted_kl:.4f}{measured}; linear layers "
-            f"{self.time_us:,.1f} µs against {self.original_time_us:,.1f} at M = {self.m}, {self.timing}{token})"
+            f"Plan({self.model}: {self.bits:.2f} bits; {self.loss} predicted {self.predicted_kl:.4f}{measured}; "
+            f"linear layers {self.time_us:,.1f} µs against {self.original_time_us:,.1f} at {self._rows}, "
+            f"{self.timing}{token})"
         )
 
     def _repr_html_(self) -> str:

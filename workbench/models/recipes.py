@@ -1,5 +1,6 @@
 """Which of a model's layers can be converted, and what a recipe asks of each."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -50,6 +51,12 @@ def formats_of(given: object, argument: str) -> Formats | None:
     if x_name and not weight.quantized:
         raise ValueError(f"{argument} is {given!r}; with x quantized, the weight must be too")
     return Formats(x_name, weight.name) if weight.quantized else None
+
+
+def entries_of(text: str) -> list[Any]:
+    """Formats with commas between them. A pair is written `x's * the weight's`."""
+    pairs = [tuple(re.split("[*×]", entry)) for entry in text.split(",") if entry.strip()]
+    return [pair if len(pair) > 1 else pair[0].strip() for pair in pairs]
 
 
 def check_model(model: object) -> nn.Module:

@@ -1,28 +1,29 @@
 """wb.report: a converted model beside its original."""
 
 import html
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import product
 from statistics import median
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from ..core.machine import machine_of
-from ..core.problem import check_size
-from .calibration import batches_of, device_of, divergence, evaluating, log_probabilities
+from ..core.progress import progress_bar
+from .calibration import batches_of, device_of, evaluating
 from .conversion import converted_sites, recalled, swapped
-from .decoding.pace import Pace, chart, pace
-from .decoding.support import obstacle
+from .decoding.pace import chart
 from .expert_conversion import converted_experts, with_originals
-from .generation import KernelTime, Speed, generate, profiled, speed
+from .generation import KernelTime
 from .methods.folds import unfolded
+from .quality import Metric, check_metric, scores
 from .quantized_layer import original_of
 from .recipes import check_model
-from .texts import tokenizer_of, windows_of
+from .report_runs import Generating, Passing, Side, Timing
+from .texts import check_takes_text, inputs_in, is_causal, is_text, tokenizer_of, usual_text, windows_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,16 +33,9 @@ CPU_TURNS, GPU_RUNS = 5, 3
 KERNELS_SHOWN, NAME_SHOWN = 8, 70
 
 
-class _Side(NamedTuple):
-    figures: dict[str, float]
-    kernels: list[KernelTime]
-    sample: list[int]
-    profile: "pd.DataFrame | None" = None
-
-
 @dataclass(frozen=True, repr=False)
 class Report:
-    _sides: list[_Side]
+    _sides: list[Side]
     heading: str
     samples: dict[str, str]  # each model's continuation of the prompt, if there was a tokenizer
 
@@ -106,96 +100,62 @@ def as_original(model: nn.Module) -> Iterator[None]:
             _move_parts(site.layer, homes[name])
 
 
-def _predictions(model: nn.Module, ids: torch.Tensor) -> Iterator[torch.Tensor]:
-    for window in ids:
-        yield log_probabilities(batches_of(model, window[None])[0].run(model))
-
-
-def quality(model: nn.Module, ids: torch.Tensor, exact: list[torch.Tensor]) -> dict[str, float]:
-    """Against the `exact` log probabilities of each window. An empty list is filled with this model's, on the CPU."""
-    surprise = kl = agreed = 0.0
-    for place, (window, chances) in enumerate(zip(ids, _predictions(model, ids), strict=True)):
-        if place == len(exact):
-            exact.append(chances.cpu())
-        wanted = exact[place].to(chances.device)
-        surprise -= float(chances[:-1].gather(1, window[1:, None].to(chances.device)).double().sum())
-        kl += divergence(wanted, chances)
-        agreed += int((wanted.argmax(1) == chances.argmax(1)).sum())
-    perplexity = math.exp(min(surprise / ids[:, 1:].numel(), 700))
-    return {"perplexity": perplexity, "kl": kl / ids.numel(), "top_token_agreement": agreed / ids.numel()}
-
-
-def _with_speeds(side: _Side, speeds: list[Speed], decoded: list[Pace]) -> _Side:
-    figures = {f"{name}_tokens_s": median(getattr(each, name) for each in speeds) for name in ("prefill", "decode")}
-    if decoded:
-        middle = sorted(decoded, key=lambda each: each.tokens_s)[len(decoded) // 2]
-        figures["decoder_tokens_s"], side = middle.tokens_s, side._replace(profile=middle.profile)
-    return side._replace(figures=figures | side.figures)
-
-
-def _check_generates(model: object, argument: str) -> None:
-    if not hasattr(model, "generate") or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        raise TypeError(f"{argument} is a {type(model).__name__}; it must be a causal language model, with generate")
+def _with_timings(side: Side, timings: list[Timing]) -> Side:
+    figures = {name: median(each.figures[name] for each in timings) for name in timings[0].figures}
+    middle = sorted(timings, key=lambda each: each.figures.get("decoder_tokens_s", 0))[len(timings) // 2]
+    return side._replace(figures=figures | side.figures, profile=middle.profile)
 
 
 def report(
     model: nn.Module,
-    text: str | torch.Tensor | None = None,
+    text: Any = None,
     *,
     tokenizer: Any = None,
     original: nn.Module | None = None,
+    metric: Metric | None = None,
     windows: int = 4,
     length: int = 512,
     prompt_tokens: int = 128,
     new_tokens: int = 32,
     compiled: bool = False,
 ) -> Report:
-    """Speed, memory, quality and kernels of a converted language model, before and after. It is left as it was.
+    """Speed, memory, quality and kernels of a converted model, before and after. It is left as it was.
 
-    `text` is a string, or token ids [windows, length]; by default, Python's own reference. A model with no originals
-    needs an `original`. With `compiled`, it generates with a static cache, which transformers compiles on a GPU.
+    `text` is whatever a calibration may be: by default, Python's own reference. A causal language model generates from
+    text, and any other makes passes over its inputs. `metric` takes each model, and gives a number or a dict of them.
+    A model with no originals needs an `original`. With `compiled`, it generates with a static cache, which transformers
+    compiles on a GPU.
     """
     model = check_model(model)
-    _check_generates(model, "model")
-    if original is not None:
-        _check_generates(original, "original")
-    elif not (converted_sites(model) or converted_experts(model)):
+    check_metric(metric)
+    if original is not None and is_causal(model) != is_causal(check_model(original)):
+        raise TypeError(f"original is a {type(original).__name__}; it must be of the same kind as model")
+    if original is None and not (converted_sites(model) or converted_experts(model)):
         raise ValueError("model has no quantized layer; call wb.convert first")
-    if check_size("new_tokens", new_tokens) < 2:
-        raise ValueError("new_tokens is 1; it must be 2 or more, since the first counts as prefill")
-    if tokenizer is None and (text is None or isinstance(text, str)):
-        tokenizer = tokenizer_of(model)
-    ids = windows_of(model, text, tokenizer, windows, length)
-    room = (getattr(model.config, "max_position_embeddings", None) or math.inf) - new_tokens
-    if room < 1:
-        raise ValueError(f"new_tokens is {new_tokens}; the model has room for {room + new_tokens - 1} after a prompt")
-    prompt = ids.flatten()[None, : int(min(check_size("prompt_tokens", prompt_tokens), room))]
-    exact: list[torch.Tensor] = []
+    if is_text(text):
+        check_takes_text(model)
+        tokenizer = tokenizer or tokenizer_of(model)
+    inputs = inputs_in(model, usual_text() if text is None else text, tokenizer, windows, length)
+    run: Generating | Passing
+    if is_causal(model) and isinstance(inputs, torch.Tensor):
+        ids = windows_of(model, inputs, None, windows, length)
+        run = Generating(model, ids, tokenizer, prompt_tokens, new_tokens, compiled)
+    else:
+        run = Passing(batches_of(model, inputs))
 
     # A CPU's pace drifts, so there the two take turns. A GPU's weights would have to move for each turn.
     turns, runs = (CPU_TURNS, 1) if device_of(model).type == "cpu" else (1, GPU_RUNS)
-    paces: tuple[list[Speed], ...] = [], []
-    decoded: tuple[list[Pace], ...] = [], []
-    found: list[_Side] = []
-    for _ in range(turns):
-        for side, each in enumerate((model if original is None else original, model)):
-            with (
-                nullcontext() if side or original is not None else as_original(model),
-                evaluating(each),
-                torch.no_grad(),
-            ):
-                start = prompt.to(device_of(each))
-                if len(found) == side:
-                    sample = generate(each, start, new_tokens)[0].tolist()
-                    kernels, peak = profiled(each, start, new_tokens)
-                    found.append(_Side({"peak_memory_mb": peak / 1e6} | quality(each, ids, exact), kernels, sample))
-                paces[side].append(speed(each, start, new_tokens, compiled, runs))
-                if not obstacle(each):
-                    decoded[side].append(pace(each, start, new_tokens, runs))
-    sides = [_with_speeds(*each) for each in zip(found, paces, decoded, strict=True)]
-    heading = (
-        f"On {machine_of(str(device_of(model))).name}{', compiled' * compiled}: a prompt of {prompt.numel()} tokens "
-        f"and {new_tokens} new ones; quality on {len(ids)} × {ids.shape[1]} tokens"
-    )
-    samples = {name: tokenizer.decode(side.sample) for name, side in zip(SIDES, sides, strict=True) if tokenizer}
-    return Report(sides, heading, samples)
+    timings: tuple[list[Timing], ...] = [], []
+    found: list[Side] = []
+    with progress_bar("Measuring", "turn", 2 * turns, leave=False) as bar:
+        for _, (place, each) in product(range(turns), enumerate((model if original is None else original, model))):
+            as_it_is = place or original is not None
+            with nullcontext() if as_it_is else as_original(model), evaluating(each), torch.no_grad():
+                if len(found) == place:
+                    side = run.judged(each)
+                    found.append(side._replace(figures=side.figures | scores(each, metric)))
+                timings[place].append(run.timed(each, runs))
+            bar.update()
+    sides = [_with_timings(*each) for each in zip(found, timings, strict=True)]
+    samples = {name: side.sample for name, side in zip(SIDES, sides, strict=True) if side.sample is not None}
+    return Report(sides, f"On {machine_of(str(device_of(model))).name}{run.heading}", samples)

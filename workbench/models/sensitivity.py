@@ -1,7 +1,7 @@
 """What quantizing each layer does to a model's output.
 
-To second order, KL is half the mean square of gradient · error at the layer's output, where the gradient is of the log
-probability of a token drawn from the model itself. So one backward pass serves every layer and every format.
+To second order, the loss is half the mean square of gradient · error at the layer's output, where the gradient is of a
+random probe of the model's output. So one backward pass serves every layer and every format.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +13,9 @@ from torch import nn
 
 from ..backends.torch_private import tree_map_only
 from ..workloads.experts import experts_in
-from .calibration import Batch, divergence, input_of, log_probabilities
+from .calibration import Batch, device_of, input_of
 from .conversion import replacement, swapped
+from .outputs import KL, Output, output_of
 from .recipes import Formats, Site
 
 RUN = 16  # tokens whose effects are added before squaring, since neighbours' errors are alike
@@ -25,8 +26,8 @@ Call = tuple[Batch, torch.Tensor, torch.Tensor]
 
 def _gradients(
     model: nn.Module, layers: Sequence[nn.Module], batch: Batch, generator: torch.Generator
-) -> tuple[dict[nn.Module, list[Call]], int]:
-    """For each call of each layer, its arguments, its output and that output's gradient; and the count of tokens."""
+) -> tuple[dict[nn.Module, list[Call]], Output]:
+    """For each call of each layer, its arguments, its output and that output's gradient; and the model's output."""
     calls: list[tuple[nn.Module, Batch, torch.Tensor, torch.Tensor]] = []
 
     def probe(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: torch.Tensor) -> torch.Tensor:
@@ -37,16 +38,14 @@ def _gradients(
     with ExitStack() as hooks, torch.enable_grad():
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(probe, with_kwargs=True))
-        chances = log_probabilities(batch.run(model))
-        if chances.isnan().any():
+        if (output := output_of(batch.run(model))).values.isnan().any():
             raise ValueError("model gives NaN on the calibration before anything is quantized")
-        shares = torch.rand(len(chances), 1, generator=generator).to(chances.device)
-        drawn = torch.searchsorted(chances.detach().exp().cumsum_(1), shares).clamp_max(chances.shape[1] - 1)
-        found = torch.autograd.grad(chances.gather(1, drawn).sum(), [call[3] for call in calls], materialize_grads=True)
+        probes = [call[3] for call in calls]
+        found = torch.autograd.grad(output.values, probes, output.probe(generator), materialize_grads=True)
     by_layer: dict[nn.Module, list[Call]] = {layer: [] for layer in layers}
-    for (layer, x, output, _), gradient in zip(calls, found, strict=True):
-        by_layer[layer].append((x, output, gradient))
-    return by_layer, len(chances)
+    for (layer, x, own, _), gradient in zip(calls, found, strict=True):
+        by_layer[layer].append((x, own, gradient))
+    return by_layer, output._replace(values=output.values.detach())
 
 
 def _effects(layer: nn.Module, formats: Formats, calls: Sequence[Call]) -> torch.Tensor:
@@ -66,13 +65,15 @@ class Sensitivity:
     def __init__(self, model: nn.Module, units: Sequence[Sequence[nn.Module]], options: Sequence[Formats]) -> None:
         self._model, self._units, self._options = model, units, options
         self._sums = [[0.0] * len(options) for _ in units]
-        self._tokens, self._generator = 0, torch.Generator().manual_seed(0)
+        self._tokens, self._generator = 0, torch.Generator(device_of(model)).manual_seed(0)
+        self.loss_name = KL
 
     def add(self, batch: Batch) -> Iterator[None]:
         """Pauses after the backward pass, and after each unit."""
         layers = [layer for unit in self._units for layer in unit]
-        calls, tokens = _gradients(self._model, layers, batch, self._generator)
-        self._tokens += tokens
+        calls, output = _gradients(self._model, layers, batch, self._generator)
+        self._tokens, self.loss_name = self._tokens + len(output.values), output.loss_name
+        del output
         yield
         for row, unit in zip(self._sums, self._units, strict=True):
             for place, formats in enumerate(self._options):
@@ -91,8 +92,8 @@ def measured_kl(
 ) -> float:
     total, tokens = 0.0, 0
     for batch in batches:
-        exact = log_probabilities(batch.run(model))
+        exact = output_of(batch.run(model))
         with swapped(sites, others):
-            total += divergence(exact, log_probabilities(batch.run(model)))
-        tokens += len(exact)
+            total += exact.loss(output_of(batch.run(model)))
+        tokens += len(exact.values)
     return total / tokens

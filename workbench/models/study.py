@@ -16,7 +16,7 @@ from ..core.machine import machine_of
 from ..core.problem import check_size
 from ..functional.quantized_operands import emulation
 from ..workloads.experts import experts_in
-from .calibration import batches_of, device_of, evaluating, input_sharers
+from .calibration import batches_of, device_of, evaluating, input_of, input_sharers, watching
 from .clock import times_us, with_rows
 from .conversion import replacement, swapped
 from .decoding.decoder import decoder
@@ -24,17 +24,20 @@ from .decoding.pace import CONTEXT, usual_prompts
 from .decoding.support import obstacle
 from .expert_conversion import expert_sites, format_obstacle
 from .fusion import fuse, gating_of
+from .outputs import KL
 from .plans import Option, Plan, Unit, fastest_within, most_faithful_within
 from .quantized_experts import QuantizedExperts, problem_of
 from .quantized_linear import QuantizedLinear, weight_of
 from .recipes import Formats, formats_of, sites_of
 from .recorded_times import margin_on, predicted_us, recorded_card
-from .sensitivity import Sensitivity, measured_kl
+from .sensitivity import RUINOUS, Sensitivity, measured_kl
+from .texts import is_causal
 
 Group = tuple[str, ...]  # layers that share a format
 Times = dict[tuple[Group, Formats | None], float]
 
 LARGEST_BATCH = 16  # above this, m stands for a prompt's rows, and no token is timed
+RUINED = 1.0  # a loss beyond which layers' effects no longer add up
 CONVERTED = (QuantizedLinear, QuantizedExperts)
 
 
@@ -68,12 +71,24 @@ class Study:
         with self._running():
             self.batches = batches_of(model, calibration)
             self._groups = [tuple(each) for each in input_sharers(model, free, self.batches[0])]
+            is_encoder = hasattr(model, "config") and not is_causal(model) and m == 1  # it never sees one token alone
+            self._timed = self.batches[0] if is_encoder else with_rows(self.batches[0], m)
+            is_own = self._timed is self.batches[0] and (m == 1 or not self.card)
+            self._rows = self._rows_met() if is_own else {name: [m] for name in sites}
         grouped = {name for group in self._groups for name in group}
         self._choices: dict[Group, Sequence[Formats | None]] = dict.fromkeys(self._groups, (None, *options))
         self._choices |= {(name,): (None,) for name in sites if name not in grouped}
         self.units: list[Unit] = []
         self.decodes = self.card is None and m <= LARGEST_BATCH and not obstacle(model)
         self._other_us: list[float] = []
+        self._loss_name = KL
+
+    def _rows_met(self) -> dict[str, list[int]]:
+        """Of each call of each layer."""
+        found: dict[nn.Module, list[int]] = {site.layer: [] for site in self.sites.values()}
+        with watching(found, lambda layer, call: found[layer].append(input_of(call).shape[:-1].numel())):
+            self._timed.run(self.model)
+        return {name: [each for each in found[site.layer] if each] for name, site in self.sites.items()}
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -101,7 +116,7 @@ class Study:
     def _kind(self, group: Group) -> tuple[object, ...]:
         """Groups of one kind take the same time."""
         layers = [(name.rpartition(".")[2].strip("0123456789"), self.sites[name].layer) for name in group]
-        return tuple(
+        return *self._rows[group[0]], *(
             (leaf, each.shape, each.dtype, getattr(layer, "bias", None) is None)
             for leaf, layer in layers
             for each in _weights(layer)
@@ -119,7 +134,7 @@ class Study:
             asked = {name: key for group, key in keys.items() for name in group}
             with self._trying({name: key[1] for name, key in asked.items()}) as layers:
                 by_layer = dict(zip(layers, asked.values(), strict=True))
-                totals = times_us(self.model, by_layer, with_rows(self.batches[0], self.m))
+                totals = times_us(self.model, by_layer, self._timed)
             for key, count in Counter(keys.values()).items():
                 samples.setdefault(key, []).append(totals[key] / count)
             yield
@@ -143,15 +158,15 @@ class Study:
             self._other_us.append(totals[None])
             yield
 
-    def _time_on(self, card: Machine, group: Group, formats: Formats | None) -> float:
+    def _time_on(self, card: Machine, group: Group, formats: Formats | None, m: int) -> float:
         """With the model in bf16, as it would be there."""
         x, weight = formats or (None, "bf16")
         if experts_in(layer := self.sites[group[0]].layer):
-            if self._obstacles[group[0]] or not (problem := problem_of(layer, self.m)):
+            if self._obstacles[group[0]] or not (problem := problem_of(layer, m)):
                 return 0.0
             return predicted_us(replace(problem, x=x or "bf16", weight=weight, out="bf16", device="cuda"), card)
         shapes = [weight_of(self.sites[name].layer).shape for name in group]
-        problems = [Problem(self.m, n, k, x or "bf16", weight, device="cuda") for n, k in shapes]
+        problems = [Problem(m, n, k, x or "bf16", weight, device="cuda") for n, k in shapes]
         if formats and len(group) == 2 and (gating := gating_of(self.sites[group[0]].places[0][0])):
             problems = [replace(problems[0], op="gated_linear", activation=gating.activation)]
         return sum(predicted_us(problem, card) for problem in problems)
@@ -172,10 +187,14 @@ class Study:
         times: Times = {}
         in_token: Times = {}
         whole_pass, done = max(1, len(self._groups)), 0  # a pass takes about as long as a step for each group
-        total = whole_pass * (2 * len(self.batches) + (0 if self.card else len(self._options) + 1) * (1 + self.decodes))
+        total = whole_pass * (3 * len(self.batches) + (0 if self.card else len(self._options) + 1) * (1 + self.decodes))
         yield done, total
         if self.card:
-            times = {(g, each): self._time_on(self.card, g, each) for g in self._choices for each in self._choices[g]}
+            times = {
+                (group, each): sum(self._time_on(self.card, group, each, m) for m in self._rows[group[0]])
+                for group, choices in self._choices.items()
+                for each in choices
+            }
         else:
             for _ in chain(self._time_here(times), self._time_tokens(in_token) if self.decodes else ()):
                 yield (done := done + whole_pass), total
@@ -184,7 +203,8 @@ class Study:
         for batch in self.batches if layers else ():
             for step, _ in enumerate(self._in_steps(sensitivity.add(batch))):
                 yield (done := done + (1 if step else whole_pass)), total
-        losses = dict(zip(self._groups, sensitivity.kl(), strict=True))
+        losses, self._loss_name = self._calibrated(sensitivity.kl()), sensitivity.loss_name
+        yield total, total
         for group, choices in self._choices.items():
             pairs = zip(choices, [0.0, *losses.get(group, ())], strict=True)
             options = tuple(
@@ -193,7 +213,19 @@ class Study:
             )
             why = "" if group in losses else self._obstacles[group[0]] or "the calibration never runs it"
             weights = sum(each.numel() for name in group for each in _weights(self.sites[name].layer))
-            self.units.append(Unit(group, weights, options, why))
+            self.units.append(Unit(group, weights, options, why, max(self._rows[group[0]], default=0)))
+
+    def _calibrated(self, predicted: list[list[float]]) -> dict[Group, list[float]]:
+        """Scaled by one run, with all layers in the format that loses most, short of ruin."""
+        totals = {sum(column): each for column, each in zip(zip(*predicted, strict=True), self._options, strict=False)}
+        total = max((each for each in totals if each < RUINED), default=min(totals, default=0.0))
+        gain = 1.0
+        if 0 < total < RUINOUS:
+            with self._running():
+                others = self._replacements({name: totals[total] for group in self._groups for name in group})
+                measured = measured_kl(self.model, self.sites, others, self.batches)
+            gain = measured / total if 0 < measured < RUINOUS else gain
+        return {group: [gain * each for each in row] for group, row in zip(self._groups, predicted, strict=True)}
 
     def _plan(self, chosen: Sequence[Option]) -> Plan:
         return Plan(
@@ -203,6 +235,7 @@ class Study:
             self.m,
             self.timing,
             _other_us=median(self._other_us) if self._other_us else None,
+            loss=self._loss_name,
         )
 
     def within_bits(self, bits: float) -> Plan:
@@ -223,5 +256,6 @@ class Study:
     def measured_us(self, plan: Plan) -> float:
         """Of all the linear layers, here."""
         with self._trying(_asked(plan)) as layers:
-            keys, batch = dict.fromkeys(layers, 0), with_rows(self.batches[0], self.m)
-            return min(times_us(self.model, keys, batch)[0] for _ in range(len(self._options) + 1))
+            return min(
+                times_us(self.model, dict.fromkeys(layers, 0), self._timed)[0] for _ in range(len(self._options) + 1)
+            )

@@ -2,6 +2,8 @@
 
 import os
 import re
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,9 @@ from .calibration import check_token_ids
 
 USUAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, LENGTH = 64, 512  # of a calibration that is given as text
+HELD_OUT = 4  # windows or inputs, on which a result is judged
 FILE_NAME = re.compile(r"[^\n]{0,250}\.(txt|md|text|raw)|\S{0,250}/\S*", re.IGNORECASE)  # as no calibration would be
+FEW_TOKENS = 16
 CHARACTERS_A_TOKEN = 16  # more than any tokenizer's mean
 
 
@@ -42,15 +46,47 @@ def read_text(path: os.PathLike[str] | str) -> str:
     return "\n".join(decoded(data[:end]).splitlines())
 
 
-def inputs_in(model: nn.Module, calibration: Any, tokenizer: Any) -> Any:
+def is_causal(model: Any) -> bool:
+    return hasattr(model, "generate") and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
+def takes_text(model: nn.Module) -> bool:
+    return getattr(model, "main_input_name", None) == "input_ids"
+
+
+def check_takes_text(model: nn.Module) -> None:
+    if not (takes_text(model) or is_causal(model)):
+        raise ValueError(f"a {type(model).__name__} takes no text; give a list of its inputs in the place of text")
+
+
+def is_text(given: object) -> bool:
+    """None stands for the usual text."""
+    is_list = isinstance(given, list | tuple) and bool(given) and all(isinstance(each, str) for each in given)
+    return is_list or given is None or isinstance(given, str | os.PathLike)
+
+
+def inputs_in(model: nn.Module, given: Any, tokenizer: Any, windows: int = WINDOWS, length: int = LENGTH) -> Any:
     """Text as windows of token ids. Any other calibration is given back as it is."""
-    if isinstance(calibration, list | tuple) and calibration and all(isinstance(each, str) for each in calibration):
-        calibration = "\n\n".join(calibration)
-    if isinstance(calibration, os.PathLike) or (isinstance(calibration, str) and FILE_NAME.fullmatch(calibration)):
-        calibration = read_text(calibration)
-    if not isinstance(calibration, str):
-        return calibration
-    return windows_of(model, calibration, tokenizer or tokenizer_of(model), WINDOWS, LENGTH)
+    if given is None or not is_text(given):
+        return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and FILE_NAME.fullmatch(given)):
+        given = read_text(given)
+    text = given if isinstance(given, str) else "\n\n".join(given)
+    return windows_of(model, text, tokenizer or tokenizer_of(model), windows, length)
+
+
+def held_out(model: nn.Module, given: Any, tokenizer: Any, windows: int, length: int) -> tuple[Any, Any]:
+    """Inputs to fit to, and others to judge on."""
+    if is_text(given):
+        check_takes_text(model)
+    found = inputs_in(model, usual_text() if given is None else given, tokenizer, windows + HELD_OUT, length)
+    found = [found] if isinstance(found, Mapping) else found
+    if len(found) == 1 and isinstance(found, torch.Tensor) and not found.is_floating_point() and found.shape[1] >= 4:
+        found = found[0, : found.shape[1] // 2 * 2].view(2, -1)
+    if len(found) < 2:
+        raise ValueError("there is too little text or input to fit to one part, and judge on another")
+    count = min(HELD_OUT, max(1, len(found) - windows, len(found) // 5))
+    return found[:-count][:windows], found[-count:]
 
 
 def windows_of(model: nn.Module, text: object, tokenizer: Any, windows: int, length: int) -> torch.Tensor:
@@ -60,6 +96,8 @@ def windows_of(model: nn.Module, text: object, tokenizer: Any, windows: int, len
         length = min(length, getattr(getattr(model, "config", None), "max_position_embeddings", None) or length)
         start = (usual_text() if text is None else text)[: CHARACTERS_A_TOKEN * windows * length]
         ids = torch.tensor(tokenizer(start, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.int64)
+        if len(ids) > FEW_TOKENS and len(ids.unique()) == 1:
+            warnings.warn("the tokenizer knows none of this text's words, so figures of it say nothing", stacklevel=2)
         length = max(1, min(length, len(ids)))
         text = ids[: min(windows, len(ids) // length) * length].view(-1, length)
     if isinstance(text, torch.Tensor) and text.dim() == 2 and text.shape[1] < 2:

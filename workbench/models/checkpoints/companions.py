@@ -5,12 +5,13 @@ import itertools
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import own_record
 from .own_record import CONV1D_CODES
+from .reader import located
 from .settings import CONFIG, GENERATION_CONFIG, SIDE_FILES, section
 from .tensor_files import INDEX, TensorFiles, entry_point
 
@@ -27,6 +28,31 @@ TOKENIZER_FILES = (
         "merges.txt",
     ),
 )
+
+
+OTHER_FILES = ("*processor_config.json", "*spiece.model", "sentencepiece*.model", "normalizer.json", "LICENSE*")
+
+
+class Companions(NamedTuple):
+    """Stands for a tokenizer or a processor. A copy of its files needs none of the packages that it would."""
+
+    files: Sequence[Path]
+    texts: Mapping[str, str] = {}  # more files, by name
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(path.name in TOKENIZER_FILES for path in self.files)
+
+    def save_pretrained(self, folder: Path) -> None:
+        for path in self.files:
+            (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+        for name, text in self.texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def companions_of(source: str) -> Companions:
+    folder = located(source, patterns := [*TOKENIZER_FILES, *OTHER_FILES, "additional_chat_templates/*"])
+    return Companions(sorted({path for pattern in patterns[:-1] for path in folder.glob(pattern)}))
 
 
 def digest(path: Path) -> str:
@@ -82,5 +108,5 @@ def write_tokenizer(tokenizer: Any, folder: Path, stage: Path, earlier: EarlierS
             spares = (f"{name}.bak{place or ''}" for place in itertools.count())
             spare = next(each for each in spares if not os.path.lexists(folder / each))
             copy(folder / name, stage / spare)
-            warnings.warn(f"{folder / name} belongs to another tokenizer, and is kept as {spare}", stacklevel=4)
+            warnings.warn(f"{folder / name} belongs to another model, and is kept as {spare}", stacklevel=4)
     return written, in_the_way

@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
     dtype: torch.dtype
 
 
-def _located(source: Source, files: list[str]) -> Path:
+def located(source: Source, files: list[str]) -> Path:
     """A model on the Hub has just these files fetched."""
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"folder is {source!r}; it must be a path, or a model's name")
@@ -80,11 +80,11 @@ def _dtype(config: Settings, tensors: dict[str, torch.Tensor]) -> torch.dtype:
 
 
 def read_checkpoint(source: Source, dtype: torch.dtype | None = None) -> Checkpoint:
-    folder = _located(source, HUB_SETTINGS)
+    folder = located(source, HUB_SETTINGS)
     config = read_object(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     settings = read_settings(folder, config)
     layout = LAYOUTS[settings["quant_method"]](settings) if settings else None  # refuses before any large download
-    folder = _located(source, HUB_SETTINGS + HUB_WEIGHTS)
+    folder = located(source, HUB_SETTINGS + HUB_WEIGHTS)
     files = TensorFiles(entry_point(folder))
     record = own_record.read_record(files)
     layers: dict[str, Layer] = dict(layout.layers(files)) if layout else {}

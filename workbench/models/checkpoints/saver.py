@@ -2,6 +2,7 @@
 
 import copy
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,13 +13,17 @@ from typing import Any
 import torch
 
 from ...core.errors import needed
+from ...functional import quantize
 from ...store.tuned_tables import write_table_for
 from ...workloads.skeletons import config_of, skeleton_of
 from ..expert_conversion import expert_problems
 from ..fusion import problems
+from ..methods.aims import Aim
 from ..quantized_embedding import QuantizedEmbedding
 from ..quantized_experts import Stack, weights_of
 from ..quantized_layer import QuantizedLayer
+from ..quantized_linear import is_linear, weight_of
+from ..recipes import Formats
 from ..roles import output_layers, stacked_experts
 from . import companions, own_record, split_experts
 from .compressed_layout import Scheme
@@ -32,7 +37,7 @@ from .other_loaders import (
 )
 from .own_record import CONV1D_CODES, TUNED
 from .settings import CONFIG, GENERATION_CONFIG
-from .staging import staged
+from .staging import check_swappable, staged
 from .stored_layers import Layer
 from .tensor_files import write_file, write_shards
 
@@ -181,6 +186,25 @@ def _write(model: Any, checkpoint: _Checkpoint, folder: Path, tokenizer: Any) ->
         checkpoint.write(
             stage, {name: companions.digest(stage / name) for name in written | ({TUNED} if is_ours else set())}
         )
+
+
+def loaders_of(model: Any) -> dict[str, str]:
+    return _Checkpoint(model).loaders
+
+
+def check_folder(folder: Path) -> None:
+    """Raises as a save there would."""
+    needed("compressed_tensors", "wb.save")
+    companions.earlier_save(path := folder.expanduser().resolve())
+    check_swappable(path)
+    tempfile.TemporaryFile(dir=next(each for each in path.parents if each.exists())).close()
+
+
+def check_formats(layers: Mapping[str, torch.nn.Module], formats: Formats) -> None:
+    """Raises as a save would, with these layers converted by a calibration."""
+    x_scale = torch.ones(()) if Aim(formats.weight, formats.x).has_static_scale else None
+    for k, name in {weight_of(each).shape[1]: name for name, each in layers.items() if is_linear(each)}.items():
+        scheme_of(name, Layer(quantize(torch.ones(1, k), formats.weight), formats.x, x_scale))
 
 
 def _save(model: Any, folder: Any, tokenizer: Any, needed_loader: str = "wb.load") -> Saved:

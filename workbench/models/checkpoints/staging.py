@@ -76,14 +76,18 @@ def _clear_killed_saves(folder: Path, own_files: Callable[[Path], set[str]]) -> 
                 _empty_old(path, folder, own_files(path))
 
 
+def check_swappable(folder: Path) -> None:
+    if Path.cwd() == folder or os.path.ismount(folder):
+        raise ValueError(f"{folder} is the working folder or a mount, and cannot be swapped; use a folder inside it")
+
+
 @contextmanager
 def staged(folder: Path, own_files: Callable[[Path], set[str]]) -> Iterator[tuple[Path, set[str]]]:
     """Gives an empty folder to fill, and the names that it replaces, which may be added to. All other files stay.
 
     `own_files` gives the names of an earlier save in a folder.
     """
-    if Path.cwd() == folder or os.path.ismount(folder):
-        raise ValueError(f"{folder} is the working folder or a mount, and cannot be swapped; use a folder inside it")
+    check_swappable(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         _clear_killed_saves(folder, own_files)

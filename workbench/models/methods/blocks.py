@@ -8,7 +8,6 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from ...backends.torch_private import tree_map_only
 from ..calibration import Batch, Enough, device_of, watching
 
 
@@ -83,10 +82,6 @@ def block_calls(model: nn.Module, blocks: Sequence[nn.Module], batches: Sequence
             for block in bare if len(found) == 1 else ():
                 changes.enter_context(patch.object(block, "forward", lambda hidden, *_, **__: hidden))
     return found
-
-
-def moved(values: Any, device: torch.device) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), values)
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from torch import nn
 from torch.func import functional_call
 
 from ...core.progress import progress_bar
-from ..calibration import Batch, device_of, evaluating, input_sharers, inputs_of, rows_of, watching
+from ..calibration import Batch, device_of, evaluating, input_sharers, inputs_of, moved, rows_of, watching
 from ..quantized_experts import STACKS, as_held, routed
 from ..quantized_linear import is_conv1d, is_linear, weight_of
 from .aims import Aim, with_shared_scales
-from .blocks import block_calls, chain_of, hidden_of, moved, visiting, with_input
+from .blocks import block_calls, chain_of, hidden_of, visiting, with_input
 from .clipping import Clip
 from .composition import Methods
 from .experts import fitted_experts, uncalibrated_experts
@@ -244,11 +244,18 @@ class Fitting:
                 del given
             yield {name: each.to(device_of(self.model.get_submodule(name))) for name, each in found.items()}
 
-    def run(self) -> Generator[tuple[str, Fitted], None, None]:
+    def run(self, on_progress: Callable[[int, int], object] | None = None) -> Generator[tuple[str, Fitted], None, None]:
         """A layer that has been yielded is not used again, so the caller may replace it."""
-        quiet = {} if self.methods.takes_long else {"disable": True}
+        quiet, done = {} if self.methods.takes_long and not on_progress else {"disable": True}, 0
+
+        def count(more: int) -> None:
+            nonlocal done
+            bar.update(more)
+            if on_progress:
+                on_progress(done := done + more, len(self.aims))
+
         with progress_bar(self.methods.name, "layer", len(self.aims), smoothing=0, leave=False, **quiet) as bar:
-            self.count, stages = bar.update, self._stages()
+            self.count, stages = count, self._stages()
             while True:
                 with evaluating(self.model) if self.methods.takes_long else nullcontext(), torch.no_grad():
                     found = next(stages, None)

@@ -48,9 +48,7 @@ def _one(given: Any, aims: Collection[Aim]) -> list[Method]:
     return _best(aims) if given == BEST else [NAMED[given]()]
 
 
-def methods_of(method: object, aims: Collection[Aim], is_calibrated: bool) -> Methods:
-    if method is None:
-        method = "gptq" if is_calibrated else "rtn"
+def methods_of(method: object, aims: Collection[Aim]) -> Methods:
     given = [each for part in (method if isinstance(method, list | tuple) else [method]) for each in _one(part, aims)]
     rounders = [each for each in given if isinstance(each, Rounder)] or [Clip()]
     found = Methods(
@@ -63,18 +61,17 @@ def methods_of(method: object, aims: Collection[Aim], is_calibrated: bool) -> Me
             f"method is {method!r}; it must be any rotation, then any of awq and smooth, "
             "then at most one that rounds: rtn, clip, gptq or a function"
         )
-    if not is_calibrated and (needy := next((each for each in given if each.needs_calibration), None)):
-        raise ValueError(
-            f"calibration is None; method={needy.name!r} needs text, token ids [windows, length], or a list of inputs"
-        )
-    if (
-        is_calibrated
-        and not any(each.uses_calibration for each in found.all())
-        and not any(each.has_static_scale for each in aims)
-    ):
-        raise ValueError(
-            f"calibration is given, but method={method!r} has no use for it; leave it out, or use method='gptq'"
-        )
     if found.rotations and any(each.ready for each in aims):
         raise ValueError("recipe holds a QTensor, which was made from a weight that method 'rotate' would change")
     return found
+
+
+def check_calibration(methods: Methods, aims: Collection[Aim], is_given: bool) -> None:
+    if not is_given and (needy := next((each for each in methods.all() if each.needs_calibration), None)):
+        raise ValueError(
+            f"calibration is None; method={needy.name!r} needs text, token ids [windows, length], or a list of inputs"
+        )
+    if is_given and not any([each.uses_calibration for each in methods.all()] + [aim.has_static_scale for aim in aims]):
+        raise ValueError(
+            f"calibration is given, but method={methods.name!r} has no use for it; leave it out, or use method='gptq'"
+        )

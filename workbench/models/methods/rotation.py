@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from ...workloads.experts import experts_in
-from ..calibration import Batch, batches_of, input_of, log_probabilities
+from ..calibration import Batch, batches_of, input_of
+from ..outputs import output_of
 from ..quantized_experts import BIASES, STACKS, as_held, weights_of
 from ..quantized_experts import obstacle as experts_obstacle
 from .folds import fold, gain_offset, is_norm, untie
@@ -107,7 +108,7 @@ class Rotate(Method):
             raise ValueError(REFUSAL.format("it is no causal language model with an unquantized embedding"))
         ids = torch.arange(min(PROBE_TOKENS, getattr(model.config, "max_position_embeddings", PROBE_TOKENS)))
         batch = batches_of(model, ids[None] * 7 % embedding.num_embeddings)[0]
-        before, turn = log_probabilities(batch.run(model)), rotation(embedding.embedding_dim, self.seed)
+        before, turn = output_of(batch.run(model)).values, rotation(embedding.embedding_dim, self.seed)
         readers, writers = _stream(model, len(turn), batch)
         names = {module: name for name, module in model.named_modules()}
         for norm, layers in readers.items():
@@ -118,7 +119,8 @@ class Rotate(Method):
         untie(model)
         fold(embedding, "weight", _times(embedding.weight, turn))
         for norm, layers in readers.items():
-            matrix = (gain := _gain(norm))[:, None] * (turn := turn.to(gain.device))  # type: ignore[index, union-attr]
+            gain: Any = _gain(norm)
+            matrix = gain[:, None] * turn.to(gain.device)
             for layer in layers:
                 _turn_inputs(layer, matrix)
             fold(norm, "weight", torch.full_like(norm.weight, 1 - gain_offset(norm)))  # type: ignore[arg-type]
@@ -130,6 +132,6 @@ class Rotate(Method):
                 _turn_outputs(module.v_proj, within := rotation(module.head_dim, self.seed + 1))
                 _turn_inputs(module.o_proj, within)
         # The median, since a router may break a tie the other way.
-        changes = (log_probabilities(batch.run(model)) - before).std(1) / before.std(1)
+        changes = (output_of(batch.run(model)).values - before).std(1) / before.std(1)
         if not changes.nanmedian() < max(0.01, 32 * torch.finfo(embedding.weight.dtype).eps):
             raise ValueError(REFUSAL.format("its output would change"))
