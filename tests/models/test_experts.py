@@ -164,7 +164,8 @@ def test_they_take_every_method(kind):
     model = moe_model(kind)
     right = logits(model)
     wb.convert(model, "int8/row", method=["rotate", "awq", "gptq"], calibration=torch.randint(64, (4, 48)))
-    assert 0 < error(logits(model), right) < 0.03
+    errors = sorted(map(error, logits(model).flatten(0, 1), right.flatten(0, 1)))
+    assert 0 < errors[-3] < 0.03  # a router may break a tie the other way
     assert torch.equal(logits(wb.restore(model)), right)
 
 

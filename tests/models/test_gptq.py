@@ -8,6 +8,8 @@ import workbench as wb
 from tests.support.checkpoints import small_model
 from tests.support.models import error, stack
 from workbench.models.methods import gptq
+from workbench.models.methods.aims import Aim
+from workbench.models.methods.moments import Moments
 
 
 def correlated(rows, k):
@@ -23,7 +25,7 @@ def test_it_equals_the_textbook_steps_in_float64(monkeypatch):
     found = wb.convert(stack(40, 12), "int4/g16/asym", calibration=x)[0].weight
     hessian, left, codes = (x.T @ x).double(), weight.double(), torch.zeros(12, 40)
     order = hessian.diagonal().argsort(descending=True).tolist()
-    hessian += torch.eye(40) * hessian.diagonal().mean() / 100
+    hessian += (hessian.diagonal() + hessian.diagonal().median()).diag() / 50
     for place, column in enumerate(order):
         scale, zero = found.scales[:, column // 16].double(), found.zeros[:, column // 16]
         codes[:, column] = ((left[:, column] / scale).round() + zero).clamp(0, 15)
@@ -60,6 +62,23 @@ def test_later_layers_make_up_for_earlier_ones():
     both = wb.convert(copy.deepcopy(model), recipe, method="gptq", calibration=x)
     first = wb.convert(copy.deepcopy(model), {"0": recipe["0"]}, method="gptq", calibration=x)
     assert error(both(x), model(x)) < 0.9 * error(first(x), model(x))
+
+
+def test_errors_that_the_inputs_do_not_explain_are_not_fitted():
+    x, weight = torch.randn(160, 128), torch.randn(256, 128)
+    noisy, skewed = Moments(weight), Moments(weight)
+    noisy.add(x, x + 0.3 * torch.randn_like(x))  # least squares would add a quarter of the weight, at random
+    skewed.add(x := torch.randn(4000, 128), 1.3 * x)
+    found = [gptq.Gptq().round_all([weight], [Aim("int8/row")], each)[0].dequantize() for each in (noisy, skewed)]
+    assert error(found[0], weight) < 0.06
+    assert error(found[1], 1.3 * weight) < 0.02
+
+
+def test_a_sequence_s_first_token_counts_for_more_unless_it_is_massive():
+    x = torch.eye(3)[2].repeat(64, 1)
+    x[0], x[32] = torch.tensor([[1.0, 0, 0], [0, 50, 0]])
+    (moments := Moments(x)).add(x, x, 32)
+    assert (moments.statistics().hessian.diagonal() * 64).tolist() == pytest.approx([4, 2500, 62])
 
 
 def test_any_module_with_any_inputs_and_a_layer_that_never_runs():

@@ -1,11 +1,13 @@
 """Whole models: what converting gains, and how well a plan predicts."""
 
 import copy
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ..models import restore
 from ..models.checkpoints import load
 from ..models.conversion import convert
 from ..models.generation import generate, speed
@@ -118,3 +120,20 @@ def on_cpu(name: str = USUAL_MODEL, new_tokens: int = 32) -> Iterator[Figure]:
         turns.append((before, speed(model, prompt, new_tokens, compiled=False, runs=1).decode))
     middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[CPU_TURNS // 2]
     yield Figure("Decode tokens/s: fp32, and int4/g64/asym", *middle)
+
+
+def calibration_cost(sizes: dict[str, int], windows: int = 128, length: int = 2048) -> tuple[float, float]:
+    """Of GPTQ on the GPU: seconds for each block, and the most bytes that it holds beyond the model's."""
+    model, ids = random_llama(sizes), torch.randint(sizes["vocab_size"], (windows, length))
+    with torch.no_grad():
+        exact = model(first := ids[:1].cuda()).logits
+        nearest = (convert(model, "int4/g128")(first).logits - exact).float().norm()
+        restore(model)
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        convert(model, "int4/g128", method="gptq", calibration=ids)
+        torch.cuda.synchronize()
+        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() - before
+        if not (model(first).logits - exact).float().norm() < nearest:
+            raise RuntimeError("GPTQ lost no less than rounding to nearest")
+    return seconds / sizes["num_hidden_layers"], peak

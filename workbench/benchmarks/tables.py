@@ -20,7 +20,7 @@ from .sheets import Column, Sheet
 
 FEW_ROWS = 16
 GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes")
-SLOW_TABLES = ("autotune", "workload", "model", "decoder")  # on a GPU, minutes each
+SLOW_TABLES = ("autotune", "workload", "model", "decoder", "gptq")  # on a GPU, minutes each
 ANYWHERE = ("search", "cpu", "cpu-model", "cpu-decoder")
 ATTENTION_PEERS = {"torch_flash": "flash", "cudnn": "cuDNN"}
 PROBLEM, RATIO = Column("problem", "Problem"), Column("speedup", "Ratio", "{:.2f}×")
@@ -123,6 +123,16 @@ def _model_sheet(on_gpu: bool) -> Sheet:
     return Sheet(title, [*columns, Column("ratio", "Ratio", "{:.2f}×")], rows)
 
 
+def _gptq_sheet() -> Sheet:
+    from . import models as models
+
+    costs = {depth: models.calibration_cost(models.LLAMA_3_8B | {"num_hidden_layers": depth}) for depth in (2, 4)}
+    rows = [{"blocks": depth, "seconds": seconds, "gb": peak / 1e9} for depth, (seconds, peak) in costs.items()]
+    columns = [Column("blocks", "Blocks", "{}"), Column("seconds", "Seconds for each", "{:.1f}")]
+    title = "GPTQ to int4/g128 on Llama-3-8B's blocks, with 128 windows of 2,048 tokens"
+    return Sheet(title, [*columns, Column("gb", "Peak memory beyond the weights, GB", "{:.1f}")], rows)
+
+
 def _decoder_sheet(on_gpu: bool) -> Sheet:
     from . import decoding as decoding
 
@@ -196,6 +206,7 @@ def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterato
         "cpu": lambda: list(_cpu_sheets()),
         "cpu-model": lambda: [_model_sheet(on_gpu=False)],
         "decoder": lambda: [_decoder_sheet(on_gpu=True)],
+        "gptq": lambda: [_gptq_sheet()],
         "cpu-decoder": lambda: [_decoder_sheet(on_gpu=False)],
     }
     yield from ((name, make()) for name, make in others.items() if name in names)

@@ -7,7 +7,7 @@ from functools import cache
 from statistics import fmean, quantiles
 from typing import NamedTuple
 
-from ..core import Candidate, Machine, Problem, Trial
+from ..core import Kernel, Machine, Problem, Trial
 from ..core.problem import PRODUCTS
 from ..formats import parse
 from ..functional.quantized_operands import emulation
@@ -43,9 +43,11 @@ def _is_aligned(problem: Problem) -> bool:
     return problem.n % 8 == problem.k % 8 == 0
 
 
-def _modelled_us(problem: Problem, card: Machine, candidate: Candidate) -> float:
-    kernel, config = candidate
-    return kernel.estimate(problem, card, config) if kernel.estimate else LAUNCH_US + max(floors_us(problem, card))
+def _modelled_us(problem: Problem, card: Machine, kernel: Kernel) -> float:
+    """Of the cost model's own favourite. Its error on a winner that it thought slower would not carry over."""
+    if kernel.estimate is None:
+        return LAUNCH_US + max(floors_us(problem, card))
+    return kernel.estimate(problem, card, next(iter(kernel.space(problem, card))))
 
 
 class Sample(NamedTuple):
@@ -59,7 +61,7 @@ def samples_on(card: Machine) -> tuple[Sample, ...]:
     def sample(trial: Trial) -> Sample:
         problem = replace(trial.problem, device="cuda")
         time_us = trial.time_us if parse(problem.weight).quantized or problem.op == "moe" else trial.peer_us
-        return Sample(problem, _modelled_us(problem, card, Candidate(find(trial.kernel), trial.config)), time_us or 0)
+        return Sample(problem, _modelled_us(problem, card, find(trial.kernel)), time_us or 0)
 
     return tuple(
         sample(t) for t in shipped("compare") if t.machine == card and t.speedup and t.problem.op in (*PRODUCTS, "moe")
@@ -100,7 +102,7 @@ def predicted_us(problem: Problem, card: Machine) -> float:
     correction = None if is_emulated else _correction(problem, samples_on(card))
     if correction is None:
         raise ValueError(f"formats has {problem.x} × {problem.weight}, and nothing like it was recorded on {card.name}")
-    total = max(LAUNCH_US, correction * _modelled_us(problem, card, current_choice(problem, card)))
+    total = max(LAUNCH_US, correction * _modelled_us(problem, card, current_choice(problem, card).kernel))
     if parse(problem.x).quantized and problem.op in PRODUCTS:
         step = Problem(problem.m, k=problem.k, x=problem.out, out=problem.x, op="quantize", device="cuda")
         total += LAUNCH_US + max(floors_us(step, card))

@@ -15,6 +15,7 @@ from ...core.progress import progress_bar
 from ..calibration import Batch, device_of, evaluating, input_sharers, inputs_of, moved, rows_of, watching
 from ..quantized_experts import STACKS, as_held, routed
 from ..quantized_linear import is_conv1d, is_linear, weight_of
+from ..texts import is_causal
 from .aims import Aim, with_shared_scales
 from .blocks import block_calls, chain_of, hidden_of, visiting, with_input
 from .clipping import Clip
@@ -57,14 +58,17 @@ class _Calls:
     def run_rough(self, *args: Any, **kwargs: Any) -> Any:
         return functional_call(self.block, self.values if self._rough else {}, args, kwargs, tie_weights=False)
 
-    def moments(self, layer: nn.Module, count: int) -> Moments:
+    def moments(self, layer: nn.Module, count: int, is_causal: bool) -> Moments:
         """Of so many calls of the layer in each."""
         moments = Moments(weight_of(layer))
         for exact, rough in zip(self.exact(), self.rough(), strict=True):
             wanted = inputs_of(layer, self.block, exact, count)
             x = inputs_of(layer, self.run_rough, rough, count) if self._rough else wanted
             is_paired = len(wanted) == len(x) == count * len(rows_of(exact))  # an expert may have met other tokens
-            moments.add(x, wanted if self._rough and is_paired else None)
+            if self._rough and is_paired:
+                moments.add(x, wanted, exact.args[0].shape[-2] * is_causal)
+            else:
+                moments.add(x)
         return moments
 
     def advance(self) -> None:
@@ -196,7 +200,8 @@ class Fitting:
         aims = with_shared_scales(self.aims, layers)
 
         def rounded(group: Sequence[str], count: int) -> dict[str, Fitted]:
-            return self._rounded({name: layers[name] for name in group}, calls.moments(layers[group[0]], count), aims)
+            moments = calls.moments(layers[group[0]], count, is_causal(self.model))
+            return self._rounded({name: layers[name] for name in group}, moments, aims)
 
         for group, count in list(_groups(block, layers, next(calls.exact()))):
             found |= self._recalled(group, partial(rounded, group, count))

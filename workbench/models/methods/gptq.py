@@ -9,6 +9,8 @@ import torch
 from ...formats import Format, parse, reference
 from ...formats.reference import Quantized
 from ...functional import QTensor
+from ...measure.harness import side_stream
+from ...measure.timer import captured
 from .aims import Aim
 from .clipping import best_blocks
 from .method import Rounder
@@ -19,30 +21,39 @@ COLUMNS_AT_ONCE = 128
 
 def _inverse_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) -> torch.Tensor:
     """Upper triangular, with factorᵀ · factor the damped inverse, in that order."""
-    scale, falling = float(hessian.diagonal().mean()) or 1.0, order.flip(0)
+    falling = order.flip(0)
+    sizes = hessian.diagonal()[falling]
+    # Not the mean, which a few massive inputs would make so large that no other column made up for anything.
+    sizes = sizes + float(sizes[sizes > 0].median().nan_to_num(1))
     for share in (damping, 10 * damping, 100 * damping):  # fp32 can lose a large matrix's definiteness
-        lower = hessian[falling][:, falling]
-        lower.diagonal().add_(share * scale)
+        lower = hessian[falling[:, None], falling]
+        lower.diagonal().add_(share * sizes)
         lower, failed = torch.linalg.cholesky_ex(lower)
         if not failed:
             break
-    lower = torch.linalg.solve_triangular(lower, torch.eye(len(order), device=order.device), upper=False)
-    factor: torch.Tensor = lower.flip(0, 1)
-    return factor
+    inverse = torch.eye(len(order), device=order.device)
+    torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)  # in place: at K = 14336, each is 0.8 GB
+    del lower
+    return inverse.flip(0, 1)
+
+
+def _correction(weight: torch.Tensor, moments: Moments, order: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """What gives the exact outputs from the inputs that the layer will really get, in that order.
+
+    By least squares, but each direction counts only so far as it explains more than chance would (James and Stein).
+    """
+    assert moments.drift is not None
+    explained = (weight @ moments.drift)[:, order] @ factor.T
+    by_chance = weight.square().sum(0) @ moments.drift_squares / moments.rows
+    return explained.mul_((1 - by_chance / explained.square().sum(0)).nan_to_num(0).clamp_min(0)) @ factor
 
 
 def _replayable(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """On a GPU, the host would take ten times as long to launch a column's small steps as they take to run."""
     if device.type != "cuda":
         return work
-    with (
-        torch.cuda.device(device),
-        torch.cuda.graph(
-            graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream(), capture_error_mode="thread_local"
-        ),
-    ):
-        work()
-    return graph.replay
+    with torch.cuda.device(device), torch.cuda.stream(side_stream(device.index)):
+        return captured(work)
 
 
 def _codes(
@@ -86,10 +97,10 @@ def _by_group(parts: Quantized, form: Format, rows: int, dtype: torch.dtype) -> 
 class Gptq(Rounder):
     """Columns go in order of their inputs' size (act-order). Groups are fixed beforehand, so each stays a run along K.
 
-    `damping` is a share of the Hessian's mean diagonal.
+    Each entry of the Hessian's diagonal gains `damping` times the sum of itself and their median.
     """
 
-    damping: float = 0.01
+    damping: float = 0.02
 
     needs_calibration = follows_errors = True
 
@@ -103,8 +114,7 @@ class Gptq(Rounder):
         back, factor = order.argsort(), _inverse_factor(moments.hessian, order, self.damping)
         importance, targets = factor.diagonal()[back] ** -2, [each.float() for each in weights]
         if moments.drift is not None:
-            # By least squares, the weight that gives the exact outputs from the inputs that it will really get.
-            targets = [each + ((each @ moments.drift)[:, order] @ factor.T @ factor)[:, back] for each in targets]
+            targets = [each + _correction(each, moments, order, factor)[:, back] for each in targets]
         shares, found = factor.div_(factor.diagonal().clone()[:, None]), list[QTensor]()
         for format, alike in groupby(zip(targets, aims, strict=True), lambda pair: pair[1].format):
             form, dtype, pairs = parse(format), weights[0].dtype, list(alike)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+TOKENS_A_FIRST = 8  # a sequence's first token counts once for so many of its tokens
+
 
 class Statistics(NamedTuple):
     """Of a layer's inputs x [rows, K], in fp32."""
@@ -42,9 +44,11 @@ class Moments(Magnitudes):
         super().__init__(weight)
         self.hessian = weight.new_zeros((weight.shape[1],) * 2, dtype=torch.float32)  # xᵀ·x
         self.drift: torch.Tensor | None = None  # (exact x − x)ᵀ·x, where x carries earlier layers' errors
+        self.drift_squares = torch.zeros_like(self.absmax)  # of exact x − x, by column
         self._unit = 0.0
 
-    def add(self, x: torch.Tensor, exact: torch.Tensor | None = None) -> None:
+    def add(self, x: torch.Tensor, exact: torch.Tensor | None = None, length: int = 0) -> None:
+        """With a `length`, the rows are sequences of so many tokens, in a causal model."""
         super().add(x)
         largest = float(self.absmax.amax())
         # fp16's range is too narrow to shift, and its products always fit.
@@ -54,12 +58,22 @@ class Moments(Magnitudes):
                 sums *= (self._unit / unit) ** 2
             self._unit = unit
         x = x / (unit := self._unit or 1.0)
+        self._add_rows(x, missed := None if exact is None else exact / unit - x)
+        if length > TOKENS_A_FIRST:
+            # Every later token attends to a sequence's first, so that counts for many, unless it is already massive.
+            sizes, most = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32), (length / TOKENS_A_FIRST) ** 0.5
+            gains = (most * sizes.median() / sizes[::length, None]).nan_to_num(1).clamp(1, most)
+            more = (gains.square() - 1).sqrt()
+            self._add_rows(x[::length] * more, None if missed is None else missed[::length] * more)
+
+    def _add_rows(self, x: torch.Tensor, missed: torch.Tensor | None) -> None:
         _add_product(self.hessian, x, x)
-        if exact is not None:
-            self.drift = _add_product(self.drift, exact / unit - x, x)
+        if missed is not None:
+            self.drift = _add_product(self.drift, missed, x)
+            self.drift_squares += torch.linalg.vector_norm(missed, dim=0, dtype=torch.float32).square()
 
     def _sums(self) -> list[torch.Tensor]:
-        return [each for each in (self.hessian, self.drift) if each is not None]
+        return [each for each in (self.hessian, self.drift, self.drift_squares) if each is not None]
 
     def are_finite(self) -> bool:
         return all(bool(each.isfinite().all()) for each in self._sums())
