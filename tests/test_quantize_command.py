@@ -41,7 +41,7 @@ def quantized(capsys, *options, out="out", model="original"):
 
 
 def test_the_folder_can_be_handed_on_and_is_what_was_measured(capsys, folder, home, device):
-    options = "--format", "int4/g32", "--method", "best", "--text", "text.txt", "--device", device
+    options = "--format", "int4/g32", "--method", "awq,best", "--text", "text.txt", "--device", device
     figures = quantized(capsys, *options, model=str(folder / "original"))
     assert {"README.md", "tokenizer.json", "tuned.json", "model.safetensors"} < set(os.listdir("out"))
     stored = load_file("out/model.safetensors")

@@ -31,6 +31,8 @@ for explorer in explorers:
         assert explorer.results.best.speedup
         best = explorer.results.best.problem
         assert explorer.results.recorded == (best.on_gpu and not wb.Problem(1, 1, 1).on_gpu)
+    elif hasattr(explorer, "methods"):
+        assert explorer.frame().loss.is_monotonic_decreasing
     elif hasattr(explorer, "save_button"):
         assert wb.layers(wb.load(explorer.folder.value)).weight.equals(wb.layers(model).weight)
     else:

@@ -118,7 +118,7 @@ def test_a_function_gets_the_weight_its_format_and_its_inputs_statistics():
 def test_a_recipe_takes_ready_weights_and_folds_nothing_into_them():
     model = uneven()
     ready = wb.quantize(model.model.layers[1].mlp.up_proj.weight.detach(), "int8/row")
-    wb.convert(model, {"*": "int4/g32", "1.mlp.up_proj": ready}, method="best", calibration=IDS)
+    wb.convert(model, {"*": "int4/g32", "1.mlp.up_proj": ready}, method=["awq", "gptq"], calibration=IDS)
     block = model.model.layers[1]
     assert torch.equal(block.mlp.up_proj.weight.dequantize(), ready.dequantize())
     assert torch.equal(block.post_attention_layernorm.weight, uneven().model.layers[1].post_attention_layernorm.weight)
@@ -172,8 +172,8 @@ def test_blocks_visit_the_card_one_at_a_time():
         block.register_forward_pre_hook(
             lambda *_: places.append([each.input_layernorm.weight.is_cuda for each in model.model.layers])
         )
-    here = wb.convert(uneven(), "int4/g32", method="best", calibration=IDS)
-    wb.convert(model, "int4/g32", method="best", calibration=IDS, device="cuda")
+    here = wb.convert(uneven(), "int4/g32", method=["awq", "gptq"], calibration=IDS)
+    wb.convert(model, "int4/g32", method=["awq", "gptq"], calibration=IDS, device="cuda")
     assert {tuple(each) for each in places} == {(False, False), (True, False), (False, True)}
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"cpu"}
     assert error(logits(model), right) < 1.3 * error(logits(here), right)

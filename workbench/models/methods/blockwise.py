@@ -267,3 +267,5 @@ class Fitting:
                 if found is None:
                     return
                 yield from found.items()
+                if self.batches and torch.cuda.is_initialized():
+                    torch.cuda.empty_cache()  # the pools of GPTQ's graphs are kept until then

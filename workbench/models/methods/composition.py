@@ -36,7 +36,7 @@ class Methods(NamedTuple):
 
 def _best(aims: Collection[Aim]) -> list[Method]:
     """By the measurements in docs/methods.md."""
-    return [Smooth() if any(each.x_format for each in aims) else Awq(), Gptq()]
+    return [Smooth(), Gptq()] if any(each.x_format for each in aims) else [Gptq()]
 
 
 def _one(given: Any, aims: Collection[Aim]) -> list[Method]:

@@ -124,7 +124,8 @@ class Gptq(Rounder):
             )
             columns = torch.cat([target.T[order] for target, _ in pairs], 1)
             groups = order // (form.block_cols or len(order))
-            codes = _codes(columns, shares, groups, [torch.cat(each, 1) for each in blocks], form)[back]
+            codes = _codes(columns, shares, groups, [torch.cat(each, 1) for each in blocks], form)
+            codes = codes.view(torch.uint8)[back].view(form.dtype)
             for each, own in zip(parts, codes.split(heights, 1), strict=True):
                 found.append(QTensor._packing(each._replace(codes=own.T.contiguous()), form, dtype))
         return found
