@@ -36,6 +36,7 @@ static void quantize_row(const Arguments& a, i64 row, const float* values, float
     }
     float high = bits_as<float>(above), low = lows[group] = bits_as<float>(below);
     scales[group] = greater(ASYM ? (high / 2 + low / 2) / (HIGHEST / 2) : greater(high / ABOVE, low / BELOW), floor);
+    if (!ASYM && ABOVE > HIGHEST) scales[group] = greater(scales[group], greater((high - low) / HIGHEST, (high - low) / LOWEST));
     sizes[group] = bits_as<float>(largest);
   });
   if (a.given.data) a.given.read(row, 0, groups, scales);

@@ -63,8 +63,26 @@ def test_an_integer_code_is_within_half_a_step_whatever_the_strides(element, blo
     values = torch.randn(shape[::-1], generator=torch.Generator().manual_seed(0)).permute(*range(len(shape))[::-1]) + 1
     q = wb.quantize(values, f"{element}/{block}" + "/asym" * asym)
     steps = wb.QTensor.from_codes(torch.ones(shape, dtype=torch.int8), q.scales, f"int8/{block}").dequantize()
+    if element == "int2" and not asym:  # it clips, by up to one step
+        assert ((values - (values := values.clamp(-2 * steps, steps))).abs() <= 1.0001 * steps).all()
     assert ((q.dequantize() - values).abs() <= 0.5001 * steps).all()
     assert torch.equal(wb.QTensor.from_codes(q.codes, q.scales, q.format, q.zeros).dequantize(), q.dequantize())
+
+
+@pytest.mark.parametrize(("bits", "most"), [(2, 0.405), (3, 0.235), (4, 0.104)])
+def test_symmetric_integers_use_every_code_with_positive_scales(bits, most, device):
+    values = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0)).to(device)
+    q = wb.quantize(values, f"int{bits}/g64")
+    assert len(q.codes.unique()) == 2**bits
+    assert (q.scales > 0).all()
+    assert (q.dequantize() - values).norm() < most * values.norm()
+    assert torch.equal(q.scales, wb.quantize(values, f"int{bits}/g64/scale:fp32").scales)  # by the reference
+
+
+@pytest.mark.parametrize("format", ["int2/row", "int2/row/scale:fp32"])
+def test_two_bits_spare_a_value_that_stands_out(format):
+    values = torch.tensor([[6.0, 6, 0], [0, -6, 0], [9, -1, 1]])
+    assert wb.quantize(values, format).dequantize().tolist() == [[6, 6, 0], [0, -6, 0], [8, 0, 0]]
 
 
 def test_a_short_last_group_has_its_own_scale(device):

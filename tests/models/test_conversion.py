@@ -261,9 +261,9 @@ def test_hooks_stay_with_a_layer():
         (None, ("int8/row", "bf16"), {}, "the weight must be too"),
         (None, {"0": "int4", "fc": "int4"}, {}, "'fc', which matches no linear layer"),
         (None, {"0": "int4", "2": "int4/g0"}, {}, r"recipe\['2'\] is 'int4/g0'"),
-        (None, "int4", {"method": "awq"}, "method is 'awq'"),
+        (None, "int4", {"method": "hqq"}, "method is 'hqq'"),
         (None, "int4", {"method": "gptq"}, "calibration is None"),
-        (None, "int4", {"method": "gptq", "calibration": "some text"}, "calibration is a str"),
+        (None, "int4", {"method": "gptq", "calibration": "some text"}, "tokenizer is None"),
         (None, "int4", {"method": "gptq", "calibration": torch.full((2, 32), torch.nan)}, "0 has NaN"),
     ],
 )

@@ -179,9 +179,9 @@ def test_state_dicts_load_with_their_experts_quantized_or_not():
 
 def test_an_interrupted_conversion_and_a_report_change_nothing(monkeypatch):
     model = moe_model("mixtral", num_hidden_layers=2)
-    before, results = logits(model), iter([expert_conversion.nearest, None])
+    before, results = logits(model), iter([uncalibrated_experts, None])
     with monkeypatch.context() as patch:
-        patch.setattr("workbench.models.conversion.nearest", lambda *args: next(results)(*args))
+        patch.setattr("workbench.models.methods.blockwise.uncalibrated_experts", lambda *args: next(results)(*args))
         with pytest.raises(TypeError, match="not callable"):
             wb.convert(model, "int4/g32")
     assert torch.equal(logits(model), before)

@@ -26,11 +26,13 @@ BANNER = f"""
 AS_TEXT = "06-model.ipynb"
 
 
-def _stored(output, shown, name):
+def _stored(output, shown, as_text):
     assert output.output_type != "error", output
+    if WIDGET in output.get("data", {}) and as_text:
+        return nbformat.v4.new_output("stream", name="stdout", text="Run this cell for the chart, and its controls.")
     if WIDGET in output.get("data", {}):
         output.data = {"image/png": b64encode(shown.screenshot()).decode(), "text/plain": STORED}
-    elif name == AS_TEXT and "data" in output:
+    elif as_text and "data" in output:
         return nbformat.v4.new_output("stream", name="stdout", text=output.data["text/plain"])
     return output
 
@@ -58,7 +60,7 @@ def save(path, folder):
                 kept = [
                     (each, place) for each, place in zip(cell.outputs, shown, strict=True) if place.inner_text().strip()
                 ]
-                cell.outputs = [_stored(each, place, path.name) for each, place in kept]
+                cell.outputs = [_stored(each, place, path.name == AS_TEXT and index > 1) for each, place in kept]
     notebook.metadata = nbformat.read(path, 4).metadata
     nbformat.write(notebook, path)
 

@@ -7,6 +7,7 @@ A code stops short of a value that the tensor's dtype could not hold.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -112,8 +113,8 @@ def quantize(
     """`scales` and `zeros`, if given, have the format's scale shape. With `draw`, rounding is stochastic."""
     extremes = _extremes(tensor, form, options)
     if scales is None:
-        options = options._replace(may_clip=False) if draw else options
-        scales, tensor_scale = form.rule.scales(extremes, form.element, options, tensor_scale)
+        rule = replace(form.rule, may_clip=False) if draw else form.rule
+        scales, tensor_scale = rule.scales(extremes, form.element, options, tensor_scale)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
         zeros = (extremes.below / divisors).round().clamp(0, 2**form.bits - 1).to(torch.uint8)

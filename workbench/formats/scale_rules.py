@@ -18,7 +18,6 @@ class ScaleOptions(NamedTuple):
     scale_dtype: torch.dtype = torch.float32
     floor: float = 2.0**-126  # so that a block of zeros has a scale that can divide
     saturate_infinity: bool = False
-    may_clip: bool = True  # False where rounding must be right on average
 
 
 class Extremes(NamedTuple):
@@ -46,6 +45,7 @@ class ScaleRule:
 
     dtype: torch.dtype | None = None  # of the scales, if the format names it
     has_zeros: bool = False
+    may_clip: bool = True  # False where rounding must be right on average
 
     has_tensor_scale = False
 
@@ -61,8 +61,11 @@ class ScaleRule:
         if self.has_zeros:
             scales = _divide(*self._spans(extremes, element))
         else:
-            above, below = element.span(options.may_clip)
+            above, below = element.span(self.may_clip)
             scales = _divide(extremes.above, above).maximum(_divide(extremes.below, below))
+            if (whole := element.span(may_clip=False)) != (above, below):  # a value that stands out is not clipped
+                lean = extremes.above - extremes.below
+                scales = scales.maximum(_divide(lean, whole[0])).maximum(_divide(-lean, whole[1]))
         return scales.clamp(options.floor, torch.finfo(options.scale_dtype).max).to(options.scale_dtype), None
 
 

@@ -169,6 +169,7 @@ def apply_recipe(
     """`on_progress` is told the layers done, and their total, in the place of a bar."""
     aims = aims_of(sites := all_sites(model), recipe)
     methods = methods_of(method, aims.values())
+    batches = batches if methods.have_use_for_calibration(aims.values()) else []
     _put_all(model, sites, Fitting(model, aims, methods, batches, device, journal), on_progress)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -29,6 +29,9 @@ class Methods(NamedTuple):
     def name(self) -> str:
         return ", ".join(each.name for each in self.all())
 
+    def have_use_for_calibration(self, aims: Collection[Aim]) -> bool:
+        return any(each.uses_calibration for each in self.all()) or any(each.has_static_scale for each in aims)
+
     @property
     def takes_long(self) -> bool:
         return self.all() != [Rtn()]
@@ -71,7 +74,7 @@ def check_calibration(methods: Methods, aims: Collection[Aim], is_given: bool) -
         raise ValueError(
             f"calibration is None; method={needy.name!r} needs text, token ids [windows, length], or a list of inputs"
         )
-    if is_given and not any([each.uses_calibration for each in methods.all()] + [aim.has_static_scale for aim in aims]):
+    if is_given and not methods.have_use_for_calibration(aims):
         raise ValueError(
             f"calibration is given, but method={methods.name!r} has no use for it; leave it out, or use method='gptq'"
         )

@@ -47,6 +47,7 @@ def fitted_experts(
         (moments := Moments(gate_up)).add(rows)
         (first,) = rounder.fitted(f"{name}.{expert}", [gate_up], [Aim(format)], moments)
         both = (rows @ each.float().T + (0 if bias is None else bias[expert]) for each in (first.dequantize(), gate_up))
-        (moments := Moments(down)).add(*(gated(each, gate, gate == CLAMPED) for each in both))
+        rough, exact = (gated(each, gate, gate == CLAMPED) for each in both)
+        (moments := Moments(down)).add(rough, exact)
         found.append((first, *rounder.fitted(f"{name}.{expert}", [down], [Aim(format)], moments)))
     return stack_of([each[:1] for each in found]), stack_of([each[1:] for each in found])
