@@ -64,7 +64,8 @@ def test_an_integer_code_is_within_half_a_step_whatever_the_strides(element, blo
     q = wb.quantize(values, f"{element}/{block}" + "/asym" * asym)
     steps = wb.QTensor.from_codes(torch.ones(shape, dtype=torch.int8), q.scales, f"int8/{block}").dequantize()
     if element == "int2" and not asym:  # it clips, by up to one step
-        assert ((values - (values := values.clamp(-2 * steps, steps))).abs() <= 1.0001 * steps).all()
+        given, values = values, values.clamp(-2 * steps, steps)
+        assert ((given - values).abs() <= 1.0001 * steps).all()
     assert ((q.dequantize() - values).abs() <= 0.5001 * steps).all()
     assert torch.equal(wb.QTensor.from_codes(q.codes, q.scales, q.format, q.zeros).dequantize(), q.dequantize())
 
