@@ -9,6 +9,7 @@ import workbench as wb
 from tests.support.checkpoints import REAL, logits, same_bits, small_model
 from tests.support.models import by_bits, error, formats, other_model
 from workbench.cli import main, quantize
+from workbench.cli.model_card import recipe_sheet
 from workbench.models import reports, study
 from workbench.models.methods import Gptq
 
@@ -118,6 +119,13 @@ def test_a_bad_option_fails_before_the_long_work(options, words, capsys, monkeyp
         main(["quantize", "original", "--out", "out", *options])
     assert words in capsys.readouterr().err
     assert not os.path.exists("out")
+
+
+def test_the_card_counts_every_expert_s_weights():
+    model = small_model("mixtral", num_local_experts=4)
+    whole = sum(each.numel() for name, each in model.named_parameters() if "proj" in name or "lm_head" in name)
+    for each in (model, wb.convert(small_model("mixtral", num_local_experts=4), "int8/row")):
+        assert sum(row["weights"] for row in recipe_sheet(each, "").rows) == whole
 
 
 def test_the_user_s_own_card_is_kept(capsys, folder):

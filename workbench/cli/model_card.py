@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from torch import nn
@@ -31,7 +32,9 @@ def as_code(text: str) -> str:
 
 
 def recipe_sheet(model: nn.Module, title: str) -> Sheet:
-    table = layers(model).assign(weights=lambda each: each.n * each.k)
+    table = layers(model)
+    held = [attrgetter(name)(model) for name in table.layer]  # n and k are those of one expert, not of its stack
+    table["weights"] = [getattr(each, "weight", each).shape.numel() for each in held]
     table.loc[table.skipped != "", "weight"] = "unquantized"
     totals = table.groupby(["weight", "x"], as_index=False).agg(layers=("layer", "size"), weights=("weights", "sum"))
     columns = [Column("weight", "Weight"), Column("x", "Input"), Column("layers", "Layers", "{}")]
