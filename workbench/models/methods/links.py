@@ -5,7 +5,6 @@ Names and shapes only suggest a link. It counts if the block still gives the sam
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.func import functional_call
 
 from ...backends.torch_private import tree_leaves
-from ..calibration import Batch, input_of
+from ..calibration import Batch, input_of, watching
 from ..quantized_linear import is_conv1d, is_linear, weight_of
 from .folds import gain_offset, is_norm
 
@@ -65,18 +64,16 @@ def _suggested(block: nn.Module, call: Batch) -> Iterator[list[Link]]:
     groups: list[tuple[torch.Tensor, list[nn.Module], list[nn.Module]]] = []  # an input, its readers, and sources
     latest: list[nn.Module] = []
 
-    def see(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def see(module: nn.Module, given: Batch) -> None:
         if is_norm(module):
             latest.append(module)
-        elif readers := next((readers for x, readers, _ in groups if x is input_of(Batch(args, kwargs))), None):
+        elif readers := next((readers for x, readers, _ in groups if x is input_of(given)), None):
             readers.append(module)
         else:
-            groups.append((input_of(Batch(args, kwargs)), [module], [*(groups[-1][1] if groups else ()), *latest]))
+            groups.append((input_of(given), [module], [*(groups[-1][1] if groups else ()), *latest]))
             latest.clear()
 
-    with ExitStack() as hooks:
-        for module in names:
-            hooks.enter_context(module.register_forward_pre_hook(see, with_kwargs=True))
+    with watching(names, see):
         call.run(block)
     for x, readers, sources in groups:
         read = tuple(dict.fromkeys(names[each] for each in readers))

@@ -13,6 +13,7 @@ from ..calibration import Batch, batches_of, input_of
 from ..outputs import output_of
 from ..quantized_experts import BIASES, STACKS, as_held, weights_of
 from ..quantized_experts import obstacle as experts_obstacle
+from ..texts import is_causal
 from .folds import fold, gain_offset, is_norm, untie
 from .method import Method
 
@@ -103,8 +104,8 @@ class Rotate(Method):
 
     def fold_into(self, model: Any) -> None:
         """If it raises, the caller puts the parameters back."""
-        embedding = model.get_input_embeddings() if hasattr(model, "generate") else None
-        if not isinstance(embedding, nn.Embedding) or model.config.is_encoder_decoder:
+        embedding = model.get_input_embeddings() if is_causal(model) else None
+        if not isinstance(embedding, nn.Embedding):
             raise ValueError(REFUSAL.format("it is no causal language model with an unquantized embedding"))
         ids = torch.arange(min(PROBE_TOKENS, getattr(model.config, "max_position_embeddings", PROBE_TOKENS)))
         batch = batches_of(model, ids[None] * 7 % embedding.num_embeddings)[0]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...core import cdiv
 from ...functional import quantize
 from .aims import Aim
 from .links import Link
@@ -21,7 +22,7 @@ class Sample(Magnitudes):
     def __init__(self, weight: torch.Tensor, batches: int) -> None:
         super().__init__(weight)
         self.kept: list[torch.Tensor] = []
-        self._each = -(-SAMPLE_ROWS // batches)
+        self._each = cdiv(SAMPLE_ROWS, batches)
 
     def add(self, x: torch.Tensor) -> None:
         super().add(x)
@@ -31,11 +32,10 @@ class Sample(Magnitudes):
 
 
 def _loss(x: torch.Tensor, weights: Sequence[torch.Tensor], aims: Sequence[Aim], scales: torch.Tensor) -> float:
-    total = 0.0
+    total, rows = 0.0, x / scales
     for weight, aim in zip(weights, aims, strict=True):
         scaled = (weight * scales).to(weight.dtype)
         error = aim.nearest(scaled).dequantize(torch.float32) - scaled
-        rows = x / scales
         found = rows @ error.T
         if aim.x_format:
             found.addmm_(quantize(rows, aim.x_format).dequantize() - rows, (scaled + error).T)
