@@ -253,7 +253,8 @@ def test_a_plan_weighs_experts_like_other_layers(device, family, monkeypatch):
     monkeypatch.setattr(clock, "CPU_SECONDS", 0)
     model = moe_model(family).to(device)
     before = logits(model)
-    plan = wb.plan(model, IDS, formats=["int8/row", "int4/g32"], bits=6)
+    ids = torch.randint(64, (8, 64), generator=torch.Generator().manual_seed(0))  # 16 tokens give one sample of a loss
+    plan = wb.plan(model, ids, formats=["int8/row", "int4/g32"], bits=6)
     assert torch.equal(logits(model), before)
     rows = plan.frame().query("layers.str.endswith('.experts')")
     losses = rows.groupby("format").kl.sum()

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from workbench.models.methods.blockwise import Fitting
 from workbench.models.methods.composition import methods_of
 from workbench.models.methods.folds import is_norm
 from workbench.models.methods.journal import Journal, JournalOnDisk
+from workbench.models.methods.moments import Moments
 from workbench.models.recipes import sites_of
 
 IDS = torch.randint(64, (4, 48), generator=torch.Generator().manual_seed(0))
@@ -178,6 +180,26 @@ def test_blocks_visit_the_card_one_at_a_time():
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"cpu"}
     assert error(logits(model), right) < 1.3 * error(logits(here), right)
     assert torch.equal(logits(wb.restore(model)), right)
+
+
+def test_a_layers_hessian_is_freed_without_waiting_for_the_collector():
+    model = uneven()
+    gc.collect()
+    gc.disable()
+    try:
+        wb.convert(model, "int4/g32", method="gptq", calibration=IDS)
+        assert not any(type(each) is Moments for each in gc.get_objects())
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_inputs_are_summed_in_fp32(device, dtype):
+    x = torch.randn(3, 100, 72, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    moments, rows = Moments(x[0]), x.flatten(0, 1).double()
+    for each in x:
+        moments.add(each)
+    torch.testing.assert_close(moments.statistics().hessian.double(), rows.T @ rows / 300, rtol=1e-5, atol=1e-6)
 
 
 def test_an_interrupted_run_changes_nothing_and_goes_on_from_its_journal():

@@ -108,16 +108,18 @@ class Enough(Exception):
     """A hook raises this to end a run early."""
 
 
-@contextmanager
-def watching(modules: Iterable[nn.Module], see: Callable[[nn.Module, Batch], None]) -> Iterator[None]:
-    """Shows `see` each call's arguments before it runs."""
+def watching(modules: Iterable[nn.Module], see: Callable[[nn.Module, Batch], None]) -> ExitStack:
+    """Shows `see` each call's arguments before it runs.
+
+    Not a generator: one that swallowed Enough would tie it, and every caller's tensors, into a reference cycle.
+    """
     with ExitStack() as hooks:
+        hooks.enter_context(suppress(Enough))
         for module in modules:
             hooks.enter_context(
                 module.register_forward_pre_hook(lambda each, *given: see(each, Batch(*given)), with_kwargs=True)
             )
-        with suppress(Enough):
-            yield
+        return hooks.pop_all()
 
 
 def input_of(call: Batch) -> torch.Tensor:

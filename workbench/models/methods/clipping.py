@@ -18,13 +18,16 @@ def best_blocks(weight: torch.Tensor, aim: Aim, dtype: torch.dtype, importance: 
     """The scales and zero points that lose least, with each column's error weighted. Its codes are of no use."""
     form: Format = parse(aim.format)
     options = form.options(dtype)
+
+    def losses(parts: Quantized) -> torch.Tensor:
+        errors = reference.dequantize(parts, form, torch.float32).sub_(weight)
+        return reference.in_blocks(errors.square_().mul_(importance), form).sum((1, 3))
+
     best = reference.quantize(weight, form, None, options, None, aim.tensor_scale)
     least = torch.full(best.scales.shape, torch.inf, device=weight.device)
     for shrink in SHRINKS if form.is_integer or form.bits < 8 else ():
-        _, scales, zeros, second = reference.quantize(weight * shrink, form, None, options, None, best.tensor_scale)
-        parts = reference.quantize(weight, form, scales, options, zeros, second)
-        rounded = reference.dequantize(parts, form, torch.float32)
-        loss = reference.in_blocks((rounded - weight).square_() * importance, form).sum((1, 3))
+        scales, zeros, second = reference.quantize(weight * shrink, form, None, options, None, best.tensor_scale)[1:]
+        loss = losses(reference.quantize(weight, form, scales, options, zeros, second))
         better, least = loss < least, loss.minimum(least)
         zeros = None if zeros is None or best.zeros is None else zeros.where(better, best.zeros)
         best = best._replace(scales=scales.float().where(better, best.scales.float()).to(scales.dtype), zeros=zeros)

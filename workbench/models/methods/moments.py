@@ -21,7 +21,7 @@ def _add_product(sums: torch.Tensor | None, left: torch.Tensor, right: torch.Ten
     """sums + leftᵀ·right. Products of 16-bit numbers are exact in fp32, so tensor cores lose nothing."""
     sums = right.new_zeros((left.shape[1], right.shape[1]), dtype=torch.float32) if sums is None else sums
     if right.is_cuda and right.dtype != torch.float32:
-        return sums.add_(torch.mm(left.T.to(right.dtype), right, out_dtype=torch.float32))
+        return torch.addmm(sums, left.T.to(right.dtype), right, out_dtype=torch.float32, out=sums)
     return sums.addmm_(left.T.float(), right.float())
 
 
