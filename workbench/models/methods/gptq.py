@@ -26,7 +26,7 @@ def _inverse_factor(hessian: torch.Tensor, order: torch.Tensor, damping: float) 
     # Not the mean, which a few massive inputs would make so large that no other column made up for anything.
     sizes = sizes + float(sizes[sizes > 0].median().nan_to_num(1))
     for share in (damping, 10 * damping, 100 * damping):  # fp32 can lose a large matrix's definiteness
-        lower = hessian[falling[:, None], falling]
+        lower = hessian[falling][:, falling]  # in one step, a GPU would spell out both indices for every entry
         lower.diagonal().add_(share * sizes)
         lower, failed = torch.linalg.cholesky_ex(lower)
         if not failed:
