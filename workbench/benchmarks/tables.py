@@ -19,6 +19,7 @@ from . import cpu, host, kernels
 from .sheets import Column, Sheet
 
 FEW_ROWS = 16
+GPTQ_BLOCKS = 4
 GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes")
 SLOW_TABLES = ("autotune", "workload", "model", "decoder", "gptq")  # on a GPU, minutes each
 ANYWHERE = ("search", "cpu", "cpu-model", "cpu-decoder")
@@ -126,8 +127,8 @@ def _model_sheet(on_gpu: bool) -> Sheet:
 def _gptq_sheet() -> Sheet:
     from . import models as models
 
-    costs = {depth: models.calibration_cost(models.LLAMA_3_8B | {"num_hidden_layers": depth}) for depth in (2, 4)}
-    rows = [{"blocks": depth, "seconds": seconds, "gb": peak / 1e9} for depth, (seconds, peak) in costs.items()]
+    seconds, peak = models.calibration_cost(models.LLAMA_3_8B | {"num_hidden_layers": GPTQ_BLOCKS})
+    rows = [{"blocks": GPTQ_BLOCKS, "seconds": seconds, "gb": peak / 1e9}]
     columns = [Column("blocks", "Blocks", "{}"), Column("seconds", "Seconds for each", "{:.1f}")]
     title = "GPTQ to int4/g128 on Llama-3-8B's blocks, with 128 windows of 2,048 tokens"
     return Sheet(title, [*columns, Column("gb", "Peak memory beyond the weights, GB", "{:.1f}")], rows)
