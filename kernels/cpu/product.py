@@ -32,6 +32,8 @@ from .sources import ACTIVATION_CODES, described, weights_of
 ALL_THREADS = 2**20
 # Left alone, GCC regroups the integer sums and gathers each tile's products first, which spills them.
 KEEP_ORDER = ("-fno-tree-reassoc", "-fno-tree-ter")
+# The tiles come unrolled, so -O3 would only spend half as long again on the code around them.
+QUICK_TO_COMPILE = ("-O2", "-ftree-vectorize")
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
@@ -59,7 +61,10 @@ def _declines(problem: Problem, machine: Machine) -> str:
 def cpu_generated(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     isa, knobs = checked(config, args.machine)
     function = CppFunction(
-        "product", generate(isa, design(problem, isa, knobs)), isa.flags + KEEP_ORDER, joins_team=True
+        "product",
+        generate(isa, design(problem, isa, knobs)),
+        isa.flags + KEEP_ORDER + QUICK_TO_COMPILE,
+        joins_team=True,
     )
     a = four_axes(args)
     tensors = described(a.x, a.x_scales, *weights_of(a), a.out, a.residual)
