@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -10,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from workbench.backends import binary
 from workbench.selection import buckets, choice
 from workbench.selection.catalog import user_kernels
+from workbench.store import trials
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -30,16 +33,30 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an sm_90 GPU")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and transformers
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    del os.environ["PYTEST_CURRENT_TEST"]  # an idle worker is replaced when the environment has changed
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """Every test starts with an empty store."""
-    folder = tmp_path / "home"
+def home(tmp_path_factory, monkeypatch):
+    """Every test starts with an empty store. Its path stays the same, so that the last test's workers can serve."""
+    folder = tmp_path_factory.getbasetemp() / "home"
+    if folder.exists():
+        folder.chmod(0o700)
+        shutil.rmtree(folder)
     folder.mkdir()
+    trials._store_at.cache_clear()
     shared = COMPILED / f"compiled-v{binary.CACHE_VERSION}"
     shared.mkdir(parents=True, exist_ok=True)
     (folder / shared.name).symlink_to(shared)
     monkeypatch.setenv("WORKBENCH_HOME", str(folder))
-    monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
+    if torch.cuda.is_available():  # many test processes share the card, and each would keep a worker for every core
+        monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
     user_kernels.clear()
     choice.forget()
     buckets.forget_sizes()

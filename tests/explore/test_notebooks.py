@@ -6,7 +6,8 @@ from tests.support.lab import NOTEBOOKS
 from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
-SLOW = ("04-cpu", "05-your-kernel", "06-model", "08-token")  # they tune, wait out a hang, or run a real model
+# They tune, wait out a hang, or run a real model. The first also runs in test_in_browser.py, short of its whole sweep.
+SLOW = ("00-start", "04-cpu", "05-your-kernel", "06-model", "08-token")
 EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
@@ -49,7 +50,7 @@ if "steps" in globals():
     [pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW)) for path in EVERY],
 )
 def test_it_runs_without_errors_or_warnings(path, tmp_path, monkeypatch):
-    monkeypatch.delenv("WORKBENCH_IDLE_SECONDS")  # as for a user; the workers end with the notebook
+    monkeypatch.delenv("WORKBENCH_IDLE_SECONDS", raising=False)  # as for a user; the workers end with the notebook
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(path, 4)
     if path.stem in ("06-model", "08-token"):

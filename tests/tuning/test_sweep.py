@@ -19,7 +19,7 @@ from workbench.benchmarks import kernels
 from workbench.benchmarks.tables import sheets_by_table
 from workbench.core import Candidate, Config
 from workbench.core.machine import chip_machine, machine_of
-from workbench.measure import runner
+from workbench.measure import idle_workers, runner
 from workbench.measure.timer import FINAL
 from workbench.selection.catalog import catalog
 from workbench.store.trials import user_store
@@ -34,7 +34,8 @@ PROBLEM = wb.Problem(1, 2048, 4096, "fp32", device="cpu")
 def no_process_is_left():
     before = set(psutil.Process().children(recursive=True))
     yield
-    assert set(psutil.Process().children(recursive=True)) <= before
+    idle = {worker._process.pid for worker in idle_workers._waiting}
+    assert {each.pid for each in set(psutil.Process().children(recursive=True)) - before} <= idle
 
 
 def test_each_fault_costs_one_trial_and_is_named():
