@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
-    from .analysis import precision
+    from .analysis import precision, simulate
     from .core import Launch, Problem, Space, Trial
     from .formats import codebook
     from .functional import (
@@ -67,6 +67,7 @@ __all__ = [
     "restore",
     "rms_norm",
     "save",
+    "simulate",
     "source",
     "sweep",
     "sweep_function",
@@ -74,7 +75,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis": ("precision",),
+    "analysis": ("precision", "simulate"),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "formats": ("codebook",),
     "functional": (

@@ -1,10 +1,10 @@
 """The kernel error of FP8 sums as K grows: fast against accurate, with and without split-K."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ..core import Problem, cdiv
@@ -13,17 +13,15 @@ from ..core.problem import ACCUMULATIONS, check_one_of
 from ..formats import Format
 from ..functional import QTensor, linear, quantize
 from . import errors, sources
+from .tensor_cores import RULES, simulate
 
 SPLITS = (1, 4, 16)
 SHORTEST_RUN = 256  # the fewest terms in a split
 FIRST_FP8_ARCH = 89
-MEASURED_ROWS, SIMULATED_ROWS, SAMPLED_ROWS = 128, 8, 64
+MEASURED_ROWS, SIMULATED_ROWS, SAMPLED_ROWS = 128, 32, 64
 
-STEP = 32  # the terms of one tensor-core instruction
-PROMOTED_EVERY = 128
-KEPT_BITS = 14
-
-Array = np.ndarray[Any, Any]
+SPLIT_GRAIN = 128
+FP8_CHIPS = tuple(chip for chip, rules in RULES.items() if "FP8" in rules)
 
 
 class Point(NamedTuple):
@@ -35,30 +33,10 @@ class Point(NamedTuple):
     machine: str
 
 
-def _truncated(values: Array, beside: Array) -> Array:
-    """Towards zero, to the bits that a number as large as `beside` keeps."""
-    unit = np.ldexp(1.0, np.frexp(beside)[1] - KEPT_BITS)
-    return np.trunc(values / unit) * unit
-
-
-def simulate(x: torch.Tensor, weight: torch.Tensor, run: int) -> torch.Tensor:
-    """x @ weight.T by a model of Hopper's FP8 tensor cores, whose sum moves into fp32 after each `run` terms.
-
-    An instruction aligns its products and the running sum to the largest of them, and drops the bits that fall off.
-    """
-    padding = ((0, 0), (0, -x.shape[1] % run))
-    a, b = (np.pad(each.double().numpy(), padding).reshape(len(each), -1, run) for each in (x, weight))
-    sums = np.zeros((len(a), len(b), a.shape[1], 1))
-    for start in range(0, run, STEP):
-        terms = np.concatenate([sums, a[:, None, :, start : start + STEP] * b[None, :, :, start : start + STEP]], -1)
-        sums = _truncated(terms, np.abs(terms).max(-1, keepdims=True)).sum(-1, keepdims=True)
-        sums = _truncated(sums, sums)
-    return torch.from_numpy(sums.astype(np.float32).sum((-2, -1)))
-
-
-def _simulated(x: QTensor, weight: QTensor, accumulate: str, splits: int) -> torch.Tensor:
-    run = PROMOTED_EVERY if accumulate == "accurate" else STEP * cdiv(x.shape[1], STEP * splits)
-    return simulate(x.codes, weight.codes, run) * x.scales * weight.scales
+def _simulated(chip: str, x: QTensor, weight: QTensor, accumulate: str, splits: int) -> torch.Tensor:
+    terms = SPLIT_GRAIN * cdiv(x.shape[1], SPLIT_GRAIN * splits)
+    pieces = zip(x.codes.split(terms, 1), weight.codes.split(terms, 1), strict=True)
+    return sum(simulate(*piece, chip=chip, accumulate=accumulate) for piece in pieces) * x.scales * weight.scales
 
 
 def sums_fast(x: Format, weight: Format) -> bool:
@@ -68,10 +46,10 @@ def sums_fast(x: Format, weight: Format) -> bool:
 
 
 def simulated_fast(x: QTensor, weight: QTensor) -> tuple[tuple[slice, slice], torch.Tensor]:
-    """Evenly spread outputs of a fast product, and their places. The model is too slow for all of a large one."""
+    """Evenly spread outputs of a fast product on Hopper, and their places. All of a large one would take minutes."""
     rows, columns = places = tuple(slice(None, None, cdiv(each.shape[0], SAMPLED_ROWS)) for each in (x, weight))
     x, weight = x.to("cpu"), weight.to("cpu")
-    sums = simulate(x.codes.float()[rows], weight.codes.float()[columns], STEP * cdiv(x.shape[1], STEP))
+    sums = simulate(x.codes[rows], weight.codes[columns], accumulate="fast")
     x_scales, scales = (
         each.scales.reshape(-1).expand(each.shape[0])[p] for each, p in zip((x, weight), places, strict=True)
     )
@@ -97,13 +75,13 @@ def cases(longest: int) -> list[tuple[int, str, int]]:
     return [case for case in product(lengths, ACCUMULATIONS, SPLITS) if case[0] >= SHORTEST_RUN * case[2]]
 
 
-def points(source: str, longest: int, device: str, seed: int = 0) -> Iterator[Point]:
-    """One for each case, on e4m3/tensor operands: measured if the device has FP8 tensor cores, or else simulated."""
+def points(source: str, longest: int, device: str, chip: str | None = None, seed: int = 0) -> Iterator[Point]:
+    """One for each case, on e4m3/tensor operands: simulated for a `chip`, or else measured on the device."""
     check_one_of("source", source, list(sources.GENERATORS))
-    wanted, live, generator = cases(longest), has_fp8(device), sources.seeded(seed)
-    rows, multiply = (MEASURED_ROWS, _measured) if live else (SIMULATED_ROWS, _simulated)
+    wanted, live, generator = cases(longest), chip is None, sources.seeded(seed)
+    rows, multiply = (SIMULATED_ROWS, partial(_simulated, chip)) if chip else (MEASURED_ROWS, _measured)
     values = [sources.generate(source, rows, longest, generator).to(device if live else "cpu") for _ in range(2)]
-    machine = machine_of(device).name if live else "a model of Hopper"
+    machine = chip or machine_of(device).name
     for k, accumulate, splits in wanted:
         x, weight = (quantize(each[:, :k].contiguous(), "e4m3/tensor") for each in values)
         exact = x.dequantize(torch.float64) @ weight.dequantize(torch.float64).T

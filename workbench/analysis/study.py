@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ..backends.cpp.compiler import lack
 from ..core.machine import machine_of
 from ..core.problem import ACCUMULATIONS, check_one_of
 from ..formats import STORAGE_NAMES, Format
@@ -50,7 +51,7 @@ class Precision:
         check_one_of("out_dtype", out_dtype, (None, *FLOATS))
         self.x, self.weight, self.machine = x, weight, machine_of(str(x.device))
         self._options: dict[str, Any] = {"accumulate": accumulate, "out_dtype": out_dtype or x.dtype}
-        self._simulates = accumulate == "fast" and not accumulation.has_fp8(str(x.device))
+        self._simulates = accumulate == "fast" and not (accumulation.has_fp8(str(x.device)) or lack())
         self._exact = x.double() @ weight.double().T
         self._findings: dict[Scheme, Finding] = {}
         self._format_errors: dict[tuple[Format, Format, int], float] = {}
@@ -180,7 +181,7 @@ class Precision:
         dtypes = f"{STORAGE_NAMES[self.x.dtype]} in, {STORAGE_NAMES[self._options['out_dtype']]} out"
         fast = " fast accumulation," if self._options["accumulate"] == "fast" else ""
         if self._simulates:
-            fast = " fast sums simulated by a model of Hopper, the rest"
+            fast = " fast sums simulated for sm_90, the rest"
         where = self.machine.name if self.machine.arch else f"the CPU, {self.machine.name}"
         return f"{m}×{n}×{k}, {dtypes},{fast} measured on {where}"
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..analysis import sources
-from ..analysis.accumulation import SPLITS, Point, cases, points
+from ..analysis.accumulation import FP8_CHIPS, SPLITS, Point, cases, has_fp8, points
 from ..core.problem import ACCUMULATIONS, check_one_of
+from ..tuning.session import USUAL_CHIP
 from . import notebook
 from .charts import BLUE, RED, Figure, axis, empty, figure
 from .controls import menu, number, row
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 COLOURS = {"accurate": BLUE, "fast": RED}
 STYLES = dict(zip(SPLITS, [("solid", "circle"), ("dash", "square-open"), ("dot", "diamond-open")], strict=True))
+
+CARDS = {"sm_89": "Ada", "sm_90": "Hopper", "sm_100": "Blackwell", "sm_120": "RTX Blackwell"}
+HERE = "this machine"
 
 Points = Sequence[Point]
 
@@ -40,7 +44,7 @@ def _figure(found: Points, source: str) -> Figure:
         }
         data.append({"name": mode + (f", split-K {splits}" if splits > 1 else ""), **curve, **look})
     machine = escape(found[0].machine)
-    where = f"<b>simulated</b> by {machine}, not measured" if found[0].simulated else f"measured here on {machine}"
+    where = f"<b>simulated</b> for {machine}, not measured" if found[0].simulated else f"measured here on {machine}"
     across = axis("K, terms in a sum", tickvals=[4**i for i in range(4, 12)], tickformat=",", type="log", showgrid=True)
     down = axis("kernel error, %", dtick=1, type="log", showgrid=True)
     return figure(data, f"e4m3 sums of {source} data, {where}", 360, xaxis=across, yaxis=down, showlegend=True)
@@ -49,12 +53,14 @@ def _figure(found: Points, source: str) -> Figure:
 class AccumulationExplorer(Explorer[Points]):
     export_name = "accumulation"
 
-    def __init__(self, source: str, k: int, device: str) -> None:
+    def __init__(self, source: str, k: int, device: str, chip: str | None) -> None:
         super().__init__()
         self._device = device
         self.source = self.asks("source", menu("Data", sources.GENERATORS, value=source))
         self.k = self.asks("k", number("K up to", k))
-        self.children = [row(self.source, self.k), self.bar, self.chart, row(self.export_button, self.note)]
+        chips = [*[(HERE, HERE)] * has_fp8(device), *((f"{each}, {CARDS[each]}", each) for each in FP8_CHIPS)]
+        self.chip = self.asks("chip", menu("Chip", chips, value=chip or (HERE if has_fp8(device) else USUAL_CHIP)))
+        self.children = [row(self.source, self.k, self.chip), self.bar, self.chart, row(self.export_button, self.note)]
         self.show(self.state)
 
     def frame(self) -> "pd.DataFrame":
@@ -64,11 +70,11 @@ class AccumulationExplorer(Explorer[Points]):
 
     def work(self, state: State[Points]) -> Work:
         source, longest = state.asked["source"], state.asked["k"]
-        total = len(cases(longest))
+        total, chip = len(cases(longest)), None if state.asked["chip"] == HERE else state.asked["chip"]
 
         def run(job: Job) -> None:
             found: Points = ()
-            for point in points(source, longest, self._device):
+            for point in points(source, longest, self._device, chip):
                 found = *found, point
                 job.report("", len(found), total, answer=found)
 
@@ -81,11 +87,12 @@ class AccumulationExplorer(Explorer[Points]):
 
 
 def accumulation(
-    source: str = "positive", k: int = 65536, *, device: str | torch.device | None = None
+    source: str = "positive", k: int = 65536, *, device: str | torch.device | None = None, chip: str | None = None
 ) -> AccumulationExplorer:
-    """The kernel error of FP8 sums of up to `k` terms. Measured on a GPU with FP8 tensor cores, or else simulated."""
+    """The kernel error of FP8 sums of up to `k` terms: measured on a GPU that has FP8, or simulated for a `chip`."""
+    check_one_of("chip", chip, (None, *FP8_CHIPS))
     check_one_of("source", source, list(sources.GENERATORS))
     cases(k)
-    explorer = notebook.owned_by_cell(AccumulationExplorer(source, k, sources.device_for(None, None, device)))
+    explorer = notebook.owned_by_cell(AccumulationExplorer(source, k, sources.device_for(None, None, device), chip))
     explorer.run_now()
     return explorer
