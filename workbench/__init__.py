@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
-    from .analysis import precision, simulate
+    from .analysis import precision, simulate, source
     from .core import Launch, Problem, Space, Trial
     from .formats import codebook
     from .functional import (
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     )
     from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
     from .selection.definition import kernel
-    from .tuning import compare, export_tuned, import_tuned, recorded, resources, source, sweep, sweep_function, tune
+    from .tuning import compare, export_tuned, import_tuned, recorded, resources, sweep, sweep_function, tune
     from .workloads import read_shapes
     from .workloads.recorder import record_shapes
 
@@ -75,7 +75,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "analysis": ("precision", "simulate"),
+    "analysis": ("precision", "simulate", "source"),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "formats": ("codebook",),
     "functional": (
@@ -113,7 +113,6 @@ _HOMES = {
         "import_tuned",
         "recorded",
         "resources",
-        "source",
         "sweep",
         "sweep_function",
         "tune",

@@ -136,7 +136,7 @@ def test_a_launch_can_be_noted_forced_and_compiled_with_no_card(cell):
         (request,) = private.requests_of(lambda: cell["tuned"][(1,)](torch.zeros(16), 1.0), chip_machine("sm_80"))
     made = private.compile_for(request, 80)
     assert (16 in request.constants.values(), made.name, made.threads, made.cubin[:4]) == (True, "fill", 64, b"\x7fELF")
-    assert private.cuobjdump().exists()
+    assert all(private.tool_path(name).exists() for name in ("cuobjdump", "nvdisasm", "ptxas"))
     assert "swizzle_byte_width=128" in private.shared_layout((64, 64), torch.float16)
     with pytest.raises(CompileError, match="bb is not defined, on line 8"):
         private.compile_for(private.Request(cell["misspelt"], {"out": "*fp32"}, {}, {}, {}), 80)

@@ -167,7 +167,7 @@ def test_the_source_is_what_a_configuration_compiles():
     problem = wb.Problem(8, 64, 1024, "fp32", "int3/g64", device="cpu")
     assert "tile_7(" in wb.source(problem, "cpu_generated", {"tile_m": 7})
     assert "BITS = 3" in wb.source(problem)
-    with pytest.raises(ValueError, match="give integer weights"):
-        wb.source(wb.Problem(8, 8, 8))
+    with pytest.raises(ValueError, match="cpu_generated has only source"):
+        wb.source(problem, "cpu_generated", stage="sass")
     with pytest.raises(ValueError, match="tile_n is 5"):
         wb.source(problem, "cpu_generated", {"tile_n": 5})

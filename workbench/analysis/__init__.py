@@ -1,6 +1,7 @@
-"""Studies of error. They return tables, and draw nothing."""
+"""Studies of a format's error and of a kernel's code. They return tables, and draw nothing."""
 
+from .code import source
 from .study import Precision, precision
 from .tensor_cores import simulate
 
-__all__ = ["Precision", "precision", "simulate"]
+__all__ = ["Precision", "precision", "simulate", "source"]

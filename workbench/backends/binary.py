@@ -31,20 +31,35 @@ class Binary:
     members: tuple[tuple[int, int], ...] = ()  # the offset and size of each that a launch's dicts name, in their order
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A kernel at each stage of its compilation, in its compiler's words, with the places that they came from."""
+
+    stages: dict[str, str]
+    files: dict[str, str]  # the text of each, the kernel's own first, by a name that ends as the stages' do
+    wrappers: frozenset[str] = frozenset()  # files of single instructions, whose callers say more
+
+
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-def dump(cubin: bytes, *options: str) -> str:
-    """Runs the cuobjdump that ships with Triton."""
-    from .triton.private import cuobjdump
+def dump(cubin: bytes, *options: str, by: str = "cuobjdump") -> str:
+    """Runs a tool that ships with Triton."""
+    from .triton.private import tool_path
 
-    tool = cuobjdump()
+    tool = tool_path(by)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
         environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
-        return subprocess.check_output([tool, *options, file.name], text=True, env=environment)
+        return subprocess.check_output([tool, *options, file.name], text=True, env=environment, stderr=subprocess.PIPE)
+
+
+def disassembled(cubin: bytes, name: str) -> str:
+    """One function's SASS, with labels for addresses, and the lines that it was compiled from."""
+    whole = dump(cubin, "--print-code", "--print-line-info-inline", by="nvdisasm")
+    return whole.partition(f"\n.text.{name}:\n")[2].partition("\n//-----")[0]
 
 
 def usage(cubin: bytes, name: str, machine: Machine) -> tuple[int, int, int, tuple[int, ...]]:

@@ -21,7 +21,7 @@ from ..core import (
 )
 from ..core.machine import REGISTERS_PER_SM
 from . import binary
-from .binary import Binary, digest
+from .binary import Binary, Listing, digest
 from .python_code import is_triton
 from .reach import code_digest
 
@@ -33,6 +33,8 @@ class Compiler(Protocol):
     def version(self) -> str: ...
 
     def build(self, launch: Launch, machine: Machine) -> Binary: ...
+
+    def listing(self, launch: Launch, machine: Machine) -> Listing: ...
 
     def driver_args(self, launch: Launch, binary: Binary) -> list[Any]: ...
 

@@ -236,7 +236,7 @@ def choose(
 
 
 def current_choice(
-    problem: Problem, machine: Machine, kernel: str | Kernel | None = None, config: Config | None = None
+    problem: Problem, machine: Machine, kernel: str | Kernel | None = None, config: Mapping[str, int] | None = None
 ) -> Candidate:
     """What a call would run now."""
 

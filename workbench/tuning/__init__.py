@@ -1,6 +1,6 @@
 """Searches configurations, and stores the winners."""
 
-from .browse import recorded, resources, source
+from .browse import recorded, resources
 from .functions import sweep_function
 from .search import compare, sweep, tune
 from .tuned_tables import export_tuned, import_tuned
@@ -11,7 +11,6 @@ __all__ = [
     "import_tuned",
     "recorded",
     "resources",
-    "source",
     "sweep",
     "sweep_function",
     "tune",

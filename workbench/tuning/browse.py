@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from ..backends import compiler
-from ..backends.cpp.compiler import lack
-from ..core import Candidate, CppFunction, Kernel, Problem, Resources
-from ..core.machine import chip_machine, machine_of
+from ..core import Candidate, Kernel, Problem, Resources
+from ..core.machine import chip_machine
 from ..selection.candidates import launches_of
 from ..selection.choice import choose
 from ..store.recordings import recorded_sweep, shipped
@@ -37,18 +36,3 @@ def resources(
     if used is None:
         raise ValueError(f"kernel {chosen.kernel!r} is a peer, with no code to compile; name one of ours")
     return used
-
-
-def source(problem: Problem, kernel: str | Kernel | None = None, config: Mapping[str, int] | None = None) -> str:
-    """The C++ that a call of this problem compiles for this machine's CPU."""
-    machine = machine_of("cpu")
-    chosen, launches = choose(
-        check_problem(problem), machine, lambda candidate: launches_of(problem, candidate, machine), kernel, config
-    )
-    function = launches[0].function
-    if not isinstance(function, CppFunction):
-        raise ValueError(
-            f"problem is {problem.label}, for which the CPU runs {chosen.kernel}, with no generated code; "
-            + (lack() or "give integer weights, such as weight='int4/g128'")
-        )
-    return function.source

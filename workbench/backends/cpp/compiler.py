@@ -14,7 +14,7 @@ from typing import Any
 from ...core import CompileError, CppFunction, Launch, Machine
 from ...core.errors import gist
 from .. import binary
-from ..binary import Binary, digest
+from ..binary import Binary, Listing, digest
 
 OPTIONS: tuple[str, ...] = ("-std=c++17", "-O3", "-fPIC", "-shared", "-fopenmp", "-fno-exceptions", "-fno-math-errno")
 # The second lets loops with a choice in them vectorize; neither changes a result.
@@ -97,6 +97,10 @@ def build(launch: Launch, machine: Machine) -> Binary:
     is_clang = "clang" in _version(_command())  # it rejects the switches for GCC's passes
     flags = tuple(flag for flag in function.flags if not (is_clang and flag.startswith("-fno-tree-")))
     return Binary(_library(_command(), function.source, flags), function.name)
+
+
+def listing(launch: Launch, machine: Machine) -> Listing:
+    return Listing({}, {f"{launch.function.name}.cpp": launch.function.source})
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

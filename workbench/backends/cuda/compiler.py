@@ -13,7 +13,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
 from ...core import CompileError, CudaFunction, Launch, Machine
-from ..binary import Binary, digest, usage
+from ..binary import Binary, Listing, digest, disassembled, usage
 
 PROBE = b"""
 template <int Place, class Kernel> struct Parameter;
@@ -100,7 +100,14 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     return result[1:]
 
 
-def build(launch: Launch, machine: Machine) -> Binary:
+def _output(program: Any, size_of: Any, fetch: Any) -> bytes:
+    output = bytearray(*_checked(size_of(program)))
+    _checked(fetch(program, output))
+    return bytes(output)
+
+
+def _compile(launch: Launch, machine: Machine, *more: str) -> tuple[bytes, str, list[int]]:
+    """The cubin, the PTX, and the offset and size of each member."""
     function: CudaFunction = launch.function
     names, texts = zip(*((name.encode(), text.encode()) for name, text in _sources(function).items()), strict=True)
     probe, members = _layout_probe(launch) if _members(launch) else b"", []
@@ -109,29 +116,40 @@ def build(launch: Launch, machine: Machine) -> Binary:
     try:
         if probe:
             _checked(nvrtc.nvrtcAddNameExpression(program, probe))
-        options = [option.encode() for option in (*_options(launch, machine), *_toolkit_headers(function))]
+        options = [option.encode() for option in (*_options(launch, machine), *_toolkit_headers(function), *more)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise CompileError(log.decode(errors="replace").strip("\0\n"))
-        output = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, output))
+        cubin = _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        ptx = _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode(errors="replace").rstrip("\0")
         if probe:
             members = [*map(int, re.findall(rb"Li(\d+)E", *_checked(nvrtc.nvrtcGetLoweredName(program, probe))))]
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    cubin = bytes(output)
     if b".text.%b\0" % function.name.encode() not in cubin:
         raise CompileError(f'there is no kernel named {function.name}; declare it extern "C" __global__')
-    threads, used = math.prod(launch.block), usage(cubin, function.name, machine)
+    return cubin, ptx, members
+
+
+def build(launch: Launch, machine: Machine) -> Binary:
+    (cubin, _, members), name = _compile(launch, machine), launch.function.name
+    threads, used = math.prod(launch.block), usage(cubin, name, machine)
     return Binary(
         cubin,
-        function.name,
+        name,
         threads,
         launch.shared_bytes,
         *used,
         members=tuple(zip(members[::2], members[1::2], strict=True)),
     )
+
+
+def listing(launch: Launch, machine: Machine) -> Listing:
+    function: CudaFunction = launch.function
+    cubin, ptx, _ = _compile(launch, machine, "-lineinfo")
+    wrappers = {path.name for folder in function.include if folder.name == "ptx" for path in folder.iterdir()}
+    stages = {"ptx": ptx, "sass": disassembled(cubin, function.name)}
+    return Listing(stages, _sources(function), frozenset({*wrappers, *dict(function.generated)}))
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

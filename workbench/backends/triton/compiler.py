@@ -6,6 +6,7 @@ on as a hint. A launch's plan is made for its exact sizes and alignment, so the 
 
 import ast
 import inspect
+import linecache
 import math
 import os
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ import triton
 import triton.language as tl
 
 from ...core import CompileError, Launch, Machine, Resources, TensorMap, Tiling
-from ..binary import Binary, digest, usage
+from ..binary import Binary, Listing, digest, disassembled, usage
 from ..compiler import check_fits, resources_of
 from ..reach import named_by
 from . import private
@@ -111,10 +112,24 @@ def version() -> str:
     return f"Triton {triton.__version__} {os.environ.get('TRITON_PTXAS_PATH', '')}"
 
 
-def build(launch: Launch, machine: Machine) -> Binary:
+def _request(launch: Launch) -> Request:
     made = _specialize(launch)
-    request = Request(launch.function, made.signature, made.constants, made.hints, _options(launch))
-    return binary_of(request, machine, allow_scratch=False)
+    return Request(launch.function, made.signature, made.constants, made.hints, _options(launch))
+
+
+def build(launch: Launch, machine: Machine) -> Binary:
+    return binary_of(_request(launch), machine, allow_scratch=False)
+
+
+def listing(launch: Launch, machine: Machine) -> Listing:
+    with private.afresh():
+        made = private.compile_for(_request(launch), machine.arch)
+    functions = [private.wrapped_by(launch.function)]
+    for function in functions:
+        called = [private.wrapped_by(each) for each in named_by(function) if isinstance(each, triton.JITFunction)]
+        functions += [each for each in dict.fromkeys(called) if each not in functions]
+    files = {(name := each.__code__.co_filename): "".join(linecache.getlines(name)) for each in functions}
+    return Listing(made.stages | {"sass": disassembled(made.cubin, made.name)}, files)
 
 
 def binary_of(request: Request, machine: Machine, allow_scratch: bool = True) -> Binary:

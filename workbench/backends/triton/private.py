@@ -6,6 +6,7 @@ import json
 import linecache
 import re
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -131,10 +132,11 @@ class Compiled(NamedTuple):
     shared_bytes: int
     scratch_bytes: int
     boxes: tuple[tuple[tuple[int, ...], int], ...]  # of each tensor map, with its swizzle
+    stages: dict[str, str]
 
 
-def cuobjdump() -> Path:
-    return Path(triton.knobs.nvidia.cuobjdump.path)
+def tool_path(name: str) -> Path:
+    return Path(getattr(triton.knobs.nvidia, name).path)
 
 
 def load_driver() -> None:
@@ -186,7 +188,16 @@ def compile_for(request: Request, arch: int) -> Compiled:
         raise CompileError(_explained(error, request.function)) from error
     facts = made.metadata
     boxes = tuple((tuple(box["block_size"]), SWIZZLE_BYTES[box["swizzle"]]) for box in facts.tensordesc_meta or ())
-    return Compiled(made.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared, facts.global_scratch_size, boxes)
+    sizes, stages = (32 * facts.num_warps, facts.shared, facts.global_scratch_size), ("ttgir", "ptx")
+    return Compiled(made.asm["cubin"], facts.name, *sizes, boxes, {stage: made.asm[stage] for stage in stages})
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Apart from Triton's cache, whose entry may name another file that once had the same text."""
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        yield
 
 
 # Steering the launches that someone else's Python makes. These go through Triton's own JIT, as their author's would
