@@ -34,6 +34,8 @@ def add_step(
 ) -> tl.tensor:
     if factors is not None:
         return sums + tl.dot(a, b).to(tl.float32) * factors
+    elif PROMOTED == "here":
+        return sums + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])  # which keeps Triton from merging the two
     elif PROMOTED:
         return tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])  # Triton's own default never promotes
     else:
@@ -127,7 +129,9 @@ def triton_portable(problem: Problem, args: LinearArgs, config: Config) -> list[
     operands = (args.x, args.weight, args.up, args.x_scales, args.weight_scales, args.up_scales)
     tensors = *map(matrices, (*operands, args.out, args.bias, args.up_bias, args.residual)), args.out_scale
     values = (*tensors, args.alpha, args.beta, m, args.out.shape[-1], k, inner, outer, config.split_k)
-    fixed = constants(problem, args, config) | {"WHOLE_SUMS": whole_sums, "PROMOTED": problem.promoted}
+    # Ada's FP8 sums are as short as Hopper's, but Triton promotes only those of wgmma.
+    promoted = "here" if problem.promoted and args.machine.arch == 89 else problem.promoted
+    fixed = constants(problem, args, config) | {"WHOLE_SUMS": whole_sums, "PROMOTED": promoted}
     fixed |= {"X_ROWS": x.block_rows, "X_TERMS": x.block_cols}
     fixed |= {"WEIGHT_ROWS": weight.block_rows, "WEIGHT_TERMS": weight.block_cols}
     return [Launch(portable_gemm, grid(tiles.tiles), values, fixed, overlap=fixed["OVERLAP"], tiling=tiles), *total]

@@ -175,3 +175,18 @@ def test_a_mixed_block_has_the_registers_that_it_hands_over(config):
 def test_a_bad_weight_only_configuration_is_refused_with_its_reason(kernel, weight, config, message):
     with pytest.raises(ValueError, match=message):
         wb.resources(wb.Problem(2, 4096, 4096, "bf16", weight), kernel, config)
+
+
+@pytest.mark.parametrize(
+    ("problem", "promotes"),
+    [
+        (wb.Problem(2048, 2048, 2048, "e4m3/row"), True),
+        (wb.Problem(2048, 2048, 2048, "e4m3/row", accumulate="fast"), False),
+        (wb.Problem(512, 768, 2048, "e4m3/row", op="grouped_linear", batch=8), True),
+    ],
+    ids=lambda each: getattr(each, "label", ""),
+)
+def test_on_ada_accurate_fp8_sums_leave_the_tensor_cores_within_the_main_loop(problem, promotes):
+    loop = wb.source(problem, chip="sm_89").launches[-1].loops[0]
+    assert loop.count("tensor cores")
+    assert (loop.count("float arithmetic") >= loop.count("tensor cores")) == promotes
