@@ -10,6 +10,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from workbench.backends import binary
+from workbench.core.signature import SIGNATURES
+from workbench.ops import OPS
 from workbench.selection import buckets, choice
 from workbench.selection.catalog import user_kernels
 from workbench.store import trials
@@ -58,6 +60,8 @@ def home(tmp_path_factory, monkeypatch):
     if torch.cuda.is_available():  # many test processes share the card, and each would keep a worker for every core
         monkeypatch.setenv("WORKBENCH_IDLE_SECONDS", "0")
     user_kernels.clear()
+    for name in [name for name, each in SIGNATURES.items() if each.definition]:
+        del SIGNATURES[name], OPS[name]
     choice.forget()
     buckets.forget_sizes()
     with patch.dict(os.environ):  # torch.compile sets TRITON_PTXAS_PATH, which is in the key of compiled kernels

@@ -28,53 +28,8 @@ class _Squares(Element):
 
 SQUARES = _Squares("squares", torch.uint8, 4, 49)
 """
-OP = """
-from typing import Any, NamedTuple
-
-import torch
-
-from ..core import Signature
-from .bounds import Bounds
-
-SIGNATURES = {"double": Signature({"m": "lines", "k": "width"}, formats=("fp32",), options={"negated": False})}
-
-
-class Args(NamedTuple):
-    x: Any
-    out: Any
-    machine: Any
-
-
-def inputs(problem, machine, device, seed=0):
-    x = torch.randn(problem.size("lines"), problem.size("width"), device=device)
-    return Args(x, torch.empty_like(x), machine)
-
-
-def by_definition(problem, args):
-    torch.mul(args.x, -2 if problem.option("negated") else 2, out=args.out)
-
-
-def expected(problem, args):
-    return Bounds.around(args.x.double() * (-2 if problem.option("negated") else 2), 0 * args.x, args.x.dtype)
-
-
-outputs, flops, traffic = lambda _: ("out",), lambda p: p.m * p.k, lambda p: 8 * p.m * p.k
-"""
-OPS_KERNEL = """
-import torch
-
-from workbench.core import Launch, Space, kernel
-
-
-def _add(x, out, sign):
-    torch.add(x, x, out=out).mul_(sign)
-
-
-@kernel("double", Space(first=[1, 2], second=1))
-def by_adding(problem, args, config):
-    return [Launch(_add, (), (args.x, args.out, -1 if problem.option("negated") else 1))]
-"""
 USE = """
+import torch
 import workbench as wb
 from workbench.selection.catalog import catalog
 
@@ -82,11 +37,15 @@ problem = wb.Problem(32, 32, 32, device="cpu")
 assert "mine" in catalog() and wb.resources(problem, "mine").registers
 assert {(trial.status, trial.method) for trial in wb.sweep(problem, "mine", wb.Space(BM=16))} == {("ok", "interpret")}
 
-explorer = wb.explore.tiles(wb.Problem(op="double", x="fp32", sizes={"lines": 64, "width": 64}, device="cpu"))
-assert {"Lines", "Width", "Negated"} <= {control.description for control in explorer.shape.values()}
-explorer.shape["negated"].value = True
+from workbench.ops.softmax import gained_softmax
+
+explorer = wb.explore.tiles(gained_softmax.problem(rows=512, cols=1024, device="cpu"))
+assert {"Rows", "Cols", "Log"} <= {control.description for control in explorer.shape.values()}
+explorer.shape["log"].value = True
 assert explorer.run_now(), explorer.bar.error.value
-assert explorer.results.best.kernel == "by_adding" and explorer.chart.figure["data"]
+assert "by_slabs" in catalog() and explorer.results.best.kernel == "by_slabs" and explorer.chart.figure["data"]
+gained_softmax(torch.randn(512, 1024), log=True)
+assert wb.last_choice().kernel == "by_slabs"
 
 assert "squares/g128" in wb.explore.precision().state.asked["formats"]
 (error,) = wb.precision("gaussian", "gaussian", "squares/g128").frame().format_error
@@ -115,7 +74,7 @@ def test_a_cells_kernel_an_element_and_an_op_each_need_only_their_own_files(copy
     pytest.importorskip("ipywidgets")
     cell = cells.IMPORTS + cells.TRITON.replace("return [wb.Launch", "return wb.Launch").replace("config)]", "config)")
     files = {"kernels/dense/mine.py": cell, "workbench/formats/elements/squares.py": ELEMENT}
-    for name, text in (files | {"workbench/ops/double.py": OP, "kernels/dense/double.py": OPS_KERNEL}).items():
+    for name, text in (files | {"workbench/ops/softmax.py": cells.IMPORTS + cells.OP}).items():
         (copy / name).write_text(text)
     ran = run(copy, sys.executable, "-c", USE)
     assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         rms_norm,
     )
     from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
+    from .ops.definition import op
     from .selection.definition import kernel
     from .tuning import compare, export_tuned, import_tuned, recorded, resources, sweep, sweep_function, tune
     from .workloads import read_shapes
@@ -55,6 +56,7 @@ __all__ = [
     "matmul",
     "methods",
     "moe",
+    "op",
     "plan",
     "precision",
     "quantize",
@@ -91,6 +93,7 @@ _HOMES = {
         "quantize",
         "rms_norm",
     ),
+    "ops.definition": ("op",),
     "selection.definition": ("kernel",),
     "workloads": ("read_shapes",),
     "workloads.recorder": ("record_shapes",),

@@ -5,6 +5,8 @@ allows, so unaligned operands are right, but slow. It takes every product: 8-bit
 any size, and gated ones. A step of K never crosses from one scale to the next.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -130,7 +132,7 @@ def triton_portable(problem: Problem, args: LinearArgs, config: Config) -> list[
     tensors = *map(matrices, (*operands, args.out, args.bias, args.up_bias, args.residual)), args.out_scale
     values = (*tensors, args.alpha, args.beta, m, args.out.shape[-1], k, inner, outer, config.split_k)
     # Ada's FP8 sums are as short as Hopper's, but Triton promotes only those of wgmma.
-    promoted = "here" if problem.promoted and args.machine.arch == 89 else problem.promoted
+    promoted: Any = "here" if problem.promoted and args.machine.arch == 89 else problem.promoted
     fixed = constants(problem, args, config) | {"WHOLE_SUMS": whole_sums, "PROMOTED": promoted}
     fixed |= {"X_ROWS": x.block_rows, "X_TERMS": x.block_cols}
     fixed |= {"WEIGHT_ROWS": weight.block_rows, "WEIGHT_TERMS": weight.block_cols}

@@ -9,7 +9,7 @@ import torch
 from workbench.core import Config, Launch, Problem, kernel
 from workbench.core.kernel import TABLES
 from workbench.formats import DTYPES
-from workbench.formats.names import BYTES, INTEGERS
+from workbench.formats.names import BYTES, INTEGERS, WIDE
 from workbench.ops import OPS
 
 
@@ -25,13 +25,13 @@ def fp32_precision(element: str) -> Iterator[None]:
 
 
 def by_definition(problem: Problem, args: Any) -> None:
-    with torch.autocast(args.out.device.type, enabled=False), fp32_precision(problem.x):
+    with torch.autocast("cuda" if problem.on_gpu else "cpu", enabled=False), fp32_precision(problem.x):
         OPS[problem.op].by_definition(problem, args)
 
 
-FORMATS = tuple(dict.fromkeys(("fp64", *DTYPES, *BYTES, *INTEGERS, TABLES)))
+FORMATS = tuple(dict.fromkeys((*WIDE, *DTYPES, *BYTES, *INTEGERS, TABLES)))
 
 
-@kernel(tuple(OPS), formats=FORMATS, any_integers=True, takes_options=True, priority=-20, peer=True)
+@kernel(OPS.keys(), formats=FORMATS, any_integers=True, takes_options=True, priority=-20, peer=True)
 def pytorch(problem: Problem, args: Any, config: Config) -> list[Launch]:
     return [Launch(by_definition, (), (problem, args))]

@@ -7,7 +7,7 @@ from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
 # They tune, wait out a hang, or run a real model. The first also runs in test_in_browser.py, short of its whole sweep.
-SLOW = ("00-start", "04-cpu", "05-your-kernel", "06-model", "08-token")
+SLOW = ("00-start", "04-cpu", "05-your-kernel", "06-model", "08-token", "11-your-op")
 EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.
@@ -26,7 +26,9 @@ for explorer in explorers:
         explorer.run_now()
     assert explorer.bar.status.value.startswith("Done"), explorer.bar.error.value
     assert len(explorer.chart.figure["data"][0]["x"]) > 0
-    if explorer.state.asked.get("source", "").startswith("sm_"):
+    if hasattr(explorer, "verdict"):
+        assert all(side.trial.ok for side in explorer.state.answer) and "background" in explorer.diff.value
+    elif explorer.state.asked.get("source", "").startswith("sm_"):
         assert {(trial.status, trial.method) for trial in explorer.results} == {("ok", "interpret")}
     elif hasattr(explorer, "trials"):
         assert explorer.results.best.speedup

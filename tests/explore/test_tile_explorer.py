@@ -38,6 +38,11 @@ def test_without_a_gpu_recorded_trials_show_at_once_and_say_so():
     explorer.pick(best.config.block_n, best.config.block_m)
     assert best.limit.partition(":")[0] in explorer.details.value
     assert f"{best.time_us:.1f} µs" in explorer.details.value
+    assert "HGMMA" in explorer.code.value
+    explorer.stage.value = "source"
+    assert f"#define STAGES {best.config.stages}" in explorer.code.value
+    explorer.across.value = "stages"
+    assert explorer.code.layout.display == "none"
 
 
 def test_any_two_knobs_and_any_colour_can_be_mapped():

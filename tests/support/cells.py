@@ -41,6 +41,23 @@ def mine(problem, args, config):
     grid = triton.cdiv(problem.m, config.BM), triton.cdiv(problem.n, 32)
     return [wb.Launch(product, grid, (args.x, args.weight, args.out, *problem.mnk), config)]
 """
+OP = """
+@wb.op({"x": "rows cols", "gain": "cols"}, flops=lambda rows, cols: 5 * rows * cols, formats=("fp32", "bf16"))
+def gained_softmax(x, gain=None, *, log=False, heat=1.0):
+    scores = x.double() / heat * (1 if gain is None else gain)
+    return (scores.log_softmax(1) if log else scores.softmax(1)).to(x.dtype)
+
+split = "a global with the name of an attribute"
+
+def in_slabs(x, gain, out, log, heat, slab, fault):
+    for rows, part in zip(x.split(slab), out.split(slab)):
+        scores = rows.float() / heat * (1 if gain is None else gain)
+        part.copy_(scores.log_softmax(1) if log else scores.softmax(1) + fault)
+
+@wb.kernel(gained_softmax, wb.Space(slab=[256, 64], fault=0))
+def by_slabs(problem, args, config):
+    return wb.Launch(in_slabs, (), (args.x, args.gain, args.out, problem.option("log"), args.heat, *config.values()))
+"""
 
 
 class Notebook(dict):

@@ -1,15 +1,17 @@
 """wb.source: what a kernel compiles to, line by line, and what its main loop does. It needs no GPU."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..backends import compiler
 from ..backends.binary import Binary, Listing
 from ..backends.cpp.compiler import lack
-from ..core import Candidate, CudaFunction, Kernel, Launch, Machine, Problem
+from ..core import Candidate, CudaFunction, Kernel, Launch, Machine, Problem, Trial
 from ..core.machine import chip_machine, machine_of
 from ..core.problem import check_one_of
 from ..selection.candidates import launches_of
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 STAGES = ("source", "ttgir", "ptx", "sass")
+MAIN_LOOP = "main loop"  # of the SASS: the explorers offer it beside the stages
 CODE_STYLE = "max-height: 26em; overflow: auto; line-height: 1.3; white-space: pre; font-size: 12px; margin: 0"
 
 
@@ -69,10 +72,11 @@ class Compiled:
         is_cuda = isinstance(self.launch.function, CudaFunction)
         form, comment = ("#define {} {}", "//") if is_cuda else ("# {} = {!r}", "#")
         values = {name: int(v) if is_cuda and isinstance(v, bool) else v for name, v in self.launch.constants.items()}
-        parts, file = [form.format(*each) for each in values.items()], ""
-        for each in self.lines(stage):
-            parts += [f"\n{comment} ---- {(file := each.file)}", each.text] if each.file != file else [each.text]
-        return "\n".join(parts)
+        parts = ["\n".join(form.format(*each) for each in values.items())]
+        for name, text in self.listing.files.items():
+            is_cell = not (is_cuda or Path(name).exists())  # whose name changes with every edit
+            parts += [text] if is_cell else [f"{comment} ---- {Path(name).name}", text]
+        return re.sub(r"\n{3,}", "\n\n", "\n\n".join(parts)).strip()
 
     def summary(self) -> dict[str, str]:
         """In words, by title."""
@@ -133,6 +137,11 @@ class Source(str):
         rows = [(name, loop.title, *key, count) for name, loop in loops for key, count in loop.counts().most_common()]
         return pd.DataFrame(rows, columns=["launch", "loop", "kind", "instruction", "count"])
 
+    @property
+    def main(self) -> Compiled:
+        """The launch that does most of the work."""
+        return max(self.launches, key=lambda each: [(p.count(sass.TENSOR), len(p.body)) for p in each.loops[:1]])
+
     def _facts(self) -> list[tuple[str, str]]:
         return [fact for each in self.launches if each.machine.arch for fact in each.summary().items()]
 
@@ -142,8 +151,11 @@ class Source(str):
         return "\n".join([self.heading, *(f"{title}: {words}" for title, words in self._facts())])
 
     def _repr_html_(self) -> str:
+        return self.html(self)
+
+    def html(self, text: str) -> str:
         facts = "".join(f"<div><b>{escape(title)}</b>: {escape(words)}</div>" for title, words in self._facts())
-        return f'<div style="line-height: 1.5"><b>{escape(self.heading)}</b>{facts}</div>{code_html(self)}'
+        return f'<div style="line-height: 1.5"><b>{escape(self.heading)}</b>{facts}</div>{code_html(text)}'
 
 
 def machine_for(problem: Problem, kernel: str | Kernel | None, chip: str | None, needs_gpu: bool = False) -> Machine:
@@ -168,6 +180,15 @@ def source_of(problem: Problem, candidate: Candidate, machine: Machine, stage: s
         raise ValueError(f"stage is {stage!r}, but {name} has only {', '.join(offered)}")
     target = f"sm_{machine.arch}" if machine.arch else "this CPU"
     return Source.of(f"{name} {candidate.config}, for {problem.label} on {target}", stage, compiled)
+
+
+def source_of_trial(trial: Trial, kernel: Kernel, stage: str) -> Source | None:
+    """None for a peer, and where it did not compile: a compiler that has failed in a worker could end this process."""
+    if trial.status not in ("ok", "wrong", "crashed") or kernel.peer:
+        return None
+    candidate = Candidate(kernel, next(kernel.completions(trial.problem, trial.machine, trial.config)))
+    has_code = any(map(compiler.is_native, launches_of(trial.problem, candidate, trial.machine)))
+    return source_of(trial.problem, candidate, trial.machine, stage) if has_code else None
 
 
 def source(

@@ -1,9 +1,10 @@
 """All that a user's function names, directly or in turn, and a digest that tells when any of it has changed."""
 
+import dis
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,10 +28,18 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
+@lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+
+
 def named_by(function: FunctionType) -> Iterator[Any]:
     """What a function closes over, and the globals that it names, directly or as a module's attribute."""
     names, scope = [name for code in _codes(function.__code__) for name in code.co_names], function.__globals__
-    values = [scope[name] for name in names if name in scope]
+    loaded = set(names)
+    if not _is_library(function.__module__):  # it is pickled for a worker, without the namesakes of its attributes
+        loaded = {name for code in _codes(function.__code__) for name in _globals_of(code)}
+    values = [scope[name] for name in names if name in scope and name in loaded]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
             values.append(cell.cell_contents)

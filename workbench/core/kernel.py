@@ -22,7 +22,7 @@ TABLES = "any weight of up to 4 bits"  # among a kernel's formats: it looks thei
 @dataclass(frozen=True, eq=False)
 class Kernel:
     build: Builder
-    ops: tuple[str, ...]
+    ops: Collection[str]
     configs: Space | Callable[[Problem, Machine], Space]  # the likeliest first: that one is the default
     formats: Collection[str] = tuple(DTYPES)  # the elements that it takes
     any_integers: bool = False  # also packed codes and zero points, and quantized weights with unquantized x
@@ -35,6 +35,7 @@ class Kernel:
     # For a peer at its best: prepares operands as it likes them, untimed, and returns just the call to time.
     bare: Callable[[Problem, Any], Callable[[], object]] | None = None
     bare_bits: int = 0  # what `bare` widens each weight to, if it does
+    waits: Callable[[Problem], bool] | None = None  # whether `bare` waits for the card, so that no graph can hold it
     own_threads: bool = False  # on the CPU, it does not use torch's
     estimate: Callable[[Problem, Machine, Config], float] | None = None  # microseconds; infinity rules it out
 
@@ -110,7 +111,7 @@ def _import_kernel(module: str, name: str) -> Kernel:
 
 
 def kernel(
-    op: str | tuple[str, ...], space: Space | Callable[[Problem, Machine], Space] | None = None, **traits: Any
+    op: str | Collection[str], space: Space | Callable[[Problem, Machine], Space] | None = None, **traits: Any
 ) -> Callable[[Builder], Kernel]:
     """Makes a Kernel of a function `(problem, args, config) -> launches`. `traits` are Kernel's other fields."""
     return lambda build: Kernel(

@@ -46,7 +46,8 @@ class Machine:
         """Of this format, at the highest clock, so that no kernel can pass it. 0 if unknown."""
         chip, form = self.architecture, parse(name)
         by_tensor_cores = chip.tensor_flops * (chip.int8_gain if form.is_integer else 16 / max(form.bits, 8))
-        per_clock = {"fp32": chip.fp32_flops, "fp64": chip.fp64_flops}.get(form.name, by_tensor_cores)
+        rates = {"fp32": chip.fp32_flops, "fp64": chip.fp64_flops}
+        per_clock = (rates | {"complex64": rates["fp32"], "complex128": rates["fp64"]}).get(form.name, by_tensor_cores)
         return per_clock * self.sms * self.clock_mhz / 1e6
 
 

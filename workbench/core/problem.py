@@ -252,8 +252,17 @@ class Problem:
             words.append(name if value is True else value if isinstance(value, str) else f"{name} {value}")
         return " ".join([*words, *(word for word, applies in extras.items() if applies)])
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        definition = self.op in SIGNATURES and self.signature.definition
+        return (_after, (definition,), vars(self)) if definition else super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
         return f"Problem({self.arguments}, device={self.device!r})"
+
+
+def _after(definition: object) -> Problem:
+    """A blank one, for pickle to fill once it has unpacked the op."""
+    return object.__new__(Problem)
 
 
 DEFAULTS = {each.name: each.default for each in fields(Problem)}

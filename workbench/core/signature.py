@@ -36,6 +36,9 @@ class Signature:
     buckets: tuple[int, ...] = (1,)  # of that size; after the last, they double
     check: "Callable[[Problem], None] | None" = None
     call: "Callable[[Problem], PublicCall] | None" = None
+    # Of a user's op.
+    version: str = ""  # of its reference and inputs: a trial that was checked against others is not current
+    definition: object = None  # it goes with a problem to other processes, and registers itself there
 
     @property
     def titles(self) -> dict[str, str]:

@@ -11,13 +11,25 @@ from .accumulation_explorer import accumulation
 from .charts import chart
 from .methods_explorer import methods
 from .model_explorer import model
+from .pair_explorer import kernels
 from .precision_explorer import precision
 from .start import machine
 from .throughput_explorer import throughput
 from .tile_explorer import tiles
 from .token_chart import token
 
-__all__ = ["accumulation", "chart", "machine", "methods", "model", "precision", "throughput", "tiles", "token"]
+__all__ = [
+    "accumulation",
+    "chart",
+    "kernels",
+    "machine",
+    "methods",
+    "model",
+    "precision",
+    "throughput",
+    "tiles",
+    "token",
+]
 
 notebook.listen(job.Job.cancel_any)
 progress.on_open.append(job_bar.add_cancel_button)

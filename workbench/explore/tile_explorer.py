@@ -5,16 +5,18 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
 
-from ..core import Kernel, Problem
+from ..analysis.code import MAIN_LOOP, Source, annotated, source_of_trial
+from ..core import Kernel, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, gpus_for, machine_of
 from ..core.problem import LAYOUTS, PRODUCTS
 from ..measure import idle_workers
 from ..measure.runner import measuring_role
-from ..selection.catalog import known_kernels, user_kernels
+from ..selection.catalog import find, known_kernels, user_kernels
 from ..selection.definition import on_define
 from ..store.recordings import recorded_sweep, shipped
 from ..tuning.results import Results
@@ -90,6 +92,11 @@ def _matches(words: str, problem: Problem) -> bool:
     )
 
 
+@lru_cache(maxsize=16)
+def _code_of(trial: Trial) -> Source | None:
+    return source_of_trial(trial, find(trial.kernel), "source")
+
+
 class TileExplorer(TrialExplorer):
     passing = ("picked", "planned")
 
@@ -109,7 +116,8 @@ class TileExplorer(TrialExplorer):
             self.views(name, menu(title, []))
             for name, title in (("across", "Across"), ("down", "Down"), ("metric", "Colour"))
         )
-        self.details, self._shape_row = widgets.HTML(), row(*self.shape.values())
+        self.stage = self.views("stage", menu("Code", [MAIN_LOOP]))
+        self.details, self.code, self._shape_row = widgets.HTML(), widgets.HTML(), row(*self.shape.values())
         self.children = [
             row(self.source, self.kernel, self.afresh, self.recording, self.find),
             self._shape_row,
@@ -118,6 +126,8 @@ class TileExplorer(TrialExplorer):
             self.chart,
             self.caption,
             self.details,
+            self.stage,
+            self.code,
         ]
         source = LIVE
         if not problem.on_gpu and obstacle(problem, machine_of("cpu"), kernel):
@@ -197,7 +207,7 @@ class TileExplorer(TrialExplorer):
         self.pick(point["x"], point["y"])
 
     def pick(self, across: int | str, down: int | str) -> None:
-        """Shows the details of the cell with these knob values."""
+        """Shows the details and the code of the cell with these knob values."""
         self.change("view", picked=((self.across.value, self.down.value), (str(across), str(down))))
 
     def _nothing_to_map(self, state: State[Trials]) -> Figure:
@@ -238,6 +248,18 @@ class TileExplorer(TrialExplorer):
         to_come = [(str(each[across]), str(each[down])) for each in planned if across in each and down in each]
         return heatmap.heatmap(cells, axes, metric, title, outlines, to_come), leader
 
+    def _draw_code(self, state: State[Trials], ranked: list[Standing]) -> None:
+        """Last, since it may have to compile; and never during a sweep, whose times that would spoil."""
+        axes, place = state.view["picked"] or (("", ""), ("", ""))
+        is_current = _knobs(ranked) and axes == _axes(state, ranked) and not state.progress.running
+        picked = heatmap.cells_of(ranked, *axes).get(place) if is_current else None
+        if not picked or not (code := _code_of(picked[0].measured)):
+            return show_if(False, self.stage, self.code)
+        stages = [*[MAIN_LOOP] * bool(code.main.loops), *code.main.stages]
+        self.offer("stage", stage := state.view["stage"] if state.view["stage"] in stages else stages[0], stages)
+        self.code.value = code.html(annotated(code.main.main_loop()) if stage == MAIN_LOOP else code.main.text(stage))
+        return show_if(True, self.stage, self.code)
+
     def draw(self, state: State[Trials]) -> None:
         source, ranked, found = state.asked["source"], self._standings(state), self._found(state)
         self.offer("source", source)
@@ -259,6 +281,7 @@ class TileExplorer(TrialExplorer):
             SCALED * any(each.is_scaled for each in ranked),
             NOISY * (source == LIVE and any(each.shown.noisy for each in ranked)),
         )
+        self._draw_code(state, ranked)
 
 
 def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:

@@ -17,10 +17,12 @@ TABLE_BITS = 4  # at most, of the codes that they look up
 NARROW_RANGE = 1, 128  # of an element's largest value, for its scales to fit any float that the tensor fits
 
 DTYPES = {name: each.dtype for name, each in ELEMENTS.items() if each.standalone and not each.largest}
+WIDE = {name: each.dtype for name, each in ELEMENTS.items() if not each.standalone and not each.largest}
 CODES = {name: each for name, each in ELEMENTS.items() if each.standalone and each.largest}
 INTEGERS = tuple(name for name, each in CODES.items() if each.is_integer and each.bits in PLAIN_BITS)
 BYTES = tuple(name for name, each in CODES.items() if each.native)
 STORAGE_NAMES = {ELEMENTS[name].dtype: name for name in reversed((*DTYPES, *BYTES))}  # a dtype's first
+DTYPE_NAMES = STORAGE_NAMES | {dtype: name for name, dtype in WIDE.items()}
 SPELLINGS = {spelling: each for name, each in CODES.items() for spelling in (name, *each.aliases)}
 NAMED_BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "column": (WHOLE, 1)}
 PRESETS = {"mxfp8": "e4m3/g32/scale:e8m0", "mxfp4": "e2m1/g32/scale:e8m0", "nvfp4": "e2m1/g16/scale:e4m3"}
@@ -163,7 +165,7 @@ def parse(given: object, argument: str = "format") -> Format:
     """Takes a name or a torch dtype."""
     if type(given) is str and not torch.compiler.is_compiling() and given in _parsed:
         return _parsed[given]
-    text = "fp64" if given is torch.float64 else STORAGE_NAMES.get(given) if isinstance(given, torch.dtype) else given
+    text = DTYPE_NAMES.get(given) if isinstance(given, torch.dtype) else given
     if isinstance(text, str) and (found := _parse(text.strip().lower())) is not None:
         if not torch.compiler.is_compiling():
             _parsed[text] = found
@@ -173,7 +175,7 @@ def parse(given: object, argument: str = "format") -> Format:
 
 def parse_narrow(given: object, argument: str = "format") -> Format:
     """A format that the products take."""
-    if (form := parse(given, argument)).name == "fp64":
+    if (form := parse(given, argument)).name in WIDE:
         raise ValueError(f"{argument} is {given!r}; it must be one of the formats {VALID}")
     return form
 

@@ -91,6 +91,7 @@ class Call:
         self._index = self._device.index if self._device.type == "cuda" else None
         slots = list(self._stand_ins.values())
         self._outputs = [(tuple(each.shape), each.stride(), each.dtype) for each in slots[len(tensors) :]]
+        self.allocated = list(self._stand_ins)[len(tensors) :]
         self.plan: Plan | None = None
         if problem is None:
             return

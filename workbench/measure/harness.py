@@ -41,12 +41,16 @@ def copies_wanted(nbytes: int, machine: Machine) -> int:
     return max(2, math.ceil(3 * machine.cache_bytes / nbytes))
 
 
-def graph_of(calls: Sequence[Callable[[], object]], laps: int) -> Turn:
+def in_turn(calls: Sequence[Callable[[], object]], laps: int) -> Turn:
     def turn() -> None:
         for call in [*calls] * laps:
             call()
 
-    return captured(turn)
+    return turn
+
+
+def graph_of(calls: Sequence[Callable[[], object]], laps: int) -> Turn:
+    return captured(in_turn(calls, laps))
 
 
 @cache

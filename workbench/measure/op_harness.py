@@ -17,7 +17,7 @@ from ..formats import parse
 from ..ops import OPS
 from ..selection.candidates import launches_of
 from .ceilings import ceilings
-from .harness import MAX_COPIES, Harness, Outcome, copies_wanted, graph_of, verdict
+from .harness import MAX_COPIES, Harness, Outcome, copies_wanted, graph_of, in_turn, verdict
 from .timer import Rotation, Turn
 from .worker import first_line
 
@@ -66,8 +66,11 @@ class OpHarness(Harness):
         outputs = {name: getattr(args, name) for name in op.outputs(problem)}
         self.guarded = [tensor.new_empty(tensor.nbytes + 2 * GUARD, dtype=torch.uint8) for tensor in outputs.values()]
         for (name, tensor), buffer in zip(outputs.items(), self.guarded, strict=True):
-            args = args._replace(**{name: buffer[GUARD:-GUARD].view(tensor.dtype).view(tensor.shape)})
-        self.args = args
+            inner = buffer[GUARD:-GUARD].view(tensor.dtype)
+            args = args._replace(
+                **{name: inner.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())}
+            )
+        self.args, self._device = args, self.guarded[0].device
 
         wanted = copies_wanted(op.traffic(problem), self.machine)
         self.cold = wanted <= MAX_COPIES
@@ -104,13 +107,13 @@ class OpHarness(Harness):
             calls[0]()  # whatever it compiles must be done before the capture
         if not self.problem.on_gpu:
             return Rotation(calls, itertools.count() if kernel.bare else self.cursor, kernel.own_threads)
-        return graph_of(calls, laps)
+        return in_turn(calls, laps) if kernel.waits and kernel.waits(self.problem) else graph_of(calls, laps)
 
     def _enter(self, candidate: Candidate, laps: int) -> tuple[Outcome, Turn | None]:
         try:
             launches, stand_ins = self._launches(candidate, self.machine)
             resources = compiler.resources(launches, self.machine)
-            plan = Plan(launches, stand_ins, self.machine, self.args.out.device)
+            plan = Plan(launches, stand_ins, self.machine, self._device)
         except (Refusal, CompileError) as error:
             return Outcome(error.status, str(error)), None
         try:
@@ -135,7 +138,7 @@ class OpHarness(Harness):
 
         launches, stand_ins = self._launches(candidate, chip)
         in_python = [interpreted(each) if compiler.is_native(each) else each for each in launches]
-        plan = Plan(in_python, stand_ins, self.machine, self.args.out.device)
+        plan = Plan(in_python, stand_ins, self.machine, self._device)
         try:
             return self._check(lambda: plan.run(*self.copies[0]), peer=False)
         except NotInterpretable as error:

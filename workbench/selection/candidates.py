@@ -16,6 +16,7 @@ def describe(problem: Problem, candidate: Candidate, machine: Machine) -> tuple[
     """The fingerprint, and the launches."""
     try:
         launches = launches_of(problem, candidate, machine)
-        return compiler.fingerprint(launches, machine), launches
+        found, version = compiler.fingerprint(launches, machine), problem.signature.version
+        return digest(found, version)[:16] if version else found, launches
     except (Refusal, CompileError) as error:
         return digest(str(error))[:16], error.with_traceback(None)

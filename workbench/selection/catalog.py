@@ -1,10 +1,10 @@
-"""Finds every kernel in the kernel folders. Adding a file there is all that it takes."""
+"""Finds every kernel in the kernel folders, or beside its op. Adding a file there is all that it takes."""
 
 import importlib
 import pkgutil
 from functools import cache
 
-from .. import kernels
+from .. import kernels, ops
 from ..core import Kernel, Machine, Problem
 
 user_kernels: dict[str, Kernel] = {}  # the user's, by name
@@ -13,7 +13,7 @@ user_kernels: dict[str, Kernel] = {}  # the user's, by name
 @cache
 def catalog() -> dict[str, Kernel]:
     """By name, the highest priority first."""
-    modules = pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}.")
+    modules = [each for root in (kernels, ops) for each in pkgutil.walk_packages(root.__path__, f"{root.__name__}.")]
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
     found = sorted((value for value in values if isinstance(value, Kernel)), key=lambda kernel: -kernel.priority)
     return {kernel.name: kernel for kernel in found}

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from ..core import Candidate, CompileError, Config, Kernel, Machine, Problem, Refusal, Trial
 from ..core.errors import gist
+from ..ops.definition import on_define
 from ..store.trials import latest_trials, user_store
 from .candidates import describe, launches_of
 from .catalog import applicable, catalog, find, user_kernels
@@ -52,6 +53,9 @@ def forget() -> None:
     _choices_of.cache_clear()
     for listener in on_change:
         listener()
+
+
+on_define.append(forget)
 
 
 def tiers(problem: Problem, machine: Machine, kernels: Sequence[Kernel]) -> Iterator[list[Candidate]]:

@@ -81,7 +81,7 @@ class UserKernel(Kernel):
 
     @property
     def is_in_package(self) -> bool:
-        return str(self.build.__module__).startswith("workbench.kernels.")
+        return str(self.build.__module__).startswith(("workbench.kernels.", "workbench.ops."))
 
     def _built(self, problem: Problem, args: Any, config: Config) -> list[Launch]:
         try:

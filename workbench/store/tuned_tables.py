@@ -12,6 +12,7 @@ from typing import Any
 from ..core import Key, Machine, Problem, Resources, Task, Trial
 from ..core.errors import naming
 from ..core.files import keyword, locked, number, read_json, replace_file
+from ..core.signature import SIGNATURES
 from ..core.trial import rank
 from .trials import user_store
 
@@ -135,9 +136,9 @@ def read(path: Path) -> list[Final]:
 def stored_finals() -> Iterable[Final]:
     store = user_store()
     for card in store.cards():
-        for key in store.problems(card, "final"):
+        for key in (each for each in store.problems(card, "final") if each.op in SIGNATURES):
             final = sorted(store.latest(card, "final", key), key=rank)
-            if final and final[0].ok and final[0].ours and not isinstance(final[0].problem, Task):
+            if final and final[0].ok and final[0].ours:
                 yield final
 
 

@@ -207,6 +207,11 @@ class Session:
         """What can be done for GPU code on a CPU: it is compiled, and Triton's is checked in the interpreter."""
         self.inspect(problem, candidates, chip_machine(USUAL_CHIP), interpret=True)
 
+    def side_by_side(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        """Times them in the same rounds. Nothing is stored, since two may be versions of one kernel."""
+        self.total += len(candidates)
+        self._report(self._runner(problem).time_together(problem, candidates, COMPARE)[: len(candidates)])
+
     def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> list[list[Trial]]:
         """Always measures: a ratio means something only within one run. Gives each comparison: ours, then the peers."""
         pairs = [(problem, runner) for problem in problems for runner in self._runners_for(problem)]

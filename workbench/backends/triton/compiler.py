@@ -6,7 +6,6 @@ on as a hint. A launch's plan is made for its exact sizes and alignment, so the 
 
 import ast
 import inspect
-import linecache
 import math
 import os
 from collections.abc import Sequence
@@ -128,7 +127,12 @@ def listing(launch: Launch, machine: Machine) -> Listing:
     for function in functions:
         called = [private.wrapped_by(each) for each in named_by(function) if isinstance(each, triton.JITFunction)]
         functions += [each for each in dict.fromkeys(called) if each not in functions]
-    files = {(name := each.__code__.co_filename): "".join(linecache.getlines(name)) for each in functions}
+    kept: dict[str, dict[int, str]] = {}
+    for function in functions:
+        lines, first = inspect.getsourcelines(function)
+        kept.setdefault(function.__code__.co_filename, {}).update(enumerate(lines, first))
+    # What else the files hold is left blank.
+    files = {name: "".join(lines.get(at, "\n") for at in range(1, max(lines) + 1)) for name, lines in kept.items()}
     return Listing(made.stages | {"sass": disassembled(made.cubin, made.name)}, files)
 
 
