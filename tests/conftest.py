@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from workbench.backends import binary
 from workbench.core.signature import SIGNATURES
+from workbench.kernels.cpu import cache_model
 from workbench.ops import OPS
 from workbench.selection import buckets, choice
 from workbench.selection.catalog import user_kernels
@@ -71,3 +72,15 @@ def home(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def two_cpu_tiles(request, monkeypatch):
+    """Each tile of each format takes a second to compile. Tests of models share two, and those of kernels try all."""
+    if request.path.parent.name == "models" or request.path.name == "test_quantize_command.py":
+
+        def shared(problem, machine, isa):
+            return [cache_model._with_blocks(problem, machine, isa, *((6, 2, 1) if problem.m > 2 else (1, 2, 0)))]
+
+        monkeypatch.setattr(cache_model, "_tiles", shared)
+    cache_model.space.cache_clear()

@@ -58,9 +58,9 @@ raise SystemExit(pytest.main(["-q", "tests/formats/test_elements.py", "-k", "squ
 
 @pytest.fixture
 def copy(tmp_path):
-    folder, ignored = tmp_path / "copy", shutil.ignore_patterns("__pycache__")
+    folder = tmp_path / "copy"
     for name in ("workbench", "kernels", "tests"):
-        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+        shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
     return folder
 

@@ -41,7 +41,7 @@ def check_op(problem, kernel, config=None, layouts=None, repeats=1, prepare=None
     expected, tensors = op.expected(problem, args), list(given.values())
     launches = kernel.launches(problem, args._replace(**stand_ins), config or space_of(problem, kernel)[0])
     plan, results = Plan(launches, list(stand_ins.values()), machine, tensors[0].device), []
-    for _ in range(repeats):
+    for _ in range(1 if kernel.name.startswith("interpreted") else repeats):  # which has no races to show
         plan.run(tensors, [tensor.data_ptr() for tensor in tensors])
         results.append({name: given[name].clone() for name in guarded})
     assert not (fault := expected.judge(args)[1]), fault
