@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, cast
 
 import torch
+from torch.compiler import is_compiling
 
 from ..backends.plan import stand_in
 from ..core import Problem, Scalar
@@ -35,7 +36,7 @@ def _check(op: DefinedOp, tensors: Mapping[str, Any], targets: Mapping[str, Any]
     for name, each in {**tensors, **targets}.items():
         if not isinstance(each, torch.Tensor):
             raise TypeError(f"{name} is a {type(each).__name__}; it must be a torch.Tensor")
-        if each.layout != torch.strided or each.is_nested:
+        if not is_compiling() and (each.layout != torch.strided or each.is_nested):  # a traced backward may not ask
             raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
         if each.device != first.device:
             raise ValueError(f"{name} is on {each.device} and {first_name} on {first.device}; use one device")
@@ -48,7 +49,8 @@ def _check_targets(targets: Tensors, wanted: Tensors) -> None:
         if name not in wanted or (each.shape, each.dtype) != (wanted[name].shape, wanted[name].dtype):
             due = f"{wanted[name].dtype} of shape {tuple(wanted[name].shape)}" if name in wanted else "left out"
             raise ValueError(f"{name} is {each.dtype} of shape {tuple(each.shape)}; it must be {due}")
-        check_distinct_elements(each)
+        if not is_compiling():
+            check_distinct_elements(each)
 
 
 def _describe(op: DefinedOp, tensors: Tensors, targets: Tensors, options: dict[str, Any], usual: bool) -> Description:

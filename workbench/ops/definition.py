@@ -5,7 +5,7 @@ import pickle
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from .function import Truth
 Function = Callable[..., Any]
 Tensors = dict[str, torch.Tensor]
 
+PEERS_LENIENCY = 256  # another library sums in its own order, and need only compute the same thing
+
 on_define: list[Callable[[], None]] = []
 
 
@@ -30,7 +32,8 @@ class _Expected(NamedTuple):
     names: Sequence[str]
 
     def judge(self, args: Any, *, peer: bool = False) -> tuple[float, str]:
-        return self.truth.judge([getattr(args, name) for name in self.names])
+        truth = replace(self.truth, leniency=PEERS_LENIENCY) if peer else self.truth
+        return truth.judge([getattr(args, name) for name in self.names])
 
 
 def _widened(value: Any) -> Any:

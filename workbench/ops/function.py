@@ -33,6 +33,7 @@ class Truth:
     exact: Sequence[torch.Tensor]  # from float64 inputs, if the reference takes those
     plain: Sequence[torch.Tensor]
     tolerance: float | None  # relative, in place of the one that is worked out
+    leniency: float = LENIENCY
 
     def judge(self, outputs: Sequence[torch.Tensor]) -> tuple[float, str]:
         """The largest relative error by norm, and what is wrong, if anything."""
@@ -55,7 +56,7 @@ class Truth:
         if output.is_floating_point() or output.is_complex():
             rounding = max(torch.finfo(output.dtype).eps / 2, 2**-22)
             own_error = _rms(_distance(_wide(plain), truth).nan_to_num_(0, 0)) / scale
-            allowed = self.tolerance or LENIENCY * max(rounding, own_error)
+            allowed = self.tolerance or self.leniency * max(rounding, own_error)
             outside = distance > allowed * (sizes + OUTLIER / LENIENCY * scale)
         elif self.tolerance:
             allowed, outside = self.tolerance, distance > self.tolerance * (sizes + scale)
