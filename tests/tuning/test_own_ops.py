@@ -173,3 +173,32 @@ def test_a_bad_definition_is_named_and_replaces_nothing(notebook, softmax, old, 
     with pytest.raises((ValueError, TypeError), match=words):
         notebook.run(cells.OP.replace(old, new))
     assert softmax(torch.ones(1, 2)).tolist() == [[0.5, 0.5]]
+
+
+def test_an_op_with_no_numbers_has_second_derivatives_and_a_choice_may_be_zero():
+    @wb.op({"x": "rows cols", "by": ""}, flops=lambda rows, cols: rows * cols, formats="fp64", choices={"dim": (0, 1)})
+    def total(x, by, *, dim=1):
+        return x.square().sum(dim) * by
+
+    leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 2), ())]
+    assert torch.autograd.gradgradcheck(lambda x, by: total(x, by, dim=0), leaves)
+    pytest.importorskip("anywidget", reason="needs the lab extra")
+    explorer = wb.explore.tiles(total.problem(rows=3, cols=2, dim=0, device="cpu"))
+    assert explorer.shape["dim"].value == 0
+    assert "No kernel of ours takes 3×2 fp64 total dim 0" in explorer.chart.figure["empty"]
+
+
+def test_a_reference_that_changes_its_input_or_needs_values_for_its_shape_is_named():
+    @wb.op({"x": "n"}, flops=lambda n: n)
+    def doubled(x):
+        return x.mul_(2)
+
+    @wb.op({"x": "n"}, flops=lambda n: n)
+    def positive(x):
+        return x[x > 0]
+
+    problem = doubled.problem(n=4, device="cpu")
+    with pytest.raises(ValueError, match="doubled changes x in place"):
+        doubled.expected(problem, doubled.inputs(problem, None, "cpu"))
+    with pytest.raises(ValueError, match="op `outputs` as functions"):
+        positive(torch.ones(4))

@@ -84,7 +84,8 @@ def _format_menu(problem: Problem) -> widgets.Dropdown:
 def _option_control(problem: Problem, name: str) -> widgets.ValueWidget:
     title, value = name.capitalize(), problem.option(name)
     if name in problem.signature.choices:
-        return menu(title, [each or NO for each in problem.signature.choices[name]], value=value or NO)
+        shown = [NO if each is None else each for each in (value, *problem.signature.choices[name])]
+        return menu(title, shown[1:], value=shown[0])
     return flag(title, value) if isinstance(value, bool) else number(title, value)
 
 

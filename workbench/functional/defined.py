@@ -136,6 +136,7 @@ def _(*inputs: Any) -> list[torch.Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
     ctx.save_for_backward(*inputs[2])
     ctx.name, ctx.present, _, ctx.options, ctx.numbers = inputs[:5]
+    ctx.of_the_rest = [[] if each == [] else None for each in inputs[3:]]  # torch takes an empty list for tensors
 
 
 def _differentiate(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
@@ -154,7 +155,7 @@ def _differentiate(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
         outputs, weights = [each for each, _ in pairs], [each for _, each in pairs]
         found = torch.autograd.grad(outputs, [*leaves.values()], weights, create_graph=again, allow_unused=True)
     by_name = dict(zip(leaves, found, strict=True))
-    return None, None, [by_name.get(name) for name in named], *[None] * 5
+    return None, None, [by_name.get(name) for name in named], *ctx.of_the_rest
 
 
 defined_op.register_autograd(_differentiate, setup_context=_save)

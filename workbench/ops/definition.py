@@ -14,6 +14,7 @@ import torch
 from ..backends.python_code import packed
 from ..backends.reach import code_digest
 from ..core import Machine, Problem, Signature
+from ..core.errors import gist
 from ..formats import parse
 from . import OPS, declaration, register
 from .declaration import PLACES, check_asks_for, check_name, with_what_it_names
@@ -148,7 +149,13 @@ class DefinedOp:
     def empty_outputs(self, stand_ins: Tensors, values: Mapping[str, Any]) -> Tensors:
         """As stand-ins."""
         if not isinstance(self.made, Mapping):
-            found = self.results(self.reference, stand_ins, values)
+            try:
+                found = self.results(self.reference, stand_ins, values)
+            except RuntimeError as error:
+                raise ValueError(
+                    f"{self.name} fails on meta tensors, which should tell its outputs' shapes ({gist(str(error))}). "
+                    "If it needs real values, give wb.op `outputs` as functions that make empty ones"
+                ) from error
         else:
             offered = dict.fromkeys(self.axes) | stand_ins | dict(values)
             found = {name: with_what_it_names(make, offered) for name, make in self.made.items()}
@@ -191,7 +198,11 @@ class DefinedOp:
                 getattr(args, name).copy_(result)
 
     def expected(self, problem: Problem, args: Any) -> _Expected:
-        exact = plain = self.bound(self.reference, problem, args)()
+        given = {name: each for name in self.axes if (each := getattr(args, name)) is not None}
+        copies = {name: each.clone() for name, each in given.items()}
+        exact = plain = self.bound(self.reference, problem, args._replace(**copies))()
+        if changed := [name for name in given if not torch.allclose(given[name], copies[name], 0, 0, equal_nan=True)]:
+            raise ValueError(f"{self.name} changes {changed[0]} in place; a reference must return its results instead")
         with suppress(RuntimeError, TypeError):  # it need not take float64
             exact = self.bound(self.reference, problem, args._make(map(_widened, args)))()
         return _Expected(Truth([*exact.values()], [*plain.values()], self.tolerance), [*plain])
@@ -294,7 +305,9 @@ def op(
     that of every tensor once. `outputs` names what it returns, and `peer` is timed in the reference's place.
 
     The op has the function's name. `wb.kernel` gives it kernels, `.problem(...)` poses a problem for `wb.sweep` and the
-    explorers, and a call of it runs the winner. Defining it again replaces it.
+    explorers, and a call of it runs the winner. Defining it again replaces it. `formats` are those that it takes, and
+    `choices` the values of an option that is no flag or count. `in_place` gives, for an output, the input that it may
+    replace. `peer_waits` says that no CUDA graph can hold the peer, and `tolerance` replaces the error that is allowed.
     """
     listed = [formats] if isinstance(formats, str | torch.dtype) else formats
     forms = [parse(each, "formats") for each in listed]
