@@ -65,36 +65,45 @@ def _dequantize(argument: str, codes: torch.Tensor, scales: torch.Tensor) -> tor
 
 
 def symmetric_quantize_weight(weight: torch.Tensor) -> _Pair:
+    """A `weight` of two axes, with one scale for each column, as e4m3 codes and their scales."""
     return _dynamic("weight", weight)
 
 
 def symmetric_quantize_activation(activation: torch.Tensor) -> _Pair:
+    """An `activation`, with one scale for each row, as e4m3 codes and their scales."""
     return _dynamic("activation", activation)
 
 
 def symmetric_quantize_per_tensor(input: torch.Tensor) -> _Pair:
+    """An `input`, with one scale in all, as e4m3 codes and their scales."""
     return _dynamic("input", input)
 
 
 def symmetric_static_quantize_weight(weight: torch.Tensor, scales: torch.Tensor) -> _Pair:
+    """A `weight` of two axes, with one scale for each column, as e4m3 codes by the given fp32 `scales`, and those."""
     return _static("weight", weight, scales)
 
 
 def symmetric_static_quantize_activation(activation: torch.Tensor, scales: torch.Tensor) -> _Pair:
+    """An `activation`, with one scale for each row, as e4m3 codes by the given fp32 `scales`, and those."""
     return _static("activation", activation, scales)
 
 
 def symmetric_static_quantize_per_tensor(input: torch.Tensor, scales: torch.Tensor) -> _Pair:
+    """An `input`, with one scale in all, as e4m3 codes by the given fp32 `scales`, and those."""
     return _static("input", input, scales)
 
 
 def symmetric_dequantize_weight(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """A `weight` of two axes, with one scale for each column, from its e4m3 codes and `scales`, in their dtype."""
     return _dequantize("weight", weight, scales)
 
 
 def symmetric_dequantize_activation(activation: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """An `activation`, with one scale for each row, from its e4m3 codes and `scales`, in their dtype."""
     return _dequantize("activation", activation, scales)
 
 
 def symmetric_dequantize_per_tensor(input: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """An `input`, with one scale in all, from its e4m3 codes and `scales`, in their dtype."""
     return _dequantize("input", input, scales)

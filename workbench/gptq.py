@@ -26,7 +26,7 @@ def _last(argument: str, tensor: torch.Tensor, bits: int, axis: int, dtypes: tup
 
 
 def pack(codes: torch.Tensor, bits: int, axis: int = 0) -> torch.Tensor:
-    """Codes from 0 to 2^bits - 1 as int32 words. A last word is filled with zeros."""
+    """`codes` from 0 to 2^bits - 1 as int32 words, along `axis`. A last word is filled with zeros."""
     rows = _last("codes", codes, bits, axis, _INTEGERS)
     packed = packers.pack(integers("codes", rows, parse(f"int{bits}/asym")), int(bits), packing.stream)
     words = packed.flatten().view(torch.int32).view(*packed.shape[:-1], packed.shape[-1] // 4)
@@ -34,7 +34,7 @@ def pack(codes: torch.Tensor, bits: int, axis: int = 0) -> torch.Tensor:
 
 
 def unpack(words: torch.Tensor, bits: int, axis: int = 0, length: int | None = None) -> torch.Tensor:
-    """The first `length` codes, as uint8: by default, all that the words hold."""
+    """The first `length` codes of so many `bits` along `axis`, as uint8: by default, all that the words hold."""
     rows = _last("words", words, bits, axis, (torch.int32,))
     bits = int(bits)
     held = rows.shape[-1] * 32 // bits

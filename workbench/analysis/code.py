@@ -203,7 +203,8 @@ def source(
 
     It is a string, with each line of source above what was made of it. Its `summary` says what the main loop does, and
     `frame()` and `instructions()` give tables. `chip`, such as "sm_80", need not be present. By default it is the
-    problem's device, or sm_90 where that is a CPU for which there is no such code.
+    problem's device, or sm_90 where that is a CPU for which there is no such code. `stage` chooses among those, and
+    `kernel` and `config` force a choice.
     """
     check_one_of("stage", stage, STAGES)
     machine = machine_for(check_problem(problem), kernel, chip, needs_gpu=stage != "source")

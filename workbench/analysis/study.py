@@ -231,8 +231,9 @@ def precision(
     An operand is a tensor, an array, "FILE.npy" or "FILE.safetensors:NAME"; or, generated from `m`, `n`, `k` and
     `seed`, one of "gaussian", "heavy_tailed", "outlier_channels" and "positive".
 
-    A format is a pair (x's, the weight's), or one name for both. With one name, integers of under 8 bits leave x as
-    it is, and a 2-D block gives x groups of the same width.
+    Each of `formats` is a pair (x's, the weight's), or one name for both. With one name, integers of under 8 bits leave
+    x as it is, and a 2-D block gives x groups of the same width. `accumulate` and `out_dtype` are as for `wb.linear`.
+    It runs on `device`, and takes no times unless `timed`.
     """
     study = Precision(*sources.operands(x, weight, (m, n, k), seed, device), accumulate, out_dtype)
     for scheme in schemes_of(formats, study.x.dtype):

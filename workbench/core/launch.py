@@ -88,9 +88,10 @@ class Tiling:
 class Launch:
     """One run of a Triton function, a CudaFunction, a CppFunction or a plain Python function.
 
-    Arguments are tensors, TensorMaps, numbers, None, or tuples of those. In CUDA, a tuple is a struct of equally
-    wide members, and a dict is any struct, by its members' names.
-    `constants` are Triton's constexprs and options, or CUDA's macros.
+    Arguments are tensors, TensorMaps, numbers, None, or tuples of those. In CUDA, a tuple is a struct of equally wide
+    members, and a dict is any struct, by its members' names. `constants` are Triton's constexprs and options, or CUDA's
+    macros. `grid` counts blocks, and `args` are the function's. CUDA may be given as text, and also takes the `threads`
+    of a block and its dynamic `shared_bytes`.
     """
 
     function: Any

@@ -76,10 +76,11 @@ class Key(NamedTuple):
 class Problem:
     """`batch` products of x [m, k] and weight [n, k].
 
-    `weight` and `out` default to x's format, and `device` to the GPU if there is one. `layout` says how
-    the operands of `a @ b` are stored: "n" is row-major and "t" transposed, so a linear layer is "nt".
-    The ops "quantize" and "dequantize" turn x [m, k] from its format into `out`'s, and have no n.
-    An op's own `options` are given as a dict, and so may its `sizes` be, by its own names for them.
+    `weight` and `out` default to x's format, and `device` to the GPU if there is one. `layout` says how the operands of
+    `a @ b` are stored: "n" is row-major and "t" transposed, so a linear layer is "nt". The ops "quantize" and
+    "dequantize" turn x [m, k] from its format into `out`'s, and have no n. An op's own `options` are given as a dict,
+    and so may its `sizes` be, by its own names for them. `bias`, `residual` and `activation` describe the epilogue, and
+    `accumulate` is as for `wb.linear`.
     """
 
     m: int = 0

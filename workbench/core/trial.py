@@ -39,6 +39,12 @@ class Resources:
 
 @dataclass(frozen=True, repr=False)
 class Trial:
+    """What happened when one `config` of one `kernel` met one `problem` on one `machine`.
+
+    `status` is "ok", or says how it failed, with the `reason`. `time_us` is the median of its rounds, and `speedup` the
+    `peer`'s time over that. `error` is against float64, and `limit` names what most likely holds it back.
+    """
+
     kernel: str
     fingerprint: str  # of the device code and launches: a changed kernel's old times are not current
     problem: Problem

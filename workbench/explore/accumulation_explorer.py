@@ -89,7 +89,10 @@ class AccumulationExplorer(Explorer[Points]):
 def accumulation(
     source: str = "positive", k: int = 65536, *, device: str | torch.device | None = None, chip: str | None = None
 ) -> AccumulationExplorer:
-    """The kernel error of FP8 sums of up to `k` terms: measured on a GPU that has FP8, or simulated for a `chip`."""
+    """The kernel error of FP8 sums of up to `k` terms: measured on a GPU that has FP8, or simulated for a `chip`.
+
+    `source` names the generated data, as for `wb.precision`, and `device` where it is measured.
+    """
     check_one_of("chip", chip, (None, *FP8_CHIPS))
     check_one_of("source", source, list(sources.GENERATORS))
     cases(k)

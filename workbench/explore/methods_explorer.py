@@ -141,7 +141,9 @@ def methods(
 ) -> MethodsExplorer:
     """Converts a model by each of `methods` in turn, and sets their losses side by side. It is left as it was.
 
-    `text` is as for `wb.report`. The methods are fitted to its start, and judged on what follows.
+    `text` is as for `wb.report`. The methods are fitted to its start, and judged on what follows. They round to
+    `format`, and are fitted to `windows` of `length` tokens, by `tokenizer` or the model's own. With `run`, it starts
+    at once.
     """
     given = model if isinstance(model, (str, os.PathLike)) else check_model(model)
     entries = [methods] if isinstance(methods, str) else methods

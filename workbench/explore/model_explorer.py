@@ -341,7 +341,8 @@ def model(
 ) -> ModelExplorer:
     """`wb.plan`, drawn, for a name, a folder or a loaded model, which is left as it was.
 
-    `text` and `metric` are as for `wb.report`. With `run`, it starts at once and measures the middle plan.
+    `text` and `metric` are as for `wb.report`. With `run`, it starts at once and measures the middle plan. `formats`
+    and `m` are as for `wb.plan`. It reads `windows` of `length` tokens, by `tokenizer` or the model's own.
     """
     given = model if isinstance(model, (str, os.PathLike)) else check_model(model)
     check_metric(metric)

@@ -207,8 +207,9 @@ def _named(argument: str, given: Contender) -> tuple[str | None, Mapping[str, in
 def kernels(problem: Problem, first: Contender = None, second: Contender = None) -> PairExplorer:
     """Times two kernels in the same rounds, and sets their resources, instructions and code side by side.
 
-    Each is a kernel, a dict of knobs, a pair of those, or a trial; what it leaves open is as in a call. Given just one
-    kernel from a cell, it shows that beside its version before. Where they cannot run, they are compiled for sm_90.
+    `first` and `second` are each a kernel, a dict of knobs, a pair of those, or a trial; what is left open is as in a
+    call. Given just one kernel from a cell, it shows that beside its version before. Where they cannot run, they are
+    compiled for sm_90.
     """
     (a, a_config), (b, b_config) = _named("first", first), _named("second", second)
     machine = machine_for(check_problem(problem), a or b, None)

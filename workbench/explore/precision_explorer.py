@@ -162,7 +162,10 @@ def precision(
     k: int | None = None,
     device: str | torch.device | None = None,
 ) -> PrecisionExplorer:
-    """`wb.precision`, drawn. Generated data of the default size are studied at once; all else waits for Run."""
+    """`wb.precision`, drawn. Generated data of the default size are studied at once; all else waits for Run.
+
+    `x`, `weight`, `formats`, `m`, `n`, `k` and `device` are as there, and each has a control.
+    """
     for name, given in (("x", x), ("weight", weight)):
         if not isinstance(given, (str, os.PathLike)):
             sources.read(name, given)

@@ -101,7 +101,7 @@ class ThroughputExplorer(TrialExplorer):
 
 
 def throughput(largest: Problem | None = None, weights: Sequence[str] | None = None) -> TrialExplorer:
-    """Times ours and the peer at each power of two up to the given problem's M.
+    """Times ours and the peer at each power of two up to the M of `largest`, a problem.
 
     With `weights`, a list of formats, it times each against the unquantized weight, and shows where it stops paying.
     """

@@ -285,7 +285,11 @@ class TileExplorer(TrialExplorer):
 
 
 def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:
-    """Sweeps a shape and maps the result. It also browses recorded trials, and compiles for absent chips."""
+    """Sweeps a shape and maps the result. It also browses recorded trials, and compiles for absent chips.
+
+    `problem` is of any op but the quantizers, and `kernel` narrows the map to one. A click on a cell says why it is
+    fast or slow.
+    """
     kernel = kernel.name if isinstance(kernel, Kernel) else kernel
     offered = _kernels("linear" if problem is None else check_explorable(problem).op)
     if kernel is not None and kernel not in offered:

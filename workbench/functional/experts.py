@@ -92,7 +92,8 @@ def moe(
     """For each token of x [T, H], the weighted sum of its experts' gated MLPs. Ids and weights are [T, k].
 
     gate_up is [E, 2I, H], the gate first, and down is [E, H, I]. An id that names no expert is skipped. `x_format`
-    quantizes the inputs of both. The activation "clamped_swiglu" is gpt-oss's.
+    quantizes the inputs of both. The activation "clamped_swiglu" is gpt-oss's. `gate_up_bias` is [E, 2I], and
+    `down_bias` [E, H]. `kernel` and `config` force a choice.
     """
     check_operand("x", x, ("T", "H"), x, FLOATS)
     check_weights("down", down, down_bias, ("E", x.shape[1], "I"), x)

@@ -83,6 +83,7 @@ def gram(
     """xᵀ · x, symmetric to the bit, for x of shape [..., m, n].
 
     With `triangular="lower"` it is Lᵀ · L, and with "upper" U · Uᵀ. What lies in x's other triangle is ignored.
+    `kernel` and `config` force a choice.
     """
     check_tensor("x", x, (*FLOATS, torch.float64), axes=0)
     check_one_of("triangular", triangular, TRIANGLES)

@@ -173,7 +173,8 @@ def grouped_linear(
 ) -> torch.Tensor:
     """`linear` with a weight [G, N, K] and a bias [G, N] for each group of x's rows. `counts` [G] gives their rows.
 
-    x [T, K] is sorted by group. Rows after the last group give zeros.
+    x [T, K] is sorted by group. Rows after the last group give zeros. `activation`, `out_dtype`, `kernel` and `config`
+    are as for `wb.linear`.
     """
     check_operand("x", x, ("T", "K"), x)
     check_weights("weight", weight, bias, ("G", "N", x.shape[1]), x)

@@ -104,8 +104,8 @@ def rms_norm(
 ) -> Any:
     """x / √(mean(x²) + eps) · weight along the last axis, in fp32 and rounded once to x's dtype.
 
-    With a `residual`, it norms x + residual, and returns the result and that sum.
-    With a `format`, the result is a QTensor.
+    With a `residual`, it norms x + residual, and returns the result and that sum. With a `format`, the result is a
+    QTensor. `kernel` and `config` force a choice.
     """
     _check(x, weight, residual, eps)
     form, force = None if format is None else quantized_format(format), dispatch.forced(kernel, config)

@@ -87,7 +87,8 @@ def matmul(
 ) -> torch.Tensor:
     """alpha · a @ b + beta · c, with torch.matmul's shapes, summed in fp32 and rounded once.
 
-    fp32 operands keep all their bits unless `tf32`. `kernel` and `config` force a choice.
+    fp32 operands keep all their bits unless `tf32`. `kernel` and `config` force a choice. `out` is filled in place,
+    with its own strides. `out_dtype` is by default its dtype, or else a's.
     """
     if type(alpha) is not float or type(beta) is not float or (c is None and beta):
         check_scalars(alpha, beta, c)
@@ -113,7 +114,7 @@ def linear(
     """activation(x @ weight.T + bias + residual), for a weight of shape [N, K], summed in fp32 and rounded once.
 
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". With `accumulate="fast"`, FP8 sums stay in the tensor
-    cores, which keep about 14 bits. The other arguments are as for `matmul`.
+    cores, which keep about 14 bits. `out`, `out_dtype`, `tf32`, `kernel` and `config` are as for `matmul`.
     """
     epilogue, force = Epilogue(bias, residual, None, None, activation), forced(kernel, config)
     if not (isinstance(x, QTensor) or isinstance(weight, QTensor)):
@@ -154,7 +155,8 @@ def gated_linear(
 ) -> torch.Tensor | QTensor:
     """activation(x @ gate.T + gate_bias) * (x @ up.T + up_bias), in one kernel: SwiGLU, or GeGLU with "gelu".
 
-    With an FP8 `out_dtype`, the result is a QTensor whose one scale is `out_scale`.
+    With an FP8 `out_dtype`, the result is a QTensor whose one scale is `out_scale`. `accumulate`, `kernel` and `config`
+    are as for `wb.linear`.
     """
     taken = x_operand(x, gate, up)
     unlike = taken is None and is_weight_only(gate) and is_weight_only(up) and out_scale is None

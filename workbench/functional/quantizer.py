@@ -48,9 +48,10 @@ def quantize(
 ) -> QTensor:
     """Rounds to the nearest code, saturating. Blocks run along the last axis, or the last two.
 
-    Each block's scale comes from its largest magnitude, unless `scale` gives one for all, or one for each.
-    Beside `scale`, `zeros` may give an asymmetric format's zero points in the same way. `tensor_scale` fixes the second
-    level over e4m3 scales. With `rounding="stochastic"`, a value goes to either neighbour, and is right on average.
+    Each block's scale comes from its largest magnitude, unless `scale` gives one for all, or one for each. Beside
+    `scale`, `zeros` may give an asymmetric format's zero points in the same way. `tensor_scale` fixes the second level
+    over e4m3 scales. With `rounding="stochastic"`, a value goes to either neighbour, and is right on average. Its draws
+    come from `generator`. `format` is a name such as "int4/g128", "e4m3/row" or "nvfp4".
     """
     check_tensor("tensor", tensor)
     form, draw = quantized_format(format), _draw(rounding, generator)

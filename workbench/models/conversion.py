@@ -210,7 +210,8 @@ def convert(
     QTensors, or a Plan. `method` is "rtn", "clip", "gptq", "awq", "smooth", "rotate", "best" or a function, or a list
     of those. By default it is "gptq" where there is a `calibration`, and else "rtn". That is text, a text file's Path,
     token ids [windows, length], or a list of the model's inputs. With a `device`, each block is calibrated there in its
-    turn. The original weights wait on the CPU for `restore`, unless `keep_originals` is False.
+    turn. The original weights wait on the CPU for `restore`, unless `keep_originals` is False. Text is read by
+    `tokenizer`, or else by the one that the model's name finds.
     """
     inner, device = check_model(model), None if device is None else check_device(device)
     earlier, assigned = set(held_in(inner)), _assigned(all_sites(inner), recipe)
@@ -255,7 +256,10 @@ def recalled(layer: QuantizedLayer) -> nn.Module:
 
 
 def restore(model: Model) -> Model:
-    """Puts the original layers back, in place, and returns the model."""
+    """Puts the original layers back, in place, and returns the model.
+
+    They are the same to the bit, also after a method has folded scales or rotations into them.
+    """
     inner = check_model(model)
     sites = converted_sites(inner)
     try:

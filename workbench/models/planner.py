@@ -64,8 +64,8 @@ def plan(
     """The fastest choice of formats within `max_kl`, or the most faithful within a mean of `bits`, for `wb.convert`.
 
     `calibration` is as for `wb.convert`. Times are measured on the model's device, or predicted for a recorded `card`,
-    such as "H100": a language model's at `m` rows, and another's at the rows that the calibration gives each layer.
-    The model is left as it was.
+    such as "H100": a language model's at `m` rows, and another's at the rows that the calibration gives each layer. The
+    model is left as it was. Text is read by `tokenizer`, or else by the one that the model's name finds.
     """
     options = options_of(formats)
     check_budget(bits, max_kl, options)

@@ -122,9 +122,10 @@ def report(
     """Speed, memory, quality and kernels of a converted model, before and after. It is left as it was.
 
     `text` is whatever a calibration may be: by default, Python's own reference. A causal language model generates from
-    text, and any other makes passes over its inputs. `metric` takes each model, and gives a number or a dict of them.
-    A model with no originals needs an `original`. With `compiled`, it generates with a static cache, which transformers
-    compiles on a GPU.
+    text, and any other makes passes over its inputs. `metric` takes each model, and gives a number or a dict of them. A
+    model with no originals needs an `original`. With `compiled`, it generates with a static cache, which transformers
+    compiles on a GPU. Quality is judged on `windows` of `length` tokens, by `tokenizer` or the model's own. Speed is
+    that of `new_tokens` after a prompt of `prompt_tokens`.
     """
     model = check_model(model)
     check_metric(metric)

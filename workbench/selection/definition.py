@@ -64,7 +64,8 @@ def kernel(
     """Makes a kernel of a function `(problem, args, config)` that returns its launches. Its name is the function's.
 
     The space's first configuration is the default, and a failed `assert` refuses one. `formats` are the elements that
-    it takes, such as "bf16" or "int4". Defining it again replaces it.
+    it takes, such as "bf16" or "int4". Defining it again replaces it. `op` is one such as "linear" or "attention", or
+    what `wb.op` made.
     """
     check_one_of("op", op := op.name if isinstance(op, DefinedOp) else op, tuple(OPS))
     if formats is None:

@@ -13,7 +13,10 @@ from .search import check_problem
 
 
 def recorded(problem: Problem | None = None) -> Results:
-    """The trials that ship with the package: one problem's sweep, or else every problem's comparison."""
+    """The trials that ship with the package: one problem's sweep, or else every problem's comparison.
+
+    They were measured on an H100, and need no GPU to read.
+    """
     if problem is None:
         return Results(shipped("compare"), recorded=True)
     return Results(recorded_sweep(check_problem(problem)), recorded=True)
@@ -26,7 +29,10 @@ def resources(
     *,
     chip: str = "sm_90",
 ) -> Resources:
-    """Compiles for a chip, which need not be present, and reports registers, shared memory and spills."""
+    """Compiles for a chip, which need not be present, and reports registers, shared memory and spills.
+
+    `kernel` and `config` are by default those that a call would choose there.
+    """
     machine = chip_machine(chip)
 
     def build(candidate: Candidate) -> Resources | None:

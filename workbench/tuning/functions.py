@@ -69,7 +69,8 @@ def sweep_function(
     """Checks `function(*inputs(), **config)` against `reference(*inputs())`, and times both, for each configuration.
 
     A knob that the function does not take is forced on its Triton launches. With no space, that of its
-    `triton.autotune` is used. The arguments that the reference changes in place are checked too.
+    `triton.autotune` is used. The arguments that the reference changes in place are checked too. `tolerance` replaces
+    the relative error that is allowed. `fresh` and `timeout` are as for `wb.sweep`.
     """
     from ..backends.python_code import is_triton
     from ..backends.triton.private import knobs_of

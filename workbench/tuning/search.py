@@ -86,7 +86,8 @@ def sweep(
 
     Stored trials are reused unless `fresh`. A trial counts as hung when its check, or one timed turn, takes `timeout`
     seconds. `address` is a Ray cluster's. An interrupt returns what is finished. A kernel of the user's that needs a
-    GPU, on a problem for the CPU, is compiled, and checked in Triton's interpreter.
+    GPU, on a problem for the CPU, is compiled, and checked in Triton's interpreter. `kernel` narrows it to one, and a
+    `space` of knobs to the kernels that have them all.
     """
     check_problem(problem)
     check_seconds("timeout", timeout)
@@ -157,7 +158,7 @@ def tune(
 
     `problems` may also be anything that `read_shapes` takes, and `m` is as it is there. With `seconds`, the search goes
     on down the list until each problem's share of that time is used. Progress shows in a terminal or a notebook.
-    `address` is a Ray cluster's: each model of card there is tuned apart.
+    `address` is a Ray cluster's: each model of card there is tuned apart. `progress` turns the bar on or off.
     """
     check_seconds("seconds", seconds)
     is_source = isinstance(problems, (str, os.PathLike))
@@ -191,6 +192,9 @@ def tune(
 
 
 def compare(problems: Problems, *, kernel: str | Kernel | None = None, address: str | None = None) -> Results:
-    """Times what a call would run now, in turns with the peers: one trial for each problem. It tunes nothing."""
+    """Times what a call would run now, in turns with the peers: one trial for each problem. It tunes nothing.
+
+    `problems` are as for `wb.tune`. `kernel` forces one, and `address` is a Ray cluster's.
+    """
     listed = check_problems(problems)
     return Session(address=address).run(lambda session: session.compare(listed, kernel))

@@ -20,7 +20,10 @@ from .session import Session
 
 
 def export_tuned(path: str | os.PathLike[str], problems: Problems | None = None) -> Results:
-    """Writes the stored winners, of these problems or of all, and returns them. What the file already holds stays."""
+    """Writes the stored winners, of these problems or of all, and returns them. What the file already holds stays.
+
+    `path` is a JSON file, which `wb.import_tuned` reads on another machine.
+    """
     path = Path(path).expanduser().resolve()
     keys = None if problems is None else {each.key for each in check_problems(problems)}
     finals = [final for final in stored_finals() if keys is None or final[0].problem.key in keys]
@@ -70,7 +73,8 @@ def _validated(session: Session, final: Final) -> Final:
 def import_tuned(path: str | os.PathLike[str]) -> Results:
     """Adds a table to the store, all of it or none, and returns its winners. For each problem, the latest final counts.
 
-    Each winner must be a configuration that its kernel accepts. For this machine, it must also run rightly.
+    Each winner must be a configuration that its kernel accepts. For this machine, it must also run rightly. `path` is a
+    file that `wb.export_tuned` or `wb.save` wrote.
     """
     finals, new = read(Path(path).expanduser()), list[Trial]()
 

@@ -70,7 +70,8 @@ def read_shapes(
     """The distinct problems of a model, a table or workbook of shapes, or a TunableOp file, as a list.
 
     A model is a `config.json`, its folder, or its name on Hugging Face. `m`, `x`, `weight` and `device` replace what
-    the source says. `m` is a number, a list, or a range, of which the ends and the powers of two are taken.
+    the source says. `m` is a number, a list, or a range, of which the ends and the powers of two are taken. Of a model
+    it takes one of `tensor_parallel` parts, with q, k and v as one product if `fused`, and with its `lm_head` or not.
     """
     path, parts = _located(source), check_size("tensor_parallel", tensor_parallel)
     with naming(source):

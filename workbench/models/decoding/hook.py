@@ -121,6 +121,7 @@ def generate(
     """For `model.generate(**inputs, custom_generate=wb.generate)`: generates with a `wb.decoder`.
 
     `seed` and `cache` may be given to `model.generate` too. An option that the decoder lacks is refused by name.
+    transformers itself supplies `logits_processor`, `stopping_criteria` and `generation_config`.
     """
     if (caller := _caller(model)) is None:
         given = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
