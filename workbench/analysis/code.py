@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..backends import compiler
 from ..backends.binary import Binary, Listing
 from ..backends.cpp.compiler import lack
-from ..core import Candidate, CudaFunction, Kernel, Launch, Machine, Problem, Trial
+from ..core import Candidate, CudaFunction, Kernel, Launch, Machine, Problem, Refusal, Trial
 from ..core.machine import chip_machine, machine_of
 from ..core.problem import check_one_of
 from ..selection.candidates import launches_of
@@ -186,7 +186,10 @@ def source_of_trial(trial: Trial, kernel: Kernel, stage: str) -> Source | None:
     """None for a peer, and where it did not compile: a compiler that has failed in a worker could end this process."""
     if trial.status not in ("ok", "wrong", "crashed") or kernel.peer:
         return None
-    candidate = Candidate(kernel, next(kernel.completions(trial.problem, trial.machine, trial.config)))
+    try:
+        candidate = current_choice(trial.problem, trial.machine, kernel, trial.config)
+    except Refusal:  # a recorded configuration that the kernel no longer takes
+        return None
     has_code = any(map(compiler.is_native, launches_of(trial.problem, candidate, trial.machine)))
     return source_of(trial.problem, candidate, trial.machine, stage) if has_code else None
 

@@ -46,7 +46,7 @@ def _figure(found: Points, source: str) -> Figure:
     machine = escape(found[0].machine)
     where = f"<b>simulated</b> for {machine}, not measured" if found[0].simulated else f"measured here on {machine}"
     across = axis("K, terms in a sum", tickvals=[4**i for i in range(4, 12)], tickformat=",", type="log", showgrid=True)
-    down = axis("kernel error, %", dtick=1, type="log", showgrid=True)
+    down = axis("kernel error, %", dtick=1, exponentformat="none", type="log", showgrid=True)
     return figure(data, f"e4m3 sums of {source} data, {where}", 360, xaxis=across, yaxis=down, showlegend=True)
 
 
