@@ -15,7 +15,7 @@ TRITON = """
 @triton.jit
 def softmax_row(x, gain, out, cols, heat, BLOCK: tl.constexpr, PAST_THE_END: tl.constexpr):
     at = tl.arange(0, BLOCK)
-    scores = tl.load(x + tl.program_id(0) * cols + at, at < cols, 0).to(tl.float32) / heat
+    scores = tl.load(x + tl.program_id(0) * cols + at, at < cols, 0) * (1 / heat)
     scores = tl.where(at < cols + PAST_THE_END, scores * tl.load(gain + at, at < cols, 0), -float("inf"))
     weights = tl.exp(scores - tl.max(scores))
     tl.store(out + tl.program_id(0) * cols + at, weights / tl.sum(weights), at < cols)

@@ -316,6 +316,13 @@ def _arithmetic(plain: Any, builder: Any, *operands_and_op: Any) -> Any:
     return result if result.data.dtype == bool else builder.cast_impl(result, tl.bfloat16)
 
 
+def _argument(plain: Any, value: Any) -> Any:
+    """A kernel's float is fp32. Left as Python's, it would take the type of whatever it meets."""
+    if not isinstance(value, float):
+        return plain(value)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], np.float32), tl.float32), tl.float32)
+
+
 def _patch_tensor(plain: Any, tensor_class: Any, scope: Any) -> None:
     plain(tensor_class, scope)
     scope.set_attr(tensor_class, "__index__", lambda scalar: scalar.handle.data.item())
@@ -378,6 +385,7 @@ def interpreting() -> Iterator[None]:
     patches: list[Patch] = [
         (interpreter, "_convert_float", _convert_float),
         (interpreter, "_patch_lang_tensor", _patch_tensor),
+        (interpreter, "_implicit_cvt", _argument),
         (builder, "create_dot", _dot),
         (builder, "cast_impl", _cast),
         *((builder, f"{arity}_op", _arithmetic) for arity in ("unary", "binary", "ternary")),
