@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.support.trials import made_up
 from workbench import cli
 from workbench.benchmarks.sheets import Column, Sheet
 from workbench.benchmarks.tables import attention_sheet, speed_sheet
+from workbench.cli.chart import chart_of, ratios_of
 from workbench.cli.page import BLOCK, read_page
 from workbench.tuning import search
 
@@ -115,6 +117,7 @@ def test_the_scoreboard_replaces_only_the_tables_that_it_measured_rightly(tmp_pa
     assert ours.startswith("First.\n<!-- table: cpu -->\n### new cpu\n\n| A |\n| --- |\n| \\1 |\n")
     assert f"torch {torch.__version__}" in ours
     assert added.startswith("\n<!-- table: search -->\n### new search")
+    assert (tmp_path / "page.md.svg").read_text(encoding="utf-8") == chart_of(page.read_text())
     before = page.read_text()
     assert (scoreboard(page, monkeypatch, cpu=True, search=True), page.read_text()) == (0, before)
 
@@ -126,6 +129,22 @@ def test_a_mark_without_its_end_loses_no_words(tmp_path, monkeypatch, capsys):
         scoreboard(page, monkeypatch, cpu=True)
     assert "line 2" in capsys.readouterr().err
     assert page.read_text() == text
+
+
+def test_the_chart_shows_each_case_against_its_fastest_peer():
+    table = "| A | Ratio | Ratio |\n| --- | --: | --: |\n| a | 2.00× | 0.50× |\n| b |  | 2.00× |\n| c |  |  |\n"
+    page = f"<!-- table: attention -->\n### <b> & co: mean 9×\n\n{table}<!-- end -->\n"
+    assert list(ratios_of(page)) == [("<b> & co", [0.5, 2.0])]
+    picture = ElementTree.fromstring(chart_of(page))
+    ticks = {each.text: each.get("x") for each in picture.findall("{*}text")}
+    assert "<b> & co" in ticks
+    assert [each.get("cx") for each in picture.findall("{*}circle")] == [ticks["0.5×"], ticks["2×"]]
+    assert picture.findall("{*}line")[-1].get("x1") == ticks["1×"]
+
+
+def test_the_manual_s_chart_is_of_its_tables():
+    page = Path(__file__).parents[1] / "docs" / "performance.md"
+    assert page.with_name("performance.md.svg").read_text(encoding="utf-8") == chart_of(read_page(page))
 
 
 def test_the_manual_has_a_place_for_every_table():

@@ -42,8 +42,9 @@ FARTHEST_CHOICE = 0.5  # deviations of the logits below the best; a token at ran
 
 class Figure(NamedTuple):
     name: str
-    against: float
     ours: float
+    baseline: str
+    against: float
 
 
 def random_llama(sizes: dict[str, int]) -> Any:
@@ -85,7 +86,7 @@ def _predictions(model: Any, ids: torch.Tensor, formats: Any, rows: tuple[int, .
         study = Study(model, ids, options_of(formats), m)
         list(study.measure())
         plan = study.within_bits(5.0)
-        yield Figure(f"Linear layers at M = {m}, µs: measured, and a plan's", study.measured_us(plan), plan.time_us)
+        yield Figure(f"A plan's linear layers at M = {m}, µs", plan.time_us, "as measured", study.measured_us(plan))
 
 
 @torch.no_grad()
@@ -98,13 +99,11 @@ def on_gpu(sizes: dict[str, int] = LLAMA_3_8B, new_tokens: int = 128) -> Iterato
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
     convert(model, "int4/g128")
-    yield Figure("GPU memory, GB: bf16, and int4/g128", held / 1e9, torch.cuda.memory_allocated() / 1e9)
-    yield Figure(
-        "Most while converting, GB: at first, and at the peak", start / 1e9, torch.cuda.max_memory_allocated() / 1e9
-    )
+    yield Figure("GPU memory in int4/g128, GB", torch.cuda.memory_allocated() / 1e9, "bf16", held / 1e9)
+    yield Figure("The peak while converting, GB", torch.cuda.max_memory_allocated() / 1e9, "before", start / 1e9)
     after = speed(model, prompt, new_tokens, compiled=True)
     check_tokens(model, prompt, generate(model, prompt, new_tokens, cache_implementation="static"))
-    yield Figure("Tokens/s of the whole call: bf16, and int4/g128", before.overall, after.overall)
+    yield Figure("Tokens/s of the whole call in int4/g128", after.overall, "bf16", before.overall)
 
 
 @torch.no_grad()
@@ -118,8 +117,8 @@ def on_cpu(name: str = USUAL_MODEL, new_tokens: int = 32) -> Iterator[Figure]:
         with as_original(model):
             before = speed(model, prompt, new_tokens, compiled=False, runs=1).decode
         turns.append((before, speed(model, prompt, new_tokens, compiled=False, runs=1).decode))
-    middle = sorted(turns, key=lambda turn: turn[1] / turn[0])[CPU_TURNS // 2]
-    yield Figure("Decode tokens/s: fp32, and int4/g64/asym", *middle)
+    before, after = sorted(turns, key=lambda turn: turn[1] / turn[0])[CPU_TURNS // 2]
+    yield Figure("Decode tokens/s in int4/g64/asym", after, "fp32", before)
 
 
 def calibration_cost(sizes: dict[str, int], windows: int = 128, length: int = 2048) -> tuple[float, float]:

@@ -119,7 +119,8 @@ def _model_sheet(on_gpu: bool) -> Sheet:
     rows = [
         each._asdict() | {"ratio": each.ours / each.against} for each in (models.on_gpu if on_gpu else models.on_cpu)()
     ]
-    columns = [Column("name", "Figure"), Column("against", "First", "{:,.2f}"), Column("ours", "Second", "{:,.2f}")]
+    columns = [Column("name", "Figure"), Column("ours", "Value", "{:,.2f}")]
+    columns += [Column("baseline", "Set against"), Column("against", "Its value", "{:,.2f}")]
     title = "Llama-3-8B's shape with random weights, compiled with a static cache" if on_gpu else models.USUAL_MODEL
     return Sheet(title, [*columns, Column("ratio", "Ratio", "{:.2f}×")], rows)
 

@@ -18,6 +18,7 @@ from ..kernels.cpu.isa import widest
 from ..store import recordings
 from ..tuning import compare, export_tuned, import_tuned, tune
 from ..workloads import Workload, read_shapes
+from .chart import chart_of
 from .doctor import doctor_sheet
 from .model_options import add_quantize_options, add_report_options
 from .page import put_block, read_page, write_page
@@ -163,6 +164,7 @@ def _scoreboard(options: argparse.Namespace) -> Iterator[Sheet]:
         if all(sheet.ok for sheet in sheets):
             footnote = "" if name == "search" else _footnote("cpu" if name in ANYWHERE else "cuda")
             put_block(options.page, name, "\n\n".join(sheet.markdown() for sheet in sheets) + footnote)
+            write_page(options.page.with_name(f"{options.page.name}.svg"), chart_of(read_page(options.page)))
         yield from sheets
 
 
