@@ -207,3 +207,16 @@ def test_a_plan_predicts_the_whole_token_from_the_decoders_steps(fixed_times, mo
     assert plan.token_us == pytest.approx(sum(us for _, us in timed_steps(wb.decoder(wb.convert(model, plan)))))
     assert f"a whole token {plan.token_us:,.0f} µs" in repr(plan)
     assert wb.plan(stack(64, 64), [torch.randn(4, 64)], formats=FORMATS[:2], bits=6).token_us is None
+
+
+def test_one_bad_moment_on_a_cpu_does_not_rule_a_format_out(monkeypatch):
+    passes = []
+
+    def timed(model, keys, batch):
+        passes.append(keys)
+        return {key: 2.0 if key[1] is None else 9.0 if len(passes) <= 2 else 1.0 for key in keys.values()}
+
+    monkeypatch.setattr("workbench.models.study.times_us", timed)
+    model = torch.nn.Sequential(torch.nn.Linear(128, 64))
+    wb.convert(model, wb.plan(model, torch.randn(4, 128), formats=["int4/g64"], bits=5))
+    assert (model[0].weight.format, len(passes)) == ("int4/g64", 4)

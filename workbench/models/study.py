@@ -37,6 +37,7 @@ Group = tuple[str, ...]  # layers that share a format
 Times = dict[tuple[Group, Formats | None], float]
 
 LARGEST_BATCH = 16  # above this, m stands for a prompt's rows, and no token is timed
+MOST_LAPS = 3
 RUINED = 1.0  # a loss beyond which layers' effects no longer add up
 CONVERTED = (QuantizedLinear, QuantizedExperts)
 
@@ -122,14 +123,20 @@ class Study:
             for each in _weights(layer)
         )
 
-    def _time_here(self, times: Times) -> Iterator[None]:
-        """A CPU's pace drifts, so there the formats take turns from block to block, within each pass."""
+    def _time_here(self, times: Times) -> Iterator[bool]:
+        """A CPU's pace drifts, so there the formats take turns from block to block, within each pass.
+
+        Each step says whether it was foreseen. One bad moment must not rule a format out, so then there are more laps.
+        """
         kinds, seen, places = {group: self._kind(group) for group in self._choices}, Counter[object](), {}
         for group, kind in kinds.items():
             places[group] = seen[kind] * (device_of(self.model).type == "cpu")
             seen[kind] += 1
         samples: dict[tuple[object, Formats | None], list[float]] = {}
-        for turn in range(len(self._options) + 1):
+        lap, on_cpu = len(self._options) + 1, device_of(self.model).type == "cpu"
+        for turn in range(lap * (MOST_LAPS if on_cpu else 1)):
+            if turn and turn % lap == 0 and not self._seems_slower(samples):
+                break
             keys = {g: (kinds[g], each[(turn + places[g]) % len(each)]) for g, each in self._choices.items()}
             asked = {name: key for group, key in keys.items() for name in group}
             with self._trying({name: key[1] for name, key in asked.items()}) as layers:
@@ -137,10 +144,14 @@ class Study:
                 totals = times_us(self.model, by_layer, self._timed)
             for key, count in Counter(keys.values()).items():
                 samples.setdefault(key, []).append(totals[key] / count)
-            yield
+            yield turn < lap
         times |= {(g, each): min(samples[kinds[g], each]) for g, options in self._choices.items() for each in options}
 
-    def _time_tokens(self, times: Times) -> Iterator[None]:
+    def _seems_slower(self, samples: dict[tuple[object, Formats | None], list[float]]) -> bool:
+        native = [(kind, each) for kind, each in samples if each and not self.is_emulated(each)]
+        return any(min(samples[kind, each]) >= min(samples[kind, None]) > 0 for kind, each in native)
+
+    def _time_tokens(self, times: Times) -> Iterator[bool]:
         """The decoder's steps, with each format in all layers at once. They add up, so any mix can be predicted."""
         for formats in (None, *self._options):
             taken = {group: formats if formats in choices else None for group, choices in self._choices.items()}
@@ -156,7 +167,7 @@ class Study:
                 del made, step
             times |= {(group, each): totals[group] for group, each in taken.items()}
             self._other_us.append(totals[None])
-            yield
+            yield True
 
     def _time_on(self, card: Machine, group: Group, formats: Formats | None, m: int) -> float:
         """With the model in bf16, as it would be there."""
@@ -196,8 +207,8 @@ class Study:
                 for each in choices
             }
         else:
-            for _ in chain(self._time_here(times), self._time_tokens(in_token) if self.decodes else ()):
-                yield (done := done + whole_pass), total
+            for foreseen in chain(self._time_here(times), self._time_tokens(in_token) if self.decodes else ()):
+                yield (done := done + whole_pass * foreseen), total
         layers = [[self.sites[name].layer for name in group] for group in self._groups]
         sensitivity = Sensitivity(self.model, layers, self._options)
         for batch in self.batches if layers else ():
