@@ -73,14 +73,15 @@ def test_a_gradient_is_never_dropped_in_silence():
         loss.backward()
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_it_compiles_into_one_graph(device, dynamic):
+def test_it_compiles_into_one_graph(device, dynamic, backend):
     def block(x, weight, bias):
         hidden = wb.linear(x, weight, bias, activation="gelu")
         return wb.matmul(hidden, weight, alpha=0.5, beta=1.0, c=x, out=torch.empty_like(x))
 
     torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(block, fullgraph=True, dynamic=dynamic, backend=backend)
     for rows in (8, 24):
         assert_same_gradients(
             compiled,

@@ -30,13 +30,17 @@ WEIGHTS = {
 
 
 def designs():
-    """Each pair of formats on each instruction set, by turns decoded in registers and beforehand."""
+    """Each pair of formats on each instruction set, by turns decoded in registers and beforehand.
+
+    The narrower sets share the pairs out, and meet the rest in slow tests.
+    """
     tiles = [(1, 1, 0), (4, 2, 1), (3, 2, 0), (6, 1, 1), (2, 1, 0)]
     pairs = [(x, weight) for x, weights in WEIGHTS.items() for weight in weights]
     for (turn, bits), (place, pair) in product(enumerate(VECTOR_BITS), enumerate(pairs)):
         rows, vectors, predecode = tiles[(place + 2 * turn) % len(tiles)]
         config = {"vector_bits": bits, "tile_m": rows, "tile_n": vectors * bits // 32, "predecode": predecode}
-        yield pytest.param(*pair, config, id="-".join(map(str, (*pair, *config.values()))))
+        marks = [pytest.mark.slow] * (turn > 0 and (place + turn) % 2)
+        yield pytest.param(*pair, config, marks=marks, id="-".join(map(str, (*pair, *config.values()))))
 
 
 @pytest.mark.parametrize(("x", "weight", "config"), list(designs()))

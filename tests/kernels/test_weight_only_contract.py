@@ -31,9 +31,11 @@ def targets(problem):
 
 
 def by_case(cases):
+    """The two interpreted kernels share their decoding, so they take turns, and each meets the rest in slow tests."""
+    resting = "triton_mixed-interpreted", "dequantize_first-interpreted"
     return [
-        pytest.param(target, case, id=f"{name}-{case}", marks=marks)
-        for case in cases
+        pytest.param(target, case, id=f"{name}-{case}", marks=pytest.mark.slow if name == resting[turn % 2] else marks)
+        for turn, case in enumerate(cases)
         for name, target, marks in gpu_targets(case.problem)
     ]
 
