@@ -16,7 +16,7 @@ from workbench.ops.moe import MoeArgs
 
 from ..weight_only import decode_model
 from ..weight_only.decode import MOST_WARPS, decode_launch
-from ..weight_only.operands import aligned, declines_narrow_groups
+from ..weight_only.operands import aligned, declines_narrow
 from .knobs import of_products, paired
 from .layer import stacked_axes
 from .operands import ON_HOPPER, check_in_place, unaligned
@@ -37,7 +37,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
         return f"cuda_moe_decode takes up to {MOST_SLOTS} slots, {MOST_WARPS} of a token, that seldom share an expert"
     if not _of_product(_products(problem)[1], machine, problem.option("chosen")):
         return "cuda_moe_decode has no room for a warp's stages for each of a token's slots"
-    narrow = declines_narrow_groups(problem, machine) if parse(problem.weight).quantized else ""
+    narrow = declines_narrow(problem, machine) if parse(problem.weight).quantized else ""
     return narrow or unaligned(problem)
 
 

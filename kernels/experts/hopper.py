@@ -16,6 +16,7 @@ import torch
 
 from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, TensorMap, Tiling, cdiv, kernel
 from workbench.formats import parse
+from workbench.formats.packing import UNIT
 from workbench.ops import moe
 from workbench.ops.grouped_linear import groups_met
 from workbench.ops.linear import LinearArgs
@@ -32,7 +33,7 @@ from ..weight_only.operands import (
     addressed,
     blocks_of,
     code_maps,
-    declines_narrow_groups,
+    declines_narrow,
     format_macros,
     realigned,
 )
@@ -56,18 +57,25 @@ def _declines(problem: Problem, machine: Machine) -> str:
     if problem.batch > MOST_GROUPS or max(problem.n, problem.k) >= 2**28:
         return f"it takes up to {MOST_GROUPS} groups, of fewer than 2²⁸ rows and terms"
     if problem.weight_only:
-        return declines_narrow_groups(problem, machine) or unaligned(problem) or too_many(problem)
+        return declines_narrow(problem, machine) or unaligned(problem) or too_many(problem)
     if scaling(x) in ("", "block") or not scaling(weight) or (x.quantized and not weight.is_plain_byte):
         return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
     return check_whole_sums(problem) or unaligned(problem) or too_many(problem)
+
+
+def _interleaves(problem: Problem, args: LinearArgs) -> bool:
+    """It pays for the gated product, whose x has a row for each token and not for each slot."""
+    form = parse(problem.weight)
+    by_arithmetic = form.is_integer or form.element.name == "e2m1"
+    return args.up is not None and form.bits == 4 and by_arithmetic and form.block_cols % UNIT == 0
 
 
 def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
     """decoded.cu."""
     line = knobs.block_k * parse(problem.weight).bits // 8
     codes, up = code_maps(a, knobs.block_n, line, 256 if knobs.block_m <= 32 else 128)
-    params = {"codes": codes, "up_codes": up, **blocks_of(a), "code_steps": steps(codes.tensor)}
-    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(knobs.as_mixed)}
+    params = {"codes": codes, "up_codes": up, **blocks_of(problem, a), "code_steps": steps(codes.tensor)}
+    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(problem, knobs.as_mixed)}
     return Part(params, macros, (register_instruction_header(problem.x, *widths(knobs.block_m)),))
 
 
@@ -126,9 +134,7 @@ def _tiling(problem: Problem, knobs: Knobs, stage_weight_bytes: int) -> Tiling:
 
 def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
     (m, n, k), gated, groups = problem.mnk, args.up is not None, problem.batch + (slots is None)
-    # It pays for the gated product, whose x has a row for each token and not for each slot.
-    interleaves = gated and parse(problem.weight).bits == 4
-    args, first = interleaved(args) if interleaves else (args, [])
+    args, first = interleaved(args) if (interleaves := _interleaves(problem, args)) else (args, [])
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
     cols = widths(knobs.block_m, unswapped := unswaps(problem, gated, knobs))

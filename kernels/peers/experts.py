@@ -97,6 +97,8 @@ def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
 
 
 def _humming_declines(problem: Problem, machine: Machine) -> str:
+    if problem.w4a8:
+        return "it is timed for unquantized x"
     return _not_plain(problem, machine) or humming_declines(grouped_linear.plain_product(problem, 1), machine)
 
 

@@ -5,6 +5,7 @@
 // quarter of a step. So x is loaded just once a step, and each quarter's sums land in the lane that has its scale.
 #include "activation.cuh"
 #include "blocks.cuh"
+#include "codes.cuh"
 #include "mma.cuh"
 #include "wgmma.cuh"
 
@@ -93,6 +94,7 @@ struct Sources {
   Blocks blocks[kHalves];
   int row, term;
   u32 codes;  // in a stage
+  Table table;
 
   DEVICE Sources(const Operands& in, const Shape& shape, const Share& share, const ELEMENT* normed) {
     int lane = lane_index(), first = lane / 8 * 128 + lane % 4 * kLaneTerms;
@@ -131,6 +133,7 @@ struct Sources {
 struct Inputs {
   uint4 x[kPasses][4];
   StoredGroup groups[2 * STRIPS][kScaled ? 4 : 1];
+  float factors[2 * STRIPS];
 
   DEVICE void load_x(const Sources& from, Cursor at) {
     int start = at.step * kStep;
@@ -147,6 +150,7 @@ struct Inputs {
 #pragma unroll
     for (int i = 0; !kDense && i < 2 * STRIPS; ++i) {
       int row = min(from.row + at.tile * kTileRows + 8 * i % kTileRows, shape.n - 1);
+      factors[i] = from.blocks[8 * i / kTileRows].factor(row);
 #pragma unroll
       for (int quarter = 0; quarter < (kScaled ? 4 : 1); ++quarter) {
         int term = min(start + quarter * 128 + from.term, shape.k - 1);
@@ -169,25 +173,40 @@ struct Inputs {
 
   // Of this step alone, whose sums are added up by themselves.
   DEVICE Range range(int eight_rows) const {
-    if constexpr (kScaled && !kBf16) {
+    if constexpr (kScaled && Range::kNeeded) {
       const auto& own = groups[eight_rows];
       return fmaxf(fmaxf(own[0].size(), own[1].size()), fmaxf(own[2].size(), own[3].size()));
     } else return {};
   }
 
+  DEVICE bool can_fold() const {
+    if constexpr (!kScaled || !kFoldable) return false;
+    u32 all = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * STRIPS; ++i) all |= groups[i / 4][i % 4 * kScaled].bits;
+    return !is_too_large_to_fold(StoredGroup{all}.pair());
+  }
+
   // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
-  DEVICE Group group(int eight_rows, int quarter, Range range) const {
-    if constexpr (kDense) return {1.f, 0};
-    if constexpr (kScaled) return groups[eight_rows][quarter].ready(range);
-    Group own = groups[eight_rows][0].ready();
-    if (ZEROS) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
+  template <bool Folded> DEVICE Group group(int eight_rows, int quarter, Range range) const {
+    if constexpr (kDense) return {1.f, 1.f, 0};
+    const StoredGroup& stored = groups[eight_rows][quarter * kScaled];
+    Group own = stored.ready(range);
+    if (Folded) own.fold(stored.pair());
+    if (ZEROS && !kScaled) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
     return own;
+  }
+
+  // What the sums of that group still lack.
+  template <bool Folded> DEVICE float last_factor(int eight_rows, const Group& group, Range range) const {
+    return (Folded ? kFoldedRegrow : kScaled ? range.up() : group.scale) * (kDense ? 1.f : factors[eight_rows]);
   }
 };
 
 using Sums = float[STRIPS][kPasses][4];
 
-DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
+template <bool Folded> DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
+  constexpr Pairing kPairing = kInteger ? Pairing::apart : Pairing::neighbours;
   Range ranges[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < 2 * STRIPS; ++i) ranges[i / 2][i % 2] = inputs.range(i);
@@ -196,8 +215,8 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       Codes codes[] = {from.read_codes(stage, 2 * strip, quarter), from.read_codes(stage, 2 * strip + 1, quarter)};
-      Group groups[] = {inputs.group(2 * strip, quarter, ranges[strip][0]),
-                        inputs.group(2 * strip + 1, quarter, ranges[strip][1])};
+      Group groups[] = {inputs.group<Folded>(2 * strip, quarter, ranges[strip][0]),
+                        inputs.group<Folded>(2 * strip + 1, quarter, ranges[strip][1])};
       float part[kPasses][4] = {};
 #pragma unroll
       for (int pair = 0; pair < 16; pair += 2) {
@@ -205,7 +224,7 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           a[i] = kDense ? codes[i % 2].words[(pair + i / 2) % BITS]
-                        : decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
+                        : decode<kScaled, Folded>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kPairing, from.table}, groups[i % 2]);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const uint4& x = inputs.x[pass][pair / 4];
@@ -213,10 +232,11 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
         }
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kPasses; ++i)
-        if (from.term == quarter * (kScaled ? 32 : 128))
-          sums[strip][i / 4][i % 4] +=
-              part[i / 4][i % 4] * (kScaled ? ranges[strip][i / 2 % 2].up() : groups[i / 2 % 2].scale);
+      for (int i = 0; i < 4 * kPasses; ++i) {
+        int lower = i / 2 % 2;
+        float factor = inputs.last_factor<Folded>(2 * strip + lower, groups[lower], ranges[strip][lower]);
+        if (from.term == quarter * (kScaled ? 32 : 128)) sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * factor;
+      }
     }
   }
 }
@@ -403,7 +423,8 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     next.advance(shape);
     if (left > 1) coming.load_x(sources, next), coming.load_groups(sources, shape, next);
     landed(slot).wait(phase);
-    multiply(sums, ring + slot * kStageBytes, sources, inputs);
+    if (inputs.can_fold()) multiply<true>(sums, ring + slot * kStageBytes, sources, inputs);
+    else multiply<false>(sums, ring + slot * kStageBytes, sources, inputs);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip][0][0]);  // so the stage has been read
     __syncwarp();

@@ -13,6 +13,7 @@ prefetch   MiB of the weight that are fetched into L2 while the previous kernel 
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -24,7 +25,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.operands import HEADERS, batch_steps, four_axes, grid, matrices, require, type_name
 from ..common.tma import check_extents
 from .decode_model import cut_of, estimate, space
-from .operands import aligned, blocks_of, code_maps, declines_narrow_groups, format_macros, weight_only_kernel
+from .operands import aligned, blocks_of, code_maps, declines_narrow, format_macros, weight_only_kernel
 
 MOST_TOKENS = 4
 MOST_WARPS = 16
@@ -35,7 +36,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
     if not too_tall and problem.option("normed") and not space(problem, machine):
         return f"cuda_decode has no room to norm {problem.m} rows of {problem.k}"
     if parse(problem.weight).quantized:
-        return declines_narrow_groups(problem, machine) or too_tall
+        return declines_narrow(problem, machine) or too_tall
     in_place = problem.layout == "nt" and problem.k % 8 == 0 and problem.batch == 1
     return too_tall or ("" if in_place else "cuda_decode takes one unquantized weight, with aligned rows along K")
 
@@ -77,7 +78,10 @@ def decode_launch(
     shape = {"m": m, "n": n, "k": k, "steps": cut.steps, "blocks": cut.blocks, "block_rows": block_rows}
     shape |= zip(("outer_step", "inner_step"), batch_steps(map_codes.tensor), strict=True)
     shape |= {"inner_batch": inner, "warm_steps": warm_steps, "experts": a.weight.shape[1]}
-    operands = {name: matrices(getattr(a, name)) for name in ("x", "bias", "up_bias", "residual", "out")} | blocks_of(a)
+    operands: dict[str, Any] = {
+        name: matrices(getattr(a, name)) for name in ("x", "bias", "up_bias", "residual", "out")
+    }
+    operands |= blocks_of(problem, a)
     operands |= {name: getattr(a, name) for name in ("norm_weight", "out_scale", "alpha", "beta", "norm_eps")}
     macros = format_macros(problem, a) | {
         "STRIPS": config.block_n * (1 + problem.gated) // 16,

@@ -80,6 +80,10 @@ ALIGNED = [
     layer(33, 208, 272, 6, 2, "int8/row", bias=True, residual=True),
     layer(30, 192, 320, 4, 2, "bf16", "int2/g64/asym"),
     layer(24, 144, 272, 7, 3, "fp16", "int8/row"),
+    layer(1, 224, 608, 9, 2, "bf16", "nvfp4", bias=True),
+    layer(2, 192, 320, 64, 2, "bf16", "mxfp4", bias=True, options={"clamped": True}),
+    layer(20, 160, 256, 4, 2, "fp16", "nf4/g64"),
+    layer(20, 128, 256, 4, 2, "int8/row", "int4/g128/asym"),
 ]
 
 
@@ -96,6 +100,7 @@ MANY_ROWS = [
     layer(500, 208, 272, 40, 4, "e4m3/row"),
     layer(900, 224, 1056, 12, 2, "bf16", "int4/g32/asym", **SKEWED),
     layer(400, 384, 640, 70, 2, "fp16", "int4/g128"),
+    layer(900, 224, 1056, 12, 2, "bf16", "mxfp4", **SKEWED),
     wb.Problem(9000, 264, 272, "int8/row", op="grouped_linear", batch=3, bias=True, out="fp32"),
     wb.Problem(2100, 328, 656, "e4m3/g128", "e4m3/128x128", op="grouped_linear", batch=7, activation="gelu"),
     wb.Problem(3000, 77, 272, "int8/g128", op="grouped_linear", batch=1024, activation="gelu", **SKEWED),

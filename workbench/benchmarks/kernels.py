@@ -92,6 +92,11 @@ TABLES = {
     ),
     "int4": Table("int4 weights", _suite("bf16", "int4/g128")),
     "int4-untuned": Table("int4 weights, untuned: Qwen2-7B's layers", _untuned("bf16", "int4/g128"), tuned=False),
+    "mxfp4": Table("MXFP4 weights", _suite("bf16", "mxfp4")),
+    "nvfp4": Table("NVFP4 weights", _suite("bf16", "nvfp4")),
+    "nf4": Table("NF4 weights, by a table", _suite("bf16", "nf4/g128")),
+    "w4a8-fp8": Table("int4 weights by FP8 rows", _suite("e4m3/row", "int4/g128")),
+    "w4a8-int8": Table("int4 weights by int8 rows", _suite("int8/row", "int4/g128")),
     "widths": Table(
         "Other widths",
         [on_gpu(1, 28672, 4096, "bf16", weight) for weight in (*WIDTHS, "int8/g128")],
@@ -105,6 +110,7 @@ TABLES = {
     "experts": _experts_table("Experts in bf16", EXPERT_FORMATS[0], GPT_OSS_20B),
     "experts-fp8": _experts_table("Experts in block FP8", EXPERT_FORMATS[1]),
     "experts-int4": _experts_table("Experts in int4", EXPERT_FORMATS[2]),
+    "experts-mxfp4": Table("Experts in MXFP4", _experts((QWEN3_30B, MIXTRAL, GPT_OSS_20B), "bf16", "mxfp4")),
     "experts-untuned": Table(
         "Experts, untuned and skewed", _experts([(64, 6, 2048, 1408)], "bf16", hot=4), tuned=False
     ),
