@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
-    from .analysis import precision, simulate, source
+    from .analysis import precision, simulate, source, timeline
+    from .backends.triton.private import mark
     from .core import Launch, Problem, Space, Trial
     from .formats import codebook
     from .functional import (
@@ -53,6 +54,7 @@ __all__ = [
     "layers",
     "linear",
     "load",
+    "mark",
     "matmul",
     "methods",
     "moe",
@@ -73,11 +75,13 @@ __all__ = [
     "source",
     "sweep",
     "sweep_function",
+    "timeline",
     "tune",
 ]
 
 _HOMES = {
-    "analysis": ("precision", "simulate", "source"),
+    "analysis": ("precision", "simulate", "source", "timeline"),
+    "backends.triton.private": ("mark",),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "formats": ("codebook",),
     "functional": (

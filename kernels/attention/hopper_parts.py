@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from workbench.backends.triton.private import mark
 from workbench.core import Machine, Problem, Refusal, TensorMap
 
 from ..common.operands import grid
@@ -88,7 +89,9 @@ def place_in(ring: gl.tuple, count: gl.tensor) -> gl.tuple:
 def acquire(ring: gl.tuple, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
     """A free slot, and the barrier to load it under. On the first lap the wait passes at once."""
     slot, phase = place_in(ring, count)
+    mark("waiting for a free stage", "producer")
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
+    mark("loading")
     mbarrier.expect(ring[0].index(slot), BYTES)
     return slot, ring[0].index(slot)
 
@@ -154,6 +157,7 @@ def store(
     head: gl.tensor, row: gl.tensor,
 ) -> None:  # fmt: skip
     """It drains during the next tile."""
+    mark("epilogue")
     tma.store_wait(0)
     gl.thread_barrier()
     staging.reshape([staging.shape[2], staging.shape[3]]).store(values.to(out.dtype))

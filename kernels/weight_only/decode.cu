@@ -398,7 +398,9 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   ELEMENT* normed = reinterpret_cast<ELEMENT*>(shared + kNormedAt);
   Sources sources(in, shape, share, normed);
   warm_side_inputs(in, sources, shape, share);
+  WB_MARK("waiting for the last kernel");
   wait_for_previous_grid();
+  WB_MARK("setting up");
   if (CHAINED) let_next_grid_start();  // it is spread, and so starts on each SM as that falls free
 
   Inputs coming;
@@ -422,16 +424,21 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     int tile = next.tile;
     next.advance(shape);
     if (left > 1) coming.load_x(sources, next), coming.load_groups(sources, shape, next);
+    WB_MARK("waiting for loads");
     landed(slot).wait(phase);
+    WB_MARK("multiplying");
     if (inputs.can_fold()) multiply<true>(sums, ring + slot * kStageBytes, sources, inputs);
     else multiply<false>(sums, ring + slot * kStageBytes, sources, inputs);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip][0][0]);  // so the stage has been read
     __syncwarp();
+    WB_MARK("loading");
     if (left > STAGES) fetch(slot);
     if (++slot == STAGES) slot = 0, phase ^= 1;
     if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile], share.slot_weight);
   }
+  WB_MARK("waiting for other warps");
   __syncthreads();
+  WB_MARK("epilogue");
   finish(in, shape, share, partials);
 }

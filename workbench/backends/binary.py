@@ -12,8 +12,9 @@ from pathlib import Path
 
 from ..core import Machine
 from ..core.home import home
+from .marks import Mark
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Binary:
     # Triton decides each tensor map's box and swizzle, and may split the box that it was given.
     boxes: tuple[tuple[tuple[int, ...], int], ...] = ()
     members: tuple[tuple[int, int], ...] = ()  # the offset and size of each that a launch's dicts name, in their order
+    marks: tuple[Mark, ...] = ()  # of a marked build, by number
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,7 @@ def load(key: str) -> Binary | None:
     facts["boxes"] = tuple((tuple(box), swizzle) for box, swizzle in facts["boxes"])
     facts["parameter_sizes"] = tuple(facts["parameter_sizes"])
     facts["members"] = tuple(map(tuple, facts["members"]))
+    facts["marks"] = tuple(Mark(*each) for each in facts["marks"])
     return Binary(code, **facts)
 
 

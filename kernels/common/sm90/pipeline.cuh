@@ -27,13 +27,19 @@ template <int Stages, int Sharers> struct Pipeline {
 
   // Producer. On the first lap the wait passes at once: a new barrier counts as past phase 1.
   DEVICE Barrier acquire(u32 bytes, bool drives_tma) const {
+    WB_MARK("waiting for a free stage");
     empty(stage).wait(phase ^ 1);
+    WB_MARK("loading");
     if (drives_tma) full(stage).arrive_expecting(bytes);
     return full(stage);
   }
 
   // Consumers.
-  DEVICE void wait_until_full() const { full(stage).wait(phase); }
+  DEVICE void wait_until_full() const {
+    WB_MARK("waiting for loads");
+    full(stage).wait(phase);
+    WB_MARK("multiplying");
+  }
 
   DEVICE u32 previous() const { return stage == 0 ? Stages - 1 : stage - 1; }
 
