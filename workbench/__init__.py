@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .functional import (
         QTensor,
         attention,
+        batch_norm,
         gated_linear,
         gram,
         grouped_linear,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         moe,
         quantize,
         rms_norm,
+        solve_triangular,
     )
     from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
     from .ops.definition import op
@@ -36,6 +38,7 @@ __all__ = [
     "Space",
     "Trial",
     "attention",
+    "batch_norm",
     "codebook",
     "compare",
     "convert",
@@ -72,6 +75,7 @@ __all__ = [
     "rms_norm",
     "save",
     "simulate",
+    "solve_triangular",
     "source",
     "sweep",
     "sweep_function",
@@ -87,6 +91,7 @@ _HOMES = {
     "functional": (
         "QTensor",
         "attention",
+        "batch_norm",
         "gated_linear",
         "gram",
         "grouped_linear",
@@ -96,6 +101,7 @@ _HOMES = {
         "moe",
         "quantize",
         "rms_norm",
+        "solve_triangular",
     ),
     "ops.definition": ("op",),
     "selection.definition": ("kernel",),

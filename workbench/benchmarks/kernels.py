@@ -16,6 +16,9 @@ on_gpu = partial(Problem, device="cuda")
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and K of qkv, o, gate_up and down
 QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 BERT_BASE = ((768, 768), (3072, 768))
+# The side and the channels of each batch norm's images.
+RESNET_50 = [(112, 64), (56, 64), (56, 128), (56, 256), (28, 128), (28, 256), (28, 512)]
+RESNET_50 += [(14, 256), (14, 512), (14, 1024), (7, 512), (7, 2048)]
 SMALL_FORMATS = (("bf16",), ("e4m3/row",), ("int8/row",), ("bf16", "int4/g128"))
 # Experts, those chosen, the hidden size and the inner one.
 QWEN3_30B, MIXTRAL, GPT_OSS_20B = (128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880)
@@ -145,6 +148,18 @@ TABLES = {
         ],
         curves=[on_gpu(size, size, op="gram") for size in (512, 1024, 2048)],
     ),
+}
+TABLES |= {
+    f"batch-norm{'-last' * is_last}": Table(
+        f"Batch norm in training: ResNet-50's layers at batch 64, {'channels-last' if is_last else 'NCHW'}",
+        [
+            on_gpu(64 * side**2 if is_last else 64, channels, 1 if is_last else side**2, "fp16", op=op)
+            for op in ("batch_norm", "batch_norm_backward")
+            for side, channels in RESNET_50
+        ],
+        tuned=False,
+    )
+    for is_last in (False, True)
 }
 SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(16, 4096, 4096, "bf16", "int4/g128")]
 BREADTH = 18  # configurations recorded for each of the other problems

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ def marked(kernel: Kernel) -> Kernel:
         return [new if new.marked and compiler.compiled(new, args.machine).marks else old for old, new in pairs]
 
     build.__name__ = kernel.name
-    return Kernel(**members_of(kernel) | {"build": build})
+    return replace(Kernel(**members_of(kernel)), build=build)
 
 
 def _since(counts: Array, origin: Any) -> Array:
@@ -79,7 +80,7 @@ def tracks_of(name: str, regions: Array, known: Sequence[Mark], origin_ns: int, 
     found = []
     for block in np.flatnonzero(regions[..., 7].any(1)):
         speakers: dict[tuple[str, int], Track] = {}
-        for warp in np.flatnonzero(regions[block, :, 7]):
+        for warp in np.flatnonzero(regions[block, :, 7]).tolist():
             words = regions[block, warp]
             place = int(words[4]) % region_bytes + marks.RECORD_BYTES
             ticks, numbers = words[place // 4 :].reshape(-1, 2)[::-1].T
@@ -120,8 +121,8 @@ class TracingHarness(OpHarness):
         if not buffers or any(each.status != "ok" for each in outcomes):
             return outcomes, []
         before, traced = (Plan(*each, self.machine, self._device) for each in described)
-        calls = [lambda copy=copy: before.run(*copy) for copy in self.copies[1:]]  # type: ignore[misc]
-        turn = graph_of([*calls, lambda: traced.run(*self.copies[0])], 1)
+        calls = [partial(before.run, *copy) for copy in self.copies[1:]]
+        turn = graph_of([*calls, partial(traced.run, *self.copies[0])], 1)
         for _ in range(WARM_REPLAYS):
             turn()
         regions = [each.cpu().numpy().view(np.uint32) for each in buffers]
