@@ -19,7 +19,7 @@ from ..weight_only.decode import MOST_WARPS, decode_launch
 from ..weight_only.operands import aligned, declines_narrow
 from .knobs import of_products, paired
 from .layer import stacked_axes
-from .operands import ON_HOPPER, check_in_place, unaligned
+from .operands import FORMATS, check_in_place, unaligned
 
 MOST_SLOTS = 32
 SHORT_RUN = 3  # steps of a warp
@@ -58,7 +58,9 @@ def _space(problem: Problem, machine: Machine) -> Space:
     return paired(_of_product(gated, machine, 1), _of_product(down, machine, problem.option("chosen")))
 
 
-@kernel("moe", _space, declines=_declines, priority=40, **ON_HOPPER)
+@kernel(
+    "moe", _space, declines=_declines, priority=40, archs=range(80, 1000), needs="a GPU of sm_80 or later", **FORMATS
+)
 def cuda_moe_decode(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
     slots, launches = (problem.m, problem.option("chosen"), 1), list[Launch]()
     x, inner = args.x[:, None, None].expand(*slots, -1), scratch((*slots, problem.n), args.x.dtype)

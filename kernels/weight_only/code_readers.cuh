@@ -1,21 +1,18 @@
-// How a thread of decoded_weights.cuh reads 32 codes of each of its rows from a stage, and decodes its share of them.
+// How a thread of either shell reads 32 codes of each of its rows from a stage, and decodes its share of them.
 #pragma once
 #include "bytes.cuh"
 #include "codes.cuh"
 #include "group_feed.cuh"
-#include "wgmma.cuh"
+#include "matrices.cuh"
 
-// A stage holds x, and then the codes.
-using TileX = OperandTile<ELEMENT, TILE_COLS, TILE_K, true, CLUSTER_ROWS>;
-constexpr int kLineBytes = TILE_K * BITS / 8;  // of one row's codes
-
-// Where a warp's 16 rows of a strip start within the codes of a stage.
-DEVICE int staged_row(int warp, int strip) { return strip / kOutStrips * TILE_ROWS + row_in_tile(warp, strip % kOutStrips); }
+constexpr int kCodesAt = TILE_COLS * TILE_K * sizeof(ELEMENT);  // a stage holds x, and then the codes
+constexpr int kLineBytes = TILE_K * BITS / 8;                   // of one row's codes
+constexpr int kStepTerms = 32 / sizeof(ELEMENT);                // of one product
 
 // Where the codes of this lane's first row start within a stage. Rows that are 8 apart are swizzled alike.
 DEVICE u32 first_line(int warp) {
   u32 offset = (staged_row(warp, 0) + lane_index() / 4) * kLineBytes;
-  return TileX::kBytes + (BITS == 3 ? offset : swizzled<kLineBytes>(offset));
+  return kCodesAt + (BITS == 3 ? offset : swizzled<kLineBytes>(offset));
 }
 
 // From there to the upper or lower half of a strip.
@@ -53,7 +50,7 @@ struct WordReader {
   u32 own_row;  // that this lane names to ldmatrix
 
   DEVICE WordReader(int warp)
-      : own_row(kept(TileX::kBytes + swizzled<kLineBytes>((staged_row(warp, lane_index() / 16) + lane_index() % 16) * kLineBytes))) {}
+      : own_row(kept(kCodesAt + swizzled<kLineBytes>((staged_row(warp, lane_index() / 16) + lane_index() % 16) * kLineBytes))) {}
 
   DEVICE void read(Codes* codes, const u8* stage, int term) const {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -85,3 +82,21 @@ struct ByteReader {
     return decode_bytes(codes.words[half], nibble, group);
   }
 };
+
+// The BATCH of terms from `start` of the stage at `k`, as the tensor cores take them. `codes` are read 32 terms ahead.
+template <class Reader>
+DEVICE void decode_batch(int (&weights)[kStrips][BATCH / kStepTerms][4], Codes (&codes)[2 * kStrips], GroupFeed& feed,
+                         const Reader& reader, const Shape& shape, const u8* stage, int k, int start) {
+#pragma unroll
+  for (int term = 0; term < BATCH; term += 32) {
+    if ((start + term) % GroupFeed::kSpan == 0) feed.advance(shape, k, start + term);
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) {
+#pragma unroll
+      for (int own = 0; own < 2 * sizeof(ELEMENT); ++own)
+        weights[i / 2][term / kStepTerms + own / 2][own % 2 * 2 + i % 2] = reader.decoded(codes[i], own, feed.now[i]);
+    }
+    if (start + term + 32 < TILE_K) reader.read(codes, stage, start + term + 32);
+  }
+  feed.scale_late(weights);
+}

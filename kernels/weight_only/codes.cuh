@@ -7,7 +7,7 @@
 struct Codes {
   u32 words[BITS];
 
-  // From shared memory, where TMA's swizzle may have swapped the two halves of 8-bit codes.
+  // From shared memory, where the swizzle may have swapped the two halves of 8-bit codes.
   static DEVICE Codes read(const u8* lines, u32 offset) {
     struct alignas(BITS == 3 ? 4 : BITS == 2 ? 8 : 16) Piece { u32 words[BITS == 8 ? 4 : BITS]; };
     Codes codes;
@@ -100,8 +100,7 @@ DEVICE u32 looked_up(const Codes& codes, int octet, const Pair& pair) {
 }
 
 template <bool Scaled> DEVICE u32 fp8s(Picked picked, const Group& group) {
-  u32 halves = picked.bytes & 0xff00ff00;  // e5m2 is the high byte of fp16
-  if constexpr (kSame<CODE, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(picked.bytes)));
+  u32 halves = kSame<CODE, e4m3> ? widen_e4m3(picked.bytes) : picked.bytes & 0xff00ff00;  // e5m2 is fp16's high byte
   if constexpr (!Scaled && !kBf16) return halves;
   float scale = Scaled ? group.scale : 1.f;
   return pair_of(to_float(fp16{u16(halves)}) * scale, to_float(fp16{u16(halves >> 16)}) * scale);

@@ -6,14 +6,14 @@
 #include "activation.cuh"
 #include "blocks.cuh"
 #include "codes.cuh"
+#include "decode_ring.cuh"
 #include "mma.cuh"
-#include "wgmma.cuh"
 
 // An unquantized weight has half as many quarters, and its lanes take turns by eight terms.
 constexpr bool kDense = BITS == 16;
-constexpr int kQuarters = kDense ? 2 : 4, kStep = 128 * kQuarters;  // terms of K
+constexpr int kQuarters = kStep / 128;
 constexpr int kLaneTerms = kDense ? 8 : 32, kOctetTerms = kDense ? 32 : 8;  // from one to the next
-constexpr int kHalves = 1 + GATED, kTileRows = 16 * STRIPS / kHalves, kPasses = (TOKENS + 1) / 2;
+constexpr int kPasses = (TOKENS + 1) / 2;
 // Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
 
@@ -21,9 +21,7 @@ constexpr bool kScaled = GROUP % 128 != 0;
 constexpr bool kSumsSlots = ROUTED && !GATED;
 constexpr int kSlotWarps = WARPS / SLOTS;
 
-// Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x. A stage is boxes side by side.
-constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
-constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
+// Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x.
 constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 16;
 using Partials = float[WARPS][MOST_ROWS / kTileRows][TOKENS][16 * STRIPS];
 constexpr int kNormedAt = kPartialsAt + sizeof(Partials);
@@ -78,9 +76,11 @@ struct Cursor {
   DEVICE void advance(const Shape& shape) {
     if (++step == shape.steps) step = 0, ++tile;
   }
-  DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
-    return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.expert * shape.inner_step,
-            share.outer * shape.outer_step};
+  DEVICE auto corners(const Shape& shape, const Share& share) const {
+    return [&](int box) -> Corner {
+      return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.expert * shape.inner_step,
+              share.outer * shape.outer_step};
+    };
   }
 };
 
@@ -350,45 +350,27 @@ DEVICE void norm_x(const Operands& in, const Shape& shape, const Share& share, E
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
-decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
+decode_gemm(const __grid_constant__ CodeMap map_codes, const __grid_constant__ CodeMap map_up,
             const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
-  if (ROUTED && GATED && threadIdx.x == 0) map_codes.prefetch_self(), map_up.prefetch_self(), warm(in.ids);
+  if (ROUTED && GATED && threadIdx.x == 0) WarpRing::prefetch_maps(map_codes, map_up), warm(in.ids);
   int warp = warp_index();
   Share share(in, shape, warp % SLOTS);
   int steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, kSlotWarps);
   u32 first = warp / SLOTS * run;
   int count = share.skipped ? 0 : min(run, steps - int(first));
   Cursor next{int(first / shape.steps), int(first % shape.steps)}, fetched = next;
-  const u8* ring = shared + warp * STAGES * kStageBytes;
+  const u8* stages = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
-  auto landed = [&](int slot) {
-    return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)};
-  };
-  auto map_of = [&](int box) -> const TensorMap& { return box < kBoxes ? map_codes : map_up; };
-  auto fetch = [&](int slot) {
-    if (is_elected()) {
-      landed(slot).arrive_expecting(kStageBytes);
-#pragma unroll
-      for (int box = 0; box < kHalves * kBoxes; ++box)
-        map_of(box).load<CHAINED>(fetched.corner(shape, share, box % kBoxes),
-                         __cvta_generic_to_shared(ring) + slot * kStageBytes + box * kBoxBytes, landed(slot));
-    }
-    fetched.advance(shape);
-  };
+  u32 barriers = u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * warp * STAGES;
+  WarpRing ring(map_codes, map_up, __cvta_generic_to_shared(stages), barriers, shape.n);
+  auto fetch = [&](int slot) { ring.fetch(slot, fetched.corners(shape, share)), fetched.advance(shape); };
 
-  if (is_elected()) {
-    map_codes.prefetch_self();
-    if (GATED) map_up.prefetch_self();
-    for (int slot = 0; slot < STAGES; ++slot) landed(slot).init(1);
-    fence_async_proxy();
+  ring.init([&] {
     Cursor at = next;
 #pragma unroll 1
-    for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) {
-#pragma unroll
-      for (int box = 0; box < kHalves * kBoxes; ++box) map_of(box).warm(at.corner(shape, share, box % kBoxes));
-    }
-  }
+    for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) ring.warm(at.corners(shape, share));
+  });
   __syncwarp();
 #pragma unroll 1
   for (int slot = 0; CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
@@ -411,6 +393,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   }
 #pragma unroll 1
   for (int slot = 1; !CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
+  if (count > 0) ring.skip(STAGES - count);
   if constexpr (NORMED_TERMS > 0) {
     norm_x(in, shape, share, normed);
     if (count > 0) coming.load_x(sources, next);
@@ -425,15 +408,16 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     next.advance(shape);
     if (left > 1) coming.load_x(sources, next), coming.load_groups(sources, shape, next);
     WB_MARK("waiting for loads");
-    landed(slot).wait(phase);
+    ring.wait(slot, phase);
     WB_MARK("multiplying");
-    if (inputs.can_fold()) multiply<true>(sums, ring + slot * kStageBytes, sources, inputs);
-    else multiply<false>(sums, ring + slot * kStageBytes, sources, inputs);
+    if (inputs.can_fold()) multiply<true>(sums, stages + slot * kStageBytes, sources, inputs);
+    else multiply<false>(sums, stages + slot * kStageBytes, sources, inputs);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip][0][0]);  // so the stage has been read
     __syncwarp();
     WB_MARK("loading");
     if (left > STAGES) fetch(slot);
+    else ring.skip(1);
     if (++slot == STAGES) slot = 0, phase ^= 1;
     if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile], share.slot_weight);
   }

@@ -93,6 +93,8 @@ def _unsteady(problem: Problem, machine: Machine, config: Config) -> bool:
     That was measured for long runs, heavy in arithmetic, with room for two blocks on an SM. Probably the blocks drift
     apart, until two of the next grid land on one SM.
     """
+    if machine.arch != 90:
+        return False
     cut = cut_of(problem, machine, config)
     run, memory_us = cdiv(cut.tiles * cut.steps, config.warps), traffic(problem) / FITTED.gbs / 1e3
     return cut.per_sm == 2 and run >= LONG_RUN and run * _step_us(problem, config, FITTED) > 0.7 * memory_us
@@ -140,6 +142,8 @@ def space(problem: Problem, machine: Machine) -> Space:
         return Space.of(
             Config(each, prefetch=0) for each in sorted(times, key=partial(_rank_in_chain, problem, machine))
         )
+    if machine.arch != 90:
+        return Space.of(Config(each, prefetch=0) for each in sorted(times, key=times.__getitem__))
     # The model knows nothing of prefetching, so the best few are tried with more of it.
     leaders = sorted(times, key=times.__getitem__)[:2]
     times |= {Config(config, prefetch=amount): times[config] for config in leaders for amount in (4, 8)}

@@ -4,15 +4,17 @@
 // x's rows are the columns. If GATED, a warpgroup's second strip comes from the up projection.
 #pragma once
 #include "code_readers.cuh"
+#include "pipeline.cuh"
 #include "scales.cuh"
+#include "wgmma.cuh"
 #include "wgmma_instruction.cuh"
 
 // Weights that are in flight when the loop turns hold their registers throughout the kernel, for each width's loop.
 constexpr int kWidths[] = {WIDTHS};
 constexpr bool kDrains = sizeof(kWidths) > sizeof(int);
 
+using TileX = OperandTile<ELEMENT, TILE_COLS, TILE_K, true, CLUSTER_ROWS>;
 constexpr int kStageBytes = TileX::kBytes + (1 + GATED) * TILE_ROWS * kLineBytes;
-constexpr int kStepTerms = 32 / sizeof(ELEMENT);  // of one wgmma
 
 struct DecodingParams {
   TensorMap codes, up_codes;
@@ -58,18 +60,7 @@ DEVICE void decode_and_sum(float (&sums)[kStrips][Count], GroupFeed& feed, const
 #pragma unroll
     for (int start = 0; start < TILE_K; start += BATCH) {
       int weights[kStrips][BATCH / kStepTerms][4];
-#pragma unroll
-      for (int term = 0; term < BATCH; term += 32) {
-        if ((start + term) % GroupFeed::kSpan == 0) feed.advance(shape, k, start + term);
-#pragma unroll
-        for (int i = 0; i < 2 * kStrips; ++i) {
-#pragma unroll
-          for (int own = 0; own < 2 * sizeof(ELEMENT); ++own)
-            weights[i / 2][term / kStepTerms + own / 2][own % 2 * 2 + i % 2] = reader.decoded(codes[i], own, feed.now[i]);
-        }
-        if (start + term + 32 < TILE_K) reader.read(codes, stage, start + term + 32);
-      }
-      feed.scale_late(weights);
+      decode_batch(weights, codes, feed, reader, shape, stage, k, start);
       pin(weights);
       bool afresh = PROMOTED && start % GroupFeed::kSpan == 0;
       if (afresh) {
@@ -111,12 +102,6 @@ DEVICE void scale_columns(float (&sums)[kStrips][Count], const Scales<Scaling::r
   }
 }
 
-struct RowScales {
-  float upper, lower;
-
-  DEVICE float after(const Strip&, int row) const { return row < 8 ? upper : lower; }
-};
-
 struct DecodedWeights {
   using Params = DecodingParams;
   using Sum = float;
@@ -145,13 +130,6 @@ struct DecodedWeights {
     }
   };
 
-  struct LastScales {
-    RowScales rows[kStrips];
-
-    DEVICE const RowScales& of_rows(int half, int strip) const { return rows[half * kOutStrips + strip]; }
-    DEVICE Scales<Scaling::none, true> of_cols(int) const { return {}; }
-  };
-
   struct Consumer {
     const Params& p;
     const Shape shape;
@@ -167,16 +145,13 @@ struct DecodedWeights {
     DEVICE void start(const Tile& tile) { feed.load(shape, tile.k_begin); }
     DEVICE void look_ahead(const Tile& tile) { feed.aim(p.blocks, p.up_blocks, tile, warp), start(tile); }
 
-    template <class Sums> DEVICE LastScales multiply(Sums& sums, const Tile& tile, Ring& ring, const u8* shared) {
+    template <class Sums> DEVICE StripScales<kStrips> multiply(Sums& sums, const Tile& tile, Ring& ring, const u8* shared) {
       if constexpr (kRanged) feed.find_ranges(shape);
       if constexpr (kBytes) p.of_x.prefetch<TILE_COLS>(tile.strip(shape, warp, 0));
       feed.load_factors(shape);
       decode_and_sum(sums, feed, reader, shape, tile, ring, shared);
       if constexpr (kBytes) scale_columns(sums, p.of_x, tile.strip(shape, warp, 0));
-      LastScales scales;
-#pragma unroll
-      for (int i = 0; i < kStrips; ++i) scales.rows[i] = {feed.last_factor(2 * i), feed.last_factor(2 * i + 1)};
-      return scales;
+      return StripScales<kStrips>::of([&](int i) { return feed.last_factor(i); });
     }
   };
 };

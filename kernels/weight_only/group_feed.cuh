@@ -1,4 +1,4 @@
-// Brings the scales and zero points of a thread's rows to the main loop of decoded_weights.cuh.
+// Brings the scales and zero points of a thread's rows to a main loop that decodes them.
 #pragma once
 #include "blocks.cuh"
 #include "tile.cuh"

@@ -127,8 +127,7 @@ struct StoredGroup {
   // In bf16, for folding.
   DEVICE u32 pair() const {
     if constexpr (!kSame<SCALE, e4m3>) return bits * (kSame<SCALE, e8m0> ? 0x800080u : 0x10001u);
-    u32 halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(bits)));
+    u32 halves = widen_e4m3(bits);
     return pair_of(to_float(fp16{u16(halves)}), to_float(fp16{u16(halves >> 16 * kTwinScales)}));
   }
 };

@@ -24,8 +24,9 @@ from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
 from ..common.operands import four_axes, matrices, tiling
-from ..common.sm90.shell import Geometry, Part, fused_epilogue, operand_map, shell_launch, steps
+from ..common.sm90.shell import operand_map, shell_launch, steps
 from ..common.sm90.wgmma import register_instruction_header
+from ..common.tiles.parts import Geometry, Part, fused_epilogue
 from ..common.tma import check_extents
 from .mixed_block import batch, checked, plan_block, promoted
 from .mixed_model import estimate
@@ -99,7 +100,7 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         geometry,
         block,
         Part(params, macros, (register_instruction_header(parse(problem.x).element.name, knobs.block_m),)),
-        fused_epilogue(args, block, transposed=True),
+        fused_epilogue(args, block.chunk_cols, transposed=True),
         shape=(outer, inner, n, m, k),
         units=units,
         machine=args.machine,

@@ -18,7 +18,7 @@ from workbench.ops.linear import LinearArgs
 
 from ..common.operands import check_chip, grid, matrices, without_broadcast
 from ..common.repack import Repacker
-from ..common.tma import addressable, storable
+from ..common.tma import ALIGNMENT, MAX_EXTENT, addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
 from .levels import levels, scale_type
 
@@ -36,21 +36,25 @@ weight_only_kernel = partial(
 )
 
 
+def _other_kind(problem: Problem, takes_w4a8: bool) -> str:
+    if problem.weight_only or (takes_w4a8 and problem.w4a8):
+        return ""
+    return f"it multiplies unquantized x by a quantized weight, not {problem.x} by {problem.weight}"
+
+
 def declines(problem: Problem, machine: Machine, takes_w4a8: bool = False) -> str:
-    if not (problem.weight_only or (takes_w4a8 and problem.w4a8)):
-        return f"it multiplies unquantized x by a quantized weight, not {problem.x} by {problem.weight}"
-    return check_chip(problem, machine)
+    return _other_kind(problem, takes_w4a8) or check_chip(problem, machine)
 
 
 def declines_narrow(problem: Problem, machine: Machine, takes_w4a8: bool = False) -> str:
-    """The CUDA kernels decode a unit of codes with one scale, or with NVFP4's two."""
+    """The CUDA kernels decode a unit of codes with one scale, or with NVFP4's two. They decode FP8 on any chip."""
     form = parse(problem.weight)
     reason = "it decodes 2 bits or more" if form.bits < 2 else ""
     if form.block_cols % UNIT and not (form.name == "nvfp4" and _has_whole_units(problem)):
         reason = (
             f"the scales of {form.label} change within {UNIT} terms, as only nvfp4's may, for K in multiples of {UNIT}"
         )
-    return declines(problem, machine, takes_w4a8) or reason
+    return _other_kind(problem, takes_w4a8) or check_chip(problem, machine, weight_too=False) or reason
 
 
 def _has_whole_units(problem: Problem) -> bool:
@@ -182,6 +186,16 @@ def code_maps(
     swizzle = line_bytes * (line_bytes in (32, 64, 128))
     maps = [TensorMap(view, (1, 1, rows, line_bytes), swizzle, fetched_bytes) for view in views]
     return maps[0], None if args.up is None else maps[1]
+
+
+def lines(tensor: torch.Tensor | None) -> dict[str, Any]:
+    """A `Lines`, of a tensor that is `aligned`."""
+    if tensor is None:
+        return {"bytes": None, "length": 0}
+    view = addressed(tensor).view(torch.uint8)
+    if max(view.stride(-2), length := view.shape[-1]) > MAX_EXTENT:
+        raise Refusal("its rows are 2 GiB long, or lie that far apart")
+    return {"bytes": matrices(view), "length": length + -length % ALIGNMENT}
 
 
 def addressed(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ import workbench as wb
 from tests.support.ops import check_op, space_of
 from tests.support.targets import targets, targets_by_case
 from workbench.ops import grouped_linear, moe
-from workbench.selection.catalog import catalog
 
 from .test_decoding_contract import Case
 
@@ -92,6 +91,7 @@ def test_layers_in_every_kind_of_format(target, case):
     check_op(replace(case.problem, device=target[1]), target[0], repeats=2)
 
 
+ALONG_K_ONLY = ("cpu_grouped", "cuda_ampere_grouped")
 SKEWED = {"options": {"hot": 1}}
 MANY_ROWS = [
     layer(900, 200, 328, 12, 2, bias=True, **SKEWED),
@@ -107,16 +107,17 @@ MANY_ROWS = [
 ]
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("problem", MANY_ROWS, ids=lambda problem: problem.label)
-def test_tiles_of_every_width_and_blocks_that_take_several(problem):
-    problem, kernel = replace(problem, device="cuda"), catalog()["cuda_moe" if problem.op == "moe" else "cuda_grouped"]
+@pytest.mark.parametrize(
+    ("target", "case"), [each for each in targets_by_case(map(Case, MANY_ROWS)) if each.id.startswith("cuda_")]
+)
+def test_tiles_of_every_width_and_blocks_that_take_several(target, case):
+    problem, kernel = replace(case.problem, device="cuda"), target[0]
     space = space_of(problem, kernel)
     for config in (space[0], space[len(space) // 2], space[-1]):
         check_op(problem, kernel, config, repeats=2)
 
 
-@pytest.mark.parametrize("target", [each for each in targets(GROUPED) if each.id != "cpu_grouped"])
+@pytest.mark.parametrize("target", [each for each in targets(GROUPED) if each.id not in ALONG_K_ONLY])
 @pytest.mark.parametrize("layouts", [{"weight": "transposed"}, {"x": "shifted"}], ids=str)
 def test_transposed_weights_and_unaligned_x(target, layouts):
     check_op(replace(GROUPED, m=70, n=200, k=136, device=target[1]), target[0], layouts=layouts)

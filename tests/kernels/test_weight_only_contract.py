@@ -7,12 +7,14 @@ import torch
 
 import workbench as wb
 from tests.support.mixed import MixedCase, at_random
-from tests.support.targets import takers
-from workbench.core.machine import chip_machine
+from tests.support.targets import on_a_card, takers
+from workbench.core.machine import machine_of
 from workbench.formats import DTYPES, parse
 from workbench.formats.names import INTEGERS
 from workbench.functional.quantized_operands import emulation
+from workbench.kernels.ampere.block import Knobs
 from workbench.ops import linear
+from workbench.selection.catalog import find
 
 BLOCKS = ("row", "g32", "g64", "g128")
 FORMATS = [f"{element}/{block}{mode}" for element in INTEGERS for block in BLOCKS for mode in ("", "/asym")]
@@ -120,6 +122,13 @@ MIXED_CONFIGS = [
 ]
 
 
+AMPERE_CONFIGS = [(128, 256, 128, 2, 2, 1), (8, 64, 256, 3, 1, 2), (48, 128, 128, 4, 1, 3), (16, 128, 128, 6, 2, 1)]
+AMPERE_FORMATS = [
+    *(("bf16", weight) for weight in ("int4/g32/asym", "int2/g128", "mxfp4", "nvfp4", "nf4/g128", "int4/row")),
+    *(("fp16", "int3/g64"), ("int8/row", "int4/g128"), ("e4m3/row", "int4/g32")),
+]
+
+
 def mechanism_cases():
     for weight in ("int4/g32/asym", "int2/g128", "int4/row"):
         for config in MIXED_CONFIGS:
@@ -133,6 +142,10 @@ def mechanism_cases():
     for x in ("int8/row", "e4m3/row"):
         for config in (mixed_knobs(160, 128, 2, cluster_n=2), mixed_knobs(96, 192, 3, 256), MIXED_CONFIGS[3]):
             yield "cuda_mixed", MixedCase(wb.Problem(600, 8392, 704, x, "int4/g128", out="fp32", bias=True), config)
+    for place, (x, weight) in enumerate(AMPERE_FORMATS):
+        for config in AMPERE_CONFIGS[place % 2 :: 2]:
+            problem = wb.Problem(300, 1096, 704, x, weight, out="fp32", bias=True)
+            yield "cuda_ampere_mixed", MixedCase(problem, dict(zip(Knobs._fields, config, strict=True)))
     for block_n, warps, stages in ((16, 1, 2), (32, 3, 2), (64, 2, 3), (16, 16, 2)):
         config = {"block_n": block_n, "warps": warps, "stages": stages}
         yield "cuda_decode", MixedCase(wb.Problem(2, 9001, 1600, "bf16", "int4/g128/asym", out="fp32"), config)
@@ -140,9 +153,14 @@ def mechanism_cases():
     yield "dequantize_first", MixedCase(wb.Problem(70, 1100, 2000, "bf16", "int4/96x64/asym", **gated), {"slab": 1})
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize(("kernel", "case"), list(mechanism_cases()), ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [pytest.param(name, case, marks=on_a_card(find(name), case.problem)) for name, case in mechanism_cases()],
+    ids=str,
+)
 def test_every_mechanism(kernel, case):
+    if kernel == "cuda_decode" and case.config.get("warps") in (2, 16) and machine_of("cuda").arch not in (80, 90):
+        pytest.skip("these stages need more than 99 KiB")
     case.check(kernel, "cuda")
 
 
@@ -189,6 +207,10 @@ def ways_to_cut_k():
         "cuda_decode": [{"warps": 1}, {"warps": 8}],
         "cuda_mixed": [
             mixed_knobs(8, 64, 1, block_k, 3, 1, splits) for block_k, splits in ((256, 1), (64, 4), (64, 8))
+        ],
+        "cuda_ampere_mixed": [
+            {"block_m": 8, "block_n": 64, "warpgroups": 1, "block_k": block_k, "stages": 3, "split_k": splits}
+            for block_k, splits in ((256, 1), (64, 4), (64, 8))
         ],
         "triton_mixed": [{"block_k": 128, "split_k": 1}, {"block_k": 64, "split_k": 4}, {"block_k": 32, "split_k": 8}],
     }
@@ -237,7 +259,7 @@ def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(tar
     torch.testing.assert_close(out, weight.dequantize().T[:4], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["int4/g128", "int3/g32", "int2/g64", "int8/g128", "mxfp4", "e2m1/g64"])
 def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
     """Scales from 2 up cannot be folded into the decoding."""
@@ -245,7 +267,8 @@ def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
     sizes = torch.where(torch.rand(256, 8) < 0.01, 3e3, 0.02).repeat_interleave(128, 1)
     weight = wb.quantize((torch.randn(256, 1024) * sizes).to("cuda", torch.bfloat16), form)
     rows, right = torch.eye(1024).to("cuda", torch.bfloat16), weight.dequantize().T.bfloat16()
-    assert torch.equal(wb.linear(rows, weight, kernel="cuda_mixed"), right)
+    mixed = "cuda_mixed" if machine_of("cuda").arch == 90 else "cuda_ampere_mixed"
+    assert torch.equal(wb.linear(rows, weight, kernel=mixed), right)
     assert torch.equal(wb.linear(rows[::257].contiguous(), weight, kernel="cuda_decode"), right[::257])
 
 
@@ -265,7 +288,7 @@ def test_weights_beyond_fp16_s_range_multiply_fp16_rightly(target, form, dtype):
     """Each row has a size of its own, from far below fp16's range to far above."""
     kernel, device = target
     is_emulated = emulation("fp16", form, on_cpu=device == "cpu")
-    if is_emulated or kernel.refusal(wb.Problem(4, 8, 64, "fp16", form), chip_machine("sm_90")):
+    if is_emulated or kernel.refusal(wb.Problem(4, 8, 64, "fp16", form), machine_of(device)):
         pytest.skip(f"{kernel} does not take {form}")
     torch.manual_seed(0)
     m, n, k = (72, 80, 1280) if device == "cuda" else (4, 24, 256)

@@ -70,7 +70,7 @@ def usage(cubin: bytes, name: str, machine: Machine) -> tuple[int, int, int, tup
     counts = report.partition(f"Function {name}:")[2]
     registers, stack, shared = (int(re.findall(rf"{label}:(\d+)", counts)[0]) for label in ("REG", "STACK", "SHARED"))
     # From sm_90 on, the reported size includes what the driver reserves.
-    shared = max(0, shared - machine.reserved_shared_bytes * (machine.arch >= 90))
+    shared = max(0, shared - machine.reserved_shared_bytes * (machine.binary_arch >= 90))
     section = report.partition(f"\n.nv.info.{name}\n")[2].partition("\n.")[0]
     found = re.findall(r"Ordinal\s*: (\w+)\s+Offset\s*: \w+\s+Size\s*: (\w+)", section)
     sizes = {int(ordinal, 16): int(size, 16) for ordinal, size in found}

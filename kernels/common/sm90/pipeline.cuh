@@ -1,6 +1,6 @@
 // A ring of shared-memory stages between the producer and the consumer warps.
 #pragma once
-#include "sync.cuh"
+#include "tile.cuh"
 
 // `Sharers` blocks, with consecutive ranks, multicast into each other's stages. A stage is free
 // only when the consumers of all of them have released it.
@@ -50,3 +50,5 @@ template <int Stages, int Sharers> struct Pipeline {
     else barrier.arrive_in_block(first_sharer + lane_index());
   }
 };
+
+using Ring = Pipeline<STAGES, kSharers>;

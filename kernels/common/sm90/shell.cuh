@@ -7,7 +7,7 @@
 #pragma once
 #include "cluster_sum.cuh"
 #include "copy.cuh"
-#include "tile.cuh"
+#include "pipeline.cuh"
 #include "wgmma.cuh"
 
 template <class Scheduler, class Loader, class Epilogue> struct Shell {

@@ -142,13 +142,13 @@ def assembled(ptx: str, machine: Machine) -> bytes:
     from ..triton import private
 
     older = re.sub(r"^\.version .*", f".version {PTX_VERSION}", ptx, count=1, flags=re.MULTILINE)
-    return private.assembled(older, {}, machine.arch)
+    return private.assembled(older, {}, machine.binary_arch)
 
 
 def build(launch: Launch, machine: Machine) -> Binary:
     (cubin, ptx, members), name = _compile(launch, machine), launch.function.name
     ptx, found = marks.instrumented(ptx, name) if launch.marked else (ptx, ())
-    cubin = assembled(ptx, machine) if found else cubin
+    cubin = assembled(ptx, machine) if found or machine.card_arch else cubin
     threads, used = math.prod(launch.block), usage(cubin, name, machine)
     return Binary(
         cubin,

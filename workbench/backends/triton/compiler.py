@@ -161,7 +161,8 @@ def binary_of(request: Request, machine: Machine, allow_scratch: bool = True) ->
     cubin, ptx, found = made.cubin, made.stages["ptx"], tuple[Mark, ...]()
     if COMMENT in ptx:
         ptx, found = instrumented(ptx, made.name)
-        cubin = private.assembled(ptx, request.options, machine.arch)
+    if found or machine.card_arch:
+        cubin = private.assembled(ptx, request.options, machine.binary_arch)
     used = usage(cubin, made.name, machine)
     return Binary(cubin, made.name, made.threads, made.shared_bytes, *used, made.boxes, marks=found)
 
