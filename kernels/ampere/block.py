@@ -89,10 +89,10 @@ def shared_bytes(problem: Problem, gated: bool, knobs: Knobs) -> int:
     )
 
 
-def _registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
+def registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
     """That a thread needs so as not to spill."""
-    for_strip = knobs.block_m // 2 + (36 if is_decoded(problem) else 20) + 8 * promoted(problem, knobs)
-    return 64 + knobs.strips(gated) * for_strip
+    for_strip = knobs.block_m // 2 + (36 if is_decoded(problem) else 20) + 16 * promoted(problem, knobs)
+    return 64 + 24 * (problem.op == "grouped_linear") + knobs.strips(gated) * for_strip
 
 
 @lru_cache(maxsize=16384)
@@ -100,6 +100,5 @@ def blocks_per_sm(problem: Problem, machine: Machine, gated: bool, knobs: Knobs)
     needed, room = shared_bytes(problem, gated, knobs), machine.shared_bytes_per_block()
     if needed > room:
         raise OutOfResources(f"it needs {needed:,} bytes of shared memory, and a block can have {room:,}")
-    registers = min(_registers(problem, gated, knobs), MOST_REGISTERS)
-    most = REGISTERS_PER_SM // (128 * knobs.warpgroups * registers)
+    most = REGISTERS_PER_SM // (128 * knobs.warpgroups * min(registers(problem, gated, knobs), MOST_REGISTERS))
     return max(count for count in range(1, most + 1) if needed <= machine.shared_bytes_per_block(count))

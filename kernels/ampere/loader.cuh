@@ -35,30 +35,23 @@ struct CopyingLoader {
   }
 
   struct Producer {
-    using OfX = BoxCopier<TILE_COLS, 128, THREADS>;
-
-    OfX x;
+    BoxCopier<TILE_COLS, 128, THREADS, GATHERS> x;
     BoxCopier<TILE_ROWS, kLineBytes, THREADS> weights[1 + GATED];
-    int row, rows, col, cols, tokens[OfX::kCopies];
 
     template <class Tile> DEVICE Producer(const Params& p, const Shape& shape, const Tile& tile)
-        : x(p.x, tile.outer, tile.inner, threadIdx.x), row(tile.row), rows(shape.rows), col(tile.col), cols(cols_of(tile, shape)) {
+        : x(p.x, tile.outer, tile.inner, tile.col, cols_of(tile, shape), threadIdx.x) {
 #pragma unroll
-      for (int half = 0; half <= GATED; ++half) weights[half] = {half ? p.up : p.weight, tile.outer, tile.inner, threadIdx.x};
+      for (int half = 0; half <= GATED; ++half)
+        weights[half] = {half ? p.up : p.weight, tile.outer, tile.inner, tile.row, shape.rows - tile.row, threadIdx.x};
 #pragma unroll
-      for (int i = 0; GATHERS && i < OfX::kCopies; ++i) tokens[i] = token(p, shape, tile, x.row + i * OfX::kAtOnce);
+      for (int i = 0; GATHERS && i < x.kCopies; ++i) x.gathered[i] = token(p, shape, tile, x.own_row(threadIdx.x, i));
     }
 
     DEVICE void load(int k, u32 stage) const {
 #pragma unroll
-      for (int half = 0; half <= GATED; ++half)
-        weights[half].copy_rows(stage + kWeightAt + half * TILE_ROWS * kLineBytes, k / 8 * BITS, row, rows);
+      for (int half = 0; half <= GATED; ++half) weights[half].copy(stage + kWeightAt + half * TILE_ROWS * kLineBytes, k / 8 * BITS);
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        int byte = k * sizeof(ELEMENT) + 128 * panel;
-        if constexpr (GATHERS) x.copy(stage + panel * kPanelBytes, byte, cols, [&](int i) { return tokens[i]; });
-        else x.copy_rows(stage + panel * kPanelBytes, byte, col, col + cols);
-      }
+      for (int panel = 0; panel < kPanels; ++panel) x.copy(stage + panel * kPanelBytes, k * sizeof(ELEMENT) + 128 * panel);
     }
   };
 

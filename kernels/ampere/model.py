@@ -11,6 +11,7 @@ from workbench.ops.grouped_linear import groups_met
 
 from ..common.cost_model import H100_GBS, bandwidth_share, soft_max
 from ..weight_only.operands import decoding_steps
+from . import block
 from .block import HEIGHTS, Knobs, blocks_per_sm, can_split, depths, is_decoded, promoted, stage_bytes, weight_bytes
 
 MMA_FLOPS = 2560  # of an SM in a clock: the most that mma.sync reaches, on chips whose own instructions reach more
@@ -69,10 +70,12 @@ def space(problem: Problem, machine: Machine, gated: bool) -> Space:
     """Each tile comes with its best count of stages, and its two best splits."""
     is_grouped, times = problem.op == "grouped_linear", dict[Knobs, float]()
     enough = next((height for height in HEIGHTS if height >= problem.m), HEIGHTS[-1])
-    heights = [height for height in (8, 16, 32, 64, 96, 128) if height < enough and (is_grouped or height >= 32)]
+    heights = [height for height in (8, 16, 32, 64, 80, 96, 128) if height < enough and (is_grouped or height >= 32)]
     for block_m, (block_n, warpgroups), block_k in itertools.product(
         (*heights, enough), SHAPES[: 2 if gated else 4], depths(problem)
     ):
+        if block.registers(problem, gated, Knobs(block_m, block_n, block_k, 2, warpgroups)) > block.MOST_REGISTERS:
+            continue
         best = []
         for split_k in (1, 2, 3, 4, 6, 8, 16) if can_split(problem) else (1,):
             if split_k > 1 and (problem.k < 2 * block_k * split_k or problem.m > 1024):

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from workbench.backends.triton.private import mark
 from workbench.core import Machine, Problem, Refusal, TensorMap
+from workbench.ops.attention import window_of
 
 from ..common.operands import grid
 from . import shared
@@ -20,6 +21,7 @@ from . import shared
 ROWS = gl.constexpr(64)  # of one warpgroup
 # With the loader's, these fill an SM's registers.
 CONSUMER_REGISTERS, LOADER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+LARGEST_HEAD = 128
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
 if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
@@ -27,6 +29,8 @@ if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
+    if problem.k > LARGEST_HEAD or window_of(problem):
+        return f"it takes head sizes up to {LARGEST_HEAD}, and no window"
     return shared.declines(problem, machine) or (
         "TMA stores heads whose size is a multiple of 8" if problem.k % 8 else ""
     )

@@ -72,8 +72,8 @@ struct WarpRing {
 #pragma unroll
     for (int box = 0; box < kHalves * kBoxes; ++box) {
       Corner at = corner(box % kBoxes);
-      BoxCopier<kTileRows, kLineBytes, 32> copier(box < kBoxes ? codes : up, at.outer, at.inner, lane_index());
-      copier.copy_rows(stages + slot * kStageBytes + box * kBoxBytes, at.fast, at.slow, rows);
+      BoxCopier<kTileRows, kLineBytes, 32>(box < kBoxes ? codes : up, at.outer, at.inner, at.slow, rows - at.slow, lane_index())
+          .copy(stages + slot * kStageBytes + box * kBoxBytes, at.fast);
     }
     commit_copies();
   }
