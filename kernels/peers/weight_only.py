@@ -105,12 +105,20 @@ def humming_layer(problem: Problem, args: LinearArgs) -> Any:
     return layer
 
 
-def _humming(problem: Problem, args: LinearArgs) -> Call:
-    from humming.tune import get_heuristics_config
+def humming_choice(layer: Any, rows: int, machine: Machine, kind: str = "dense") -> Any:
+    """Its own for so many rows, on the machine's chip. Left to itself, it first compiles its choices for every M."""
+    from humming.config import GemmType
+    from humming.tune import get_heuristics_config, heuristics_map
 
+    if not machine.card_arch:
+        return get_heuristics_config(layer.humming_config, rows, gemm_type=kind)
+    chosen = heuristics_map[machine.arch].get_config(layer.humming_config, rows, gemm_type=GemmType(kind))
+    return chosen | {"mma_type": "mma"}
+
+
+def _humming(problem: Problem, args: LinearArgs) -> Call:
     layer = humming_layer(problem, args)
-    # Its own choice for this M. Left to itself, it first compiles its choices for every M.
-    chosen = json.dumps(get_heuristics_config(layer.humming_config, problem.m))
+    chosen = json.dumps(humming_choice(layer, problem.m, args.machine))
     x, out = args.x if args.order is None else args.x[..., args.order], args.out.new_empty(args.out.shape)
     return partial(layer, x.contiguous(), out, input_scale=args.x_scales, tuning_config=chosen)
 
@@ -122,6 +130,8 @@ def _whole_humming(problem: Problem, args: LinearArgs) -> None:
 def humming_declines(problem: Problem, machine: Machine) -> str:
     if not find_spec("humming"):
         return "humming-kernels is not installed"
+    if problem.w4a8 and machine.card_arch:
+        return "for 8-bit x, it packs weights in a layout that only the card's own chip reads"
     if parse(problem.weight).asym or (problem.x != problem.out and not (problem.w4a8 and problem.x in HUMMING_X)):
         return f"it is timed without zero points, for x in the output's dtype, or in {' or '.join(HUMMING_X)}"
     return _not_plain(problem) or ("" if problem.weight in HUMMING_FP4 else _not_int4(problem))
