@@ -52,6 +52,7 @@ def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
     if shared_bytes > (room := machine.shared_bytes_per_block()):
         raise OutOfResources(f"it needs {shared_bytes:,} bytes of shared memory, and a block can have {room:,}")
     fits_twice = shared_bytes <= machine.shared_bytes_per_block(2) and config.warps <= (8 if tokens < 4 else 6)
+    fits_twice &= machine.arch == 90  # elsewhere the warps copy, and need the registers for that
     blocks = cdiv(problem.n, tiles * config.block_n)
     return Cut(blocks, tiles, cdiv(problem.k, step), most_rows, normed_terms, stage_bytes, shared_bytes, 1 + fits_twice)
 
@@ -93,8 +94,6 @@ def _unsteady(problem: Problem, machine: Machine, config: Config) -> bool:
     That was measured for long runs, heavy in arithmetic, with room for two blocks on an SM. Probably the blocks drift
     apart, until two of the next grid land on one SM.
     """
-    if machine.arch != 90:
-        return False
     cut = cut_of(problem, machine, config)
     run, memory_us = cdiv(cut.tiles * cut.steps, config.warps), traffic(problem) / FITTED.gbs / 1e3
     return cut.per_sm == 2 and run >= LONG_RUN and run * _step_us(problem, config, FITTED) > 0.7 * memory_us
