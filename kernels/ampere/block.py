@@ -101,5 +101,5 @@ def blocks_per_sm(problem: Problem, machine: Machine, gated: bool, knobs: Knobs)
     needed, room = shared_bytes(problem, gated, knobs), machine.shared_bytes_per_block()
     if needed > room:
         raise OutOfResources(f"it needs {needed:,} bytes of shared memory, and a block can have {room:,}")
-    most = REGISTERS_PER_SM // (128 * knobs.warpgroups * min(registers(problem, gated, knobs), MOST_REGISTERS))
+    most = REGISTERS_PER_SM // (128 * knobs.warpgroups * min(registers(problem, gated, knobs) + 8, MOST_REGISTERS))
     return max(count for count in range(1, most + 1) if needed <= machine.shared_bytes_per_block(count))

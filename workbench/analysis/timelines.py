@@ -163,8 +163,9 @@ def traced(session: Session, problem: Problem, candidate: Candidate) -> Timeline
 def timeline(problem: Problem, kernel: str | Kernel | None = None, config: Mapping[str, int] | None = None) -> Timeline:
     """Runs a build of the kernel in which each warp notes the time at its marks, and shows what each SM did.
 
-    The Hopper products, the decode kernel and attention have marks; `wb.mark` and `WB_MARK` put them into yours. With
-    no GPU, it gives one of a few recorded ones. `frame()` has every phase, and `save(path)` writes for Perfetto.
+    `kernel` and `config` are by default what a call would run. Both shells, the decode kernel and attention have
+    marks; `wb.mark` and `WB_MARK` put them into yours. With no GPU, it gives one of a few recorded ones. `frame()` has
+    every phase, and `save(path)` writes for Perfetto.
     """
     if not check_problem(problem).on_gpu or not Problem(1, 1, 1).on_gpu:
         if found := recorded_timeline(problem, None if kernel is None else find(kernel).name, config):

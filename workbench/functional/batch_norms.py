@@ -80,7 +80,9 @@ def batch_norm(
 ) -> Tensor:
     """As `F.batch_norm`, for x of [N, C, ...]. In training it updates the running statistics, if there are any.
 
-    Statistics are taken in fp32. The result and x's gradient have x's strides, in any dense order.
+    The result is (x - mean) / √(variance + eps) · weight + bias, and `momentum` is the new statistics' share in the
+    running ones. Statistics are taken in fp32. The result and x's gradient have x's strides, in any dense order.
+    `kernel` and `config` force the forward pass.
     """
     check_tensor("x", x, (*FLOATS, torch.float64))
     check_flag("training", training)

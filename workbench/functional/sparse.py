@@ -71,10 +71,10 @@ def solve_triangular(
     kernel: str | Kernel | None = None,
     config: Mapping[str, int] | None = None,
 ) -> Tensor:
-    """x with A · x = b, or Aᵀ · x = b, where A is one triangle of the sparse CSR matrix `a`, and b is [n, k].
+    """x with A · x = b, or if `transpose` Aᵀ · x = b. A is a triangle of the sparse CSR matrix `a`, and b is [n, k].
 
-    The other triangle is ignored, and so is the diagonal if `unitriangular`. A zero or missing diagonal gives infinity
-    or NaN. `out` keeps its strides.
+    `upper` says which. The other is ignored, and so is the diagonal if `unitriangular`. A zero or missing diagonal
+    gives infinity or NaN. `out` keeps its strides. `kernel` and `config` force a choice.
     """
     if not isinstance(a, Tensor) or a.layout != torch.sparse_csr or a.dim() != 2 or a.dense_dim():
         raise TypeError("a must be one sparse CSR matrix, such as to_sparse_csr() makes")
