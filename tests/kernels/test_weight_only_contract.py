@@ -159,7 +159,7 @@ def mechanism_cases():
     ids=str,
 )
 def test_every_mechanism(kernel, case):
-    if kernel == "cuda_decode" and case.config.get("warps") in (2, 16) and machine_of("cuda").arch not in (80, 90):
+    if kernel == "cuda_decode" and case.config.get("warps") == 16 and machine_of("cuda").arch not in (80, 90):
         pytest.skip("these stages need more than 99 KiB")
     case.check(kernel, "cuda")
 
