@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
-    from .analysis import precision, simulate, source, timeline
-    from .backends.triton.private import mark
+    from .analysis import precision, simulate, source
     from .core import Launch, Problem, Space, Trial
     from .formats import codebook
     from .functional import (
         QTensor,
         attention,
-        batch_norm,
         gated_linear,
         gram,
         grouped_linear,
@@ -22,7 +20,6 @@ if TYPE_CHECKING:
         moe,
         quantize,
         rms_norm,
-        solve_triangular,
     )
     from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
     from .ops.definition import op
@@ -38,7 +35,6 @@ __all__ = [
     "Space",
     "Trial",
     "attention",
-    "batch_norm",
     "codebook",
     "compare",
     "convert",
@@ -57,7 +53,6 @@ __all__ = [
     "layers",
     "linear",
     "load",
-    "mark",
     "matmul",
     "methods",
     "moe",
@@ -75,23 +70,19 @@ __all__ = [
     "rms_norm",
     "save",
     "simulate",
-    "solve_triangular",
     "source",
     "sweep",
     "sweep_function",
-    "timeline",
     "tune",
 ]
 
 _HOMES = {
-    "analysis": ("precision", "simulate", "source", "timeline"),
-    "backends.triton.private": ("mark",),
+    "analysis": ("precision", "simulate", "source"),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "formats": ("codebook",),
     "functional": (
         "QTensor",
         "attention",
-        "batch_norm",
         "gated_linear",
         "gram",
         "grouped_linear",
@@ -101,7 +92,6 @@ _HOMES = {
         "moe",
         "quantize",
         "rms_norm",
-        "solve_triangular",
     ),
     "ops.definition": ("op",),
     "selection.definition": ("kernel",),

@@ -1,6 +1,5 @@
 """The public calls on tensors."""
 
-from .batch_norms import batch_norm
 from .dispatch import last_choice
 from .experts import moe
 from .fused_attention import attention
@@ -10,12 +9,10 @@ from .norms import rms_norm
 from .products import gated_linear, linear, matmul
 from .qtensor import QTensor
 from .quantizer import quantize
-from .sparse import solve_triangular
 
 __all__ = [
     "QTensor",
     "attention",
-    "batch_norm",
     "gated_linear",
     "gram",
     "grouped_linear",
@@ -25,5 +22,4 @@ __all__ = [
     "moe",
     "quantize",
     "rms_norm",
-    "solve_triangular",
 ]

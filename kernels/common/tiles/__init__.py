@@ -1,1 +1,0 @@
-"""What both shells share: how warps divide a tile, the schedulers and the fused epilogue."""
