@@ -84,9 +84,9 @@ class Compiled:
         used = f"{made.threads} threads of {made.registers} registers, {shared / 1024:.0f} KiB shared"
         found = {self.name: f"{used}, {made.spill_bytes} B spilled"}
         for loop in self.loops[:-1] or self.loops:
-            found[loop.title] = f"{len(loop.body)} instructions"
+            found[loop.title], counts = f"{len(loop.body)} instructions", loop.counts().most_common()
             for kind in sass.KINDS:
-                named = [f"{count} × {label}" for (each, label), count in loop.counts().most_common() if each == kind]
+                named = [f"{count} × {label}" for (each, label), count in counts if each == kind]
                 if named or (loop is self.loops[0] and kind in (sass.TENSOR, sass.SPILLS)):
                     found[loop.title] += f"; {kind}: {', '.join(named) or 'none'}"
         return found

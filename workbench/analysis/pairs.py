@@ -4,6 +4,7 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 from scipy.stats import binom
@@ -34,9 +35,9 @@ class Interval(NamedTuple):
 
 def interval_of(values: Sequence[float]) -> Interval:
     """Of the median, by ranks: it assumes nothing about the noise."""
-    ordered, count = sorted(values), len(values)
-    outside = max(0, int(binom.ppf((1 - CONFIDENCE) / 2, count, 0.5)) - 1)
-    return Interval(ordered[outside], (ordered[count // 2] + ordered[~(count // 2)]) / 2, ordered[~outside])
+    ordered = sorted(values)
+    outside = max(0, int(binom.ppf((1 - CONFIDENCE) / 2, len(ordered), 0.5)) - 1)
+    return Interval(ordered[outside], median(ordered), ordered[~outside])
 
 
 def ratio_of(first: Trial, second: Trial) -> Interval:

@@ -164,7 +164,6 @@ defined_op.register_autograd(_differentiate, setup_context=_save)
 def _watched(
     op: DefinedOp, tensors: Tensors, options: dict[str, Any], numbers: list[float], force: Forced
 ) -> list[torch.Tensor | None]:
-    _check(op, tensors, {})
     refuse_tangents(tensors.values())
     text = "{" + ", ".join([f"{name!r}: {value!r}" for name, value in options.items()]) + "}"
     found = defined_op(op.name, " ".join(tensors), [*tensors.values()], text, numbers, *force.for_library())

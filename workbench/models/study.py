@@ -129,11 +129,11 @@ class Study:
         Each step says whether it was foreseen. One bad moment must not rule a format out, so then there are more laps.
         """
         kinds, seen, places = {group: self._kind(group) for group in self._choices}, Counter[object](), {}
+        lap, on_cpu = len(self._options) + 1, device_of(self.model).type == "cpu"
         for group, kind in kinds.items():
-            places[group] = seen[kind] * (device_of(self.model).type == "cpu")
+            places[group] = seen[kind] * on_cpu
             seen[kind] += 1
         samples: dict[tuple[object, Formats | None], list[float]] = {}
-        lap, on_cpu = len(self._options) + 1, device_of(self.model).type == "cpu"
         for turn in range(lap * (MOST_LAPS if on_cpu else 1)):
             if turn and turn % lap == 0 and not self._seems_slower(samples):
                 break

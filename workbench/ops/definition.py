@@ -42,10 +42,6 @@ def _widened(value: Any) -> Any:
     return value.to(torch.complex128 if value.is_complex() else torch.float64) if is_float else value
 
 
-def _dense_like(tensor: torch.Tensor, device: str) -> torch.Tensor:
-    return torch.empty_like(tensor, device=device)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class DefinedOp:
     """It has the members of op.py. Calling it runs the best kernel that is known, or else the reference."""
@@ -159,7 +155,7 @@ class DefinedOp:
         else:
             offered = dict.fromkeys(self.axes) | stand_ins | dict(values)
             found = {name: with_what_it_names(make, offered) for name, make in self.made.items()}
-        return {name: _dense_like(each, "meta") for name, each in found.items() if each is not None}
+        return {name: torch.empty_like(each, device="meta") for name, each in found.items() if each is not None}
 
     def _values(self, problem: Problem, args: Any = None) -> dict[str, Any]:
         numbers = {name: getattr(args, name, usual) for name, usual in self.parameters.numbers.items()}
@@ -176,7 +172,7 @@ class DefinedOp:
             made = {name: each.to(device) for name, each in self._random(problem).items()}
         stand_ins = {name: each.to("meta") for name, each in made.items()}
         outputs = self.empty_outputs(stand_ins, self._values(problem))
-        return made | {name: _dense_like(each, device) for name, each in outputs.items()}
+        return made | {name: torch.empty_like(each, device=device) for name, each in outputs.items()}
 
     @cached_property
     def _stand_ins(self) -> Callable[[Problem], Tensors]:
