@@ -89,6 +89,7 @@ def test_the_start_page(tmp_path):
     with lab.opened("00-start.ipynb", tmp_path, height=1800) as page:
         details, title, labels = (page.locator(each) for each in (".wb-details", ".gtitle", ".heatmap-label text"))
         run = button(page, "Run")
+        lab.stall_while_widgets_load(page)
         lab.run_all(page)
         expect(page.get_by_text("no GPU;")).to_be_visible()
         run.click()

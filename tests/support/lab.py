@@ -73,6 +73,20 @@ def run_instead(page, index, code):
     run_cell(page, index)
 
 
+def stall_while_widgets_load(page):
+    """As a busy computer does: at the first chart's module, which follows plotly's, for longer than anywidget waits."""
+    page.evaluate("""() => {
+        const usual = URL.createObjectURL;
+        URL.createObjectURL = (blob) => {
+            URL.createObjectURL = (next) => {
+                for (const end = Date.now() + 2200; Date.now() < end; );
+                return (URL.createObjectURL = usual)(next);
+            };
+            return usual(blob);
+        };
+    }""")
+
+
 def run_all(page):
     command(page, "notebook:clear-all-cell-outputs")
     command(page, "notebook:run-all-cells")

@@ -24,7 +24,8 @@ function fitted(layout, width) {
   return { ...layout, width };
 }
 
-function render({ model, el }) {
+async function render({ model, el }) {
+  const spec = await model.widget_manager.get_model(model.get("spec").replace("IPY_MODEL_", ""));
   const [message, plot] = [document.createElement("div"), document.createElement("div")];
   message.className = "wb-empty";
   message.style.cssText = "padding: 32px 16px; margin: 4px 2px; text-align: center; color: var(--jp-ui-font-color1);";
@@ -36,7 +37,7 @@ function render({ model, el }) {
   let queue = Promise.resolve();
 
   async function draw() {
-    const [text, width] = [themed(model.get("spec"), el), el.clientWidth];
+    const [text, width] = [themed(spec.get("value"), el), el.clientWidth];
     if (!width || drawn === width + text) return;
     const { data, layout, empty } = JSON.parse(text);
     message.textContent = empty ?? "";
@@ -60,14 +61,14 @@ function render({ model, el }) {
   sizes.observe(el);
   themes.observe(document.body, { attributeFilter: ["data-jp-theme-name", "data-vscode-theme-name"] });
   document.addEventListener("load", redraw, true); // a theme's style sheet comes after its name
-  model.on("change:spec", redraw);
+  spec.on("change:value", redraw);
   model.send({ event: "shown" });
 
   return () => {
     sizes.disconnect();
     themes.disconnect();
     document.removeEventListener("load", redraw, true);
-    model.off("change:spec", redraw);
+    spec.off("change:value", redraw);
     queue.then(async () => plot.data && (await library).purge(plot));
   };
 }

@@ -77,14 +77,15 @@ class _Plotly(anywidget.AnyWidget):
 
 class Chart(anywidget.AnyWidget):
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-    spec = traitlets.Unicode("{}").tag(sync=True)
+    # In a plain widget: where a busy page takes 2 s to load an anywidget, that never gets another message.
+    spec = traitlets.Instance(widgets.Label).tag(sync=True, **widgets.widget_serialization)
     # Some front ends load only the widgets that a shown one refers to.
     library = traitlets.Instance(_Plotly).tag(sync=True, **widgets.widget_serialization)
 
     def __init__(self) -> None:
-        super().__init__(library=_Plotly.shared())
+        super().__init__(spec=widgets.Label("{}"), library=_Plotly.shared())
         self.on_click: Callable[[Point], object] = lambda _: None
-        self.on_shown: Callable[[], object] = self.send_state
+        self.on_shown: Callable[[], object] = self.spec.send_state
         self.on_msg(self._receive)
 
     def _receive(self, _: object, message: Mapping[str, Any], buffers: object) -> None:
@@ -95,13 +96,13 @@ class Chart(anywidget.AnyWidget):
 
     @property
     def figure(self) -> Figure:
-        found: Figure = json.loads(self.spec)
+        found: Figure = json.loads(self.spec.value)
         return found
 
     @figure.setter
     def figure(self, given: Figure) -> None:
         themed = {"layout": given["layout"] | {"template": {"layout": TEMPLATE}}} if "layout" in given else {}
-        self.spec = to_json_plotly(given | themed, engine="json")
+        self.spec.value = to_json_plotly(given | themed, engine="json")
 
 
 def chart(figure: Any) -> Chart:

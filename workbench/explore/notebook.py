@@ -27,7 +27,8 @@ def current_run() -> str:
 
 def _close_made_by(cell: str) -> None:
     for widget in _made.pop(cell, ("", []))[1]:
-        widget.close()
+        for part in parts_of(widget):
+            part.close()
 
 
 def owned_by_cell(widget: Owned) -> Owned:
@@ -41,7 +42,7 @@ def owned_by_cell(widget: Owned) -> Owned:
 
 def parts_of(widget: widgets.Widget) -> list[widgets.Widget]:
     """Itself, and all the widgets within it."""
-    within = (getattr(widget, "layout", None), getattr(widget, "style", None), *getattr(widget, "children", ()))
+    within = (*(getattr(widget, name, None) for name in ("layout", "style", "spec")), *getattr(widget, "children", ()))
     return [widget, *(part for each in within if isinstance(each, widgets.Widget) for part in parts_of(each))]
 
 
