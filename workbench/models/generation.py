@@ -1,19 +1,18 @@
 """What generating text costs: time, memory, and the kernels that it goes to."""
 
 import itertools
-import os
 import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, record_function
 
 from ..functional import last_choice
+from ..measure.profiler import profiling
 from .calibration import device_of
 from .clock import wrapped
 from .quantized_linear import QuantizedLinear
@@ -62,7 +61,7 @@ def model_bytes(model: nn.Module) -> int:
 def _on_gpu(run: Callable[[], object], device: torch.device) -> tuple[list[KernelTime], int]:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+    with profiling(ProfilerActivity.CUDA) as profiler:
         run()
     events = [each for each in profiler.key_averages() if each.device_type == DeviceType.CUDA]
     kernels = [KernelTime(each.key, each.count, each.self_device_time_total) for each in events]
@@ -80,10 +79,9 @@ def _on_cpu(run: Callable[[], object], model: nn.Module) -> tuple[list[KernelTim
         names[layer] = f"workbench::{getattr(last_choice(), 'kernel', 'linear')} {layer.format}"
         return result
 
-    # With no driver, the profiler would log an error on its first use.
-    with wrapped(ours, labelled), patch.dict(os.environ, KINETO_LOG_LEVEL="5"):
+    with wrapped(ours, labelled):
         run()
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        with profiling(ProfilerActivity.CPU, memory=True) as profiler:
             run()
     events = sorted(profiler.events(), key=lambda event: event.time_range.start)
     peak = max(itertools.accumulate(event.self_cpu_memory_usage for event in events), default=0)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity
 
 from ...backends.cpp.caller import BoundCall
 from ...backends.cpp.team import Series
 from ...core import Problem
 from ...functional.dispatch import Tape
 from ...measure.harness import side_stream
+from ...measure.profiler import profiling
 from ...measure.timer import await_idle_cores, captured, time_on_gpu
 
 ROUNDS = 25
@@ -91,7 +92,7 @@ class GpuProgram:
 
     def times_us(self) -> Sequence[float]:
         whole, nodes = np.median(time_on_gpu([self] * ROUNDS)), self._ends[-1]
-        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        with profiling(ProfilerActivity.CUDA) as profiler:
             for _ in range(ROUNDS):
                 self()
             torch.cuda.synchronize()
