@@ -27,14 +27,11 @@ MODELOPT = Path(__file__).with_name("modelopt")
 )
 def test_modelopt(name, x, weight, tmp_path):
     loaded = wb.load(MODELOPT / name, dtype=torch.float32)
-    layer, original = (
-        loaded.get_submodule(DOWN),
-        small_model(dtype=torch.bfloat16, hidden_size=32, intermediate_size=48),
-    )
+    layer, original = loaded.get_submodule(DOWN), load_file(MODELOPT / "original.safetensors")["logits"]
     assert (layer.x_format, layer.format) == (x, weight)
     differences = layer.weight.dequantize() - load_file(MODELOPT / name / "expected.safetensors")[DOWN]
     assert (differences.abs() < 1e-7).float().mean() > (0.97 if "fp8" in name else 0.9999)  # its FP8 divides in bf16
-    assert error(logits(loaded), logits(original)) < (0.05 if "fp8" in name else 0.15)
+    assert error(logits(loaded), original) < (0.05 if "fp8" in name else 0.15)
     with warnings.catch_warnings(action="ignore"):
         wb.save(loaded, tmp_path)
     assert torch.equal(logits(wb.load(tmp_path)), logits(loaded))

@@ -7,6 +7,7 @@ from scipy.stats import chisquare
 import workbench as wb
 from tests.support.decoders import at_once, errors_by_step, language_model, some_ids
 from tests.support.models import real_model
+from workbench.models.decoding import hook
 
 transformers = pytest.importorskip("transformers")
 
@@ -121,6 +122,15 @@ def test_tokens_follow_transformers_distribution(model, settings):
     counts = torch.cat(drawn)[:, -1].cpu().bincount(minlength=len(chances))
     assert not counts[chances == 0].any()
     assert chisquare(counts[chances > 0], chances[chances > 0] * counts.sum()).pvalue > 0.001
+
+
+def test_the_cache_s_format_reaches_the_decoder(monkeypatch):
+    model, ids, made = language_model(), some_ids(1, 5), []
+    monkeypatch.setattr(hook, "decoder", lambda *args, **named: made.append(wb.decoder(*args, **named)) or made[-1])
+    model.generate(ids, max_new_tokens=2, custom_generate=wb.generate, cache_format="e4m3")
+    assert [each.cache for each in made] == ["e4m3"]
+    with pytest.raises(ValueError, match="cache_format is 'int4'"):
+        model.generate(ids, max_new_tokens=2, custom_generate=wb.generate, cache_format="int4")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import DOWN, TOKENS, small_model
+from tests.support.checkpoints import DOWN, TOKENS, logits, small_model
 
 RECIPES = {
     "fp8": mtq.FP8_DEFAULT_CFG,
@@ -20,6 +20,7 @@ RECIPES = {
 for name, recipe in RECIPES.items():
     folder = Path(__file__).with_name(name)
     model = small_model(dtype=torch.bfloat16, hidden_size=32, intermediate_size=48, architectures=["LlamaForCausalLM"])
+    save_file({"logits": logits(model)}, folder.with_name("original.safetensors"))  # seeds differ with torch's release
     layer = mtq.quantize(model, recipe, lambda model: model(TOKENS)).get_submodule(DOWN)
     shape, expected = layer.weight.shape, layer.weight_quantizer(layer.weight.float()) if "fp8" in name else None
     export_hf_checkpoint(model, export_dir=folder)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ...core.problem import check_one_of
+from ...ops.cached_attention import CACHES
 from .decoder import decoder
 from .requests import ending
 
@@ -24,7 +26,8 @@ NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 NOT_SAMPLED_BY = {"typical_p": (1,), "min_p": (0,), "epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": ()}
 OPTION_OF = {"MinLengthLogitsProcessor": "min_length or min_new_tokens"}
-HARMLESS = ("attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep")
+THEIR_CACHE = ("past_key_values", "cache")  # by the release of transformers
+HARMLESS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *THEIR_CACHE)
 
 
 def _refuse(what: str) -> None:
@@ -71,8 +74,8 @@ def _check_inputs(given: dict[str, Any]) -> None:
     for name, value in given.items():
         if name not in HARMLESS and value is not None and value is not False:
             _refuse(name)
-    if getattr(given.get("past_key_values"), "_is_user_defined", False):
-        _refuse("past_key_values")
+    if any(getattr(given.get(name), "_is_user_defined", False) for name in THEIR_CACHE):
+        _refuse("a cache that is passed in, as past_key_values or cache")
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     if positions is not None:
         kept = torch.ones_like(positions) if mask is None else mask.long()
@@ -115,27 +118,30 @@ def generate(
     generation_config: Any = None,
     *,
     seed: int | None = None,
-    cache: str | None = None,
+    cache_format: str | None = None,
     **model_kwargs: Any,
 ) -> torch.Tensor:
     """For `model.generate(**inputs, custom_generate=wb.generate)`: generates with a `wb.decoder`.
 
-    `seed` and `cache` may be given to `model.generate` too. An option that the decoder lacks is refused by name.
+    `seed` and `cache_format`, which is the decoder's `cache`, may be given to `model.generate` too. An option that
+    the decoder lacks is refused by name.
     transformers itself supplies `logits_processor`, `stopping_criteria` and `generation_config`.
     """
     if (caller := _caller(model)) is None:
         given = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
-        options = {"seed": seed, "cache": cache, **given, **model_kwargs}
+        options = {"seed": seed, "cache_format": cache_format, **given, **model_kwargs}
         return model.generate(input_ids, generation_config, custom_generate=generate, **options)
     # transformers keeps these two from a custom function, and a streamer's reader would then wait for ever.
     streamer, assistant = map(caller.get, ("streamer", "assistant_model"))
     with ending(streamer):
         if assistant is not None:
             _refuse("assistant_model")
+        check_one_of("cache_format", cache_format, CACHES)
         _check_inputs(model_kwargs)
         sampling = _sampling(generation_config, logits_processor, input_ids.shape[1])
         longest, ends = _limits(stopping_criteria)
-        return decoder(model, batch=len(input_ids), length=longest + -longest % LENGTH_STEP, cache=cache).generate(
+        length = longest + -longest % LENGTH_STEP
+        return decoder(model, batch=len(input_ids), length=length, cache=cache_format).generate(
             input_ids,
             longest - input_ids.shape[1],
             attention_mask=model_kwargs.get("attention_mask"),
