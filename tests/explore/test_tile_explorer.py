@@ -45,6 +45,12 @@ def test_without_a_gpu_recorded_trials_show_at_once_and_say_so():
     assert explorer.code.layout.display == "none"
 
 
+@pytest.mark.parametrize(("options", "display"), [({}, "none"), ({"chained": True}, None)])
+def test_the_decoder_s_options_show_only_for_one_of_its_problems(options, display):
+    controls = wb.explore.tiles(wb.Problem(1, 64, 64, options=options)).shape
+    assert controls["normed"].layout.display == controls["chained"].layout.display == display
+
+
 def test_any_two_knobs_and_any_colour_can_be_mapped():
     explorer = wb.explore.tiles(RECORDED, "cuda_hopper")
     explorer.across.value, explorer.down.value = "stages", "cluster_k"

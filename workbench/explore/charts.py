@@ -34,11 +34,12 @@ TEMPLATE = {
     "shapedefaults": {"line": {"color": INK}},
     "modebar": {"bgcolor": PAPER, "color": FAINT, "activecolor": INK},
 }
+MARGIN = {"l": 60, "r": 10, "t": 40, "b": 45}
 LEGEND_ABOVE = {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom"}
 
 
 def figure(data: list[dict[str, Any]], title: str, height: int, **layout: Any) -> Figure:
-    usual = {"title": {"text": title}, "height": height, "margin": {"l": 60, "r": 10, "t": 40, "b": 45}}
+    usual = {"title": {"text": title}, "height": height, "margin": MARGIN}
     return {"data": data, "layout": usual | layout}
 
 
@@ -110,5 +111,6 @@ def chart(figure: Any) -> Chart:
     if not hasattr(figure, "to_plotly_json") or "layout" not in (given := figure.to_plotly_json()):
         raise TypeError(f"figure is a {type(figure).__name__}; it must be a plotly figure")
     made = Chart()
-    made.figure = {"data": given["data"], "layout": {"height": 400} | given["layout"]}
+    margin = MARGIN | given["layout"].get("margin", {})
+    made.figure = {"data": given["data"], "layout": {"height": 400} | given["layout"] | {"margin": margin}}
     return notebook.owned_by_cell(made)

@@ -9,6 +9,7 @@ import ipywidgets as widgets
 
 from ..benchmarks.kernels import WIDTHS
 from ..core import Problem
+from ..core.problem import PRODUCTS
 from ..formats import DTYPES, parse
 from .explorer import Explorer, Values
 
@@ -96,6 +97,8 @@ def problem_controls(
     controls = {name: number(title, getattr(problem, name)) for name, title in sizes.items()}
     controls |= {"format": _format_menu(problem), **more}
     controls |= {name: _option_control(problem, name) for name in problem.signature.options}
+    if problem.op in PRODUCTS:  # their options are the decoder's, and mean little outside one of its problems
+        show_if(problem.options, *(controls[name] for name in problem.signature.options))
     return {name: explorer.asks(name, control) for name, control in controls.items()}
 
 

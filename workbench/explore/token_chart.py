@@ -27,4 +27,6 @@ def token(profiles: Mapping[str, "pd.DataFrame"]) -> Chart:
     labels, colours = {"value": "µs a token", "variable": ""}, ["#0072b2", "#e69f00"]
     bars = px.bar(parts, ["floor", "above"], "part", facet_col="case", labels=labels, color_discrete_sequence=colours)
     bars.for_each_annotation(lambda title: title.update(text=title.text.removeprefix("case=")))
-    return chart(bars.update_yaxes(autorange="reversed", title=None).update_layout(height=320, margin={"t": 30}))
+    order = [*dict.fromkeys(part for each in sorted(given, key=len, reverse=True) for part in each.part)]
+    bars.update_yaxes(autorange="reversed", title=None, categoryorder="array", categoryarray=order)
+    return chart(bars.update_layout(height=320, margin={"t": 30}))

@@ -26,6 +26,12 @@ def _span(logs: Sequence[float], margin: float) -> tuple[float, float]:
     return low - room, high + room
 
 
+def _log_axis(title: str, low: float, high: float, ticks: str | int) -> dict[str, Any]:
+    """Within two decades, those ticks would be too few, and plotly chooses."""
+    shown = {"minorloglabels": "complete", "tickformat": ",~r", "dtick": ticks if high - low > 2 else None}
+    return axis(title, type="log", range=[low, high], showgrid=True, **shown)
+
+
 def _clashes(box: Box, taken: list[Box]) -> int:
     outside = box[0] < 0 or box[1] > WIDTH or box[2] < 0 or box[3] > HEIGHT
     return 2 * outside + sum(box[0] < b[1] and b[0] < box[1] and box[2] < b[3] and b[2] < box[3] for b in taken)
@@ -90,8 +96,6 @@ def trade_off(rows: Sequence[Row], title: str, on_gpu: bool) -> Figure:
         _trace("best trade-offs", [row for row in rows if row["pareto"]], **FRONT),
     ]
     time = f"{'time' if on_gpu else 'CPU time'} of one call, with x's quantization, µs"
-    log = {"type": "log", "showgrid": True}
-    across = axis(time, range=[left, right], dtick="D2", minorloglabels="complete", tickformat=",~r", **log)
-    down = axis("relative error, format and kernel, %", range=[low, high], dtick=1, **log)
+    across, down = _log_axis(time, left, right, "D2"), _log_axis("relative error, format and kernel, %", low, high, 1)
     layout = {"legend": LEGEND_ABOVE, "margin": {"l": 70, "r": 10, "t": 65, "b": 50}, "annotations": labels}
     return figure(data, title, HEIGHT + 115, xaxis=across, yaxis=down, **layout)

@@ -126,5 +126,6 @@ class Results:
         table = self._summary().astype(object)
         html = table.where(table.notna(), "").to_html(index=False, border=0)
         # Beside many knobs, a reason would get one word to a line.
-        html = html.replace("<th>why</th>", '<th style="min-width: 30em">why</th>')
+        longest = max(map(len, map(str, table.get("why", ()))), default=0)
+        html = html.replace("<th>why</th>", f'<th style="min-width: {min(longest, 50)}ch">why</th>')
         return f"<p>{escape(self._heading())}</p>{html}"

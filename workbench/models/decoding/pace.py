@@ -53,6 +53,7 @@ def pace(model: Any, prompts: torch.Tensor, new_tokens: int, runs: int = 3) -> P
 
 def _bar(time_us: float, floor_us: float, scale: float, colour: str) -> str:
     bar = f"display: inline-block; height: 11px; width: {time_us * scale:.1f}px; background: {colour}"
+    bar += f"; margin-right: {max(floor_us - time_us, 0) * scale:.1f}px"  # a shared CPU can outrun its measured floor
     mark = f"position: absolute; left: {floor_us * scale:.1f}px; top: 0; height: 15px; border-left: 2px solid"
     floor = f'<span style="{mark}"></span>' if floor_us else ""
     label = f"{time_us:,.0f} µs" + (f", floor {floor_us:,.0f}" if floor_us else "")
