@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support.sampling import mark_spare_cases_slow
 from workbench.backends import binary
 from workbench.core.signature import SIGNATURES
 from workbench.kernels.cpu import cache_model
@@ -34,6 +35,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("hopper") and not (has_gpu and torch.cuda.get_device_capability() == (9, 0)):
         pytest.skip("needs an sm_90 GPU")
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # tracing and the interpreter make small objects by the million
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    mark_spare_cases_slow(items)
 
 
 def pytest_collection_finish():

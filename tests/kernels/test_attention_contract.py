@@ -92,6 +92,9 @@ def test_any_scale(target, scale):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_tutorials_case(device, causal):
     """That of Triton's fused-attention tutorial."""
     torch.manual_seed(20)

@@ -38,6 +38,7 @@ def test_the_default_fits_each_chip_without_spilling(kernel, arch):
 
 
 @pytest.mark.parametrize(("kernel", "element"), [(k, element) for k in OURS for element in k.formats], ids=str)
+@pytest.mark.sampled
 def test_every_format_compiles_with_the_whole_epilogue_and_odd_sizes(kernel, element):
     assert compile_all(wb.Problem(**RAGGED, x=element, layout="tn"), kernel, HOPPER)
 
@@ -132,6 +133,7 @@ def test_a_weight_only_default_fits_each_chip_without_spilling(kernel, arch):
     [("bf16", "int2/g32/asym"), ("fp16", "int3/g128"), ("fp16", "int8/row/asym"), ("bf16", "e4m3/128x128")],
     ids=str,
 )
+@pytest.mark.sampled
 def test_every_width_compiles_with_a_gate_fp8_output_and_odd_sizes(kernel, formats):
     problem = wb.Problem(
         3, 77, 4099, *formats, op="gated_linear", activation="gelu", bias=True, out="e4m3", layout="tn"

@@ -51,6 +51,7 @@ def test_ragged_shapes_layouts_epilogues_and_act_order(x, weight, config):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 33), (70, 5, 200), (300, 40, 64)])
 @pytest.mark.parametrize("x", ["fp16", "int8/row"])
+@pytest.mark.sampled
 def test_short_rows_with_the_default_configuration(shape, x):
     WeightOnlyCase(*shape, x, "int4/g64/asym", seed=sum(shape)).check()
 

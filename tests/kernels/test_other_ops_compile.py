@@ -42,6 +42,7 @@ def test_cudnn_is_not_asked_to_attend_to_a_single_key(keys, peers):
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("op", [*PASSES, "gram"])
+@pytest.mark.sampled
 def test_the_default_fits_each_chip(op, chip):
     problem = wb.Problem(2048, 2048, 128 * (op != "gram"), op=op)
     assert compile_all(problem, catalog()[f"triton_{op}"], chip_machine(chip))
@@ -77,6 +78,7 @@ TOKEN = [
 
 @pytest.mark.parametrize("chip", ["sm_80", "sm_90", "sm_120"])
 @pytest.mark.parametrize("problem", TOKEN, ids=lambda problem: problem.op)
+@pytest.mark.sampled
 def test_a_tokens_small_kernels_fit_each_chip_with_no_spill(problem, chip):
     machine = chip_machine(chip)
     made = compile_all(problem, applicable(problem, machine)[0], machine)

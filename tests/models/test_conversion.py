@@ -178,6 +178,7 @@ def test_a_converted_model_can_be_copied_and_pickled():
 
 @pytest.mark.parametrize("recipe", ["int4/g32/asym", ("int8/row", "int8/row")])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_a_converted_model_compiles_whole(kind, recipe, device):
     model = wb.convert(small_model(kind).to(device), recipe)
     torch.compiler.reset()

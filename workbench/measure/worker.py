@@ -1,5 +1,6 @@
 """A replaceable process that runs functions. It is started afresh, never forked, since CUDA does not survive a fork."""
 
+import gc
 import os
 import signal
 import socket
@@ -139,8 +140,11 @@ def _die_with_parent() -> None:
 
 
 def _serve(connection: Connection, threads: int) -> None:
+    gc.disable()  # it would find nothing, and take a fifth of the import's time
     import torch
 
+    gc.freeze()
+    gc.enable()
     if threads:
         torch.set_num_threads(threads)
     connection.send(True)
