@@ -124,3 +124,13 @@ def test_any_plotly_figure_can_be_a_chart():
     assert (figure(chart).data[0].x, figure(chart).layout.template.layout.font.color) == (("a", "b"), INK)
     with pytest.raises(TypeError, match="figure is a list"):
         wb.explore.chart([1, 2])
+
+
+def test_a_closed_chart_leaves_no_widget_open():
+    from ipywidgets.widgets.widget import _instances
+    from plotly.graph_objects import Figure
+
+    wb.explore.chart(Figure()).close()  # the first also loads plotly.js, which all share
+    before = set(_instances)
+    wb.explore.chart(Figure()).close()
+    assert not set(_instances) - before

@@ -95,6 +95,12 @@ class Chart(anywidget.AnyWidget):
         elif message.get("event") == "shown":
             self.on_shown()
 
+    def close(self) -> None:
+        if self.comm is not None:
+            super().close()
+            for part in notebook.parts_of(self)[1:]:
+                part.close()
+
     @property
     def figure(self) -> Figure:
         found: Figure = json.loads(self.spec.value)

@@ -27,8 +27,7 @@ def current_run() -> str:
 
 def _close_made_by(cell: str) -> None:
     for widget in _made.pop(cell, ("", []))[1]:
-        for part in parts_of(widget):
-            part.close()
+        widget.close()
 
 
 def owned_by_cell(widget: Owned) -> Owned:
