@@ -250,6 +250,11 @@ def test_the_decoder_names_what_it_lacks():
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", pytest.param("llama4_text", marks=pytest.mark.slow)])
 def test_a_plan_weighs_experts_like_other_layers(device, family, monkeypatch):
+    def with_slow_originals(*args):
+        """Layers this small gain so little that noise would decide which formats may be chosen."""
+        return {key: time_us * (1 if key[1] else 1000) for key, time_us in clock.times_us(*args).items()}
+
+    monkeypatch.setattr("workbench.models.study.times_us", with_slow_originals)
     monkeypatch.setattr(clock, "CPU_SECONDS", 0)
     model = moe_model(family).to(device)
     before = logits(model)
