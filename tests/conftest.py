@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.sampling import mark_spare_cases_slow
 from workbench.backends import binary
+from workbench.core.machine import machine_of
 from workbench.core.signature import SIGNATURES
 from workbench.kernels.cpu import cache_model
 from workbench.ops import OPS
@@ -33,7 +34,7 @@ def pytest_runtest_setup(item):
     has_gpu = torch.cuda.is_available()
     if item.get_closest_marker("gpu") and not has_gpu:
         pytest.skip("needs a CUDA GPU")
-    if item.get_closest_marker("hopper") and not (has_gpu and torch.cuda.get_device_capability() == (9, 0)):
+    if item.get_closest_marker("hopper") and not (has_gpu and machine_of("cuda").arch == 90):
         pytest.skip("needs an sm_90 GPU")
 
 

@@ -44,6 +44,7 @@ def test_each_public_function_s_help_names_all_its_optional_arguments():
         f"{name}: {argument}"
         for name, function in public_functions().items()
         for argument, parameter in inspect.signature(function).parameters.items()
+        if not argument.startswith("_")  # Triton passes these
         if not function.__doc__ or (parameter.default is not parameter.empty and argument not in function.__doc__)
     ]
     assert not unexplained

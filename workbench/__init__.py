@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import explore, fp8, gptq
-    from .analysis import precision, simulate, source
+    from .analysis import precision, simulate, source, timeline
+    from .backends.triton.private import mark
     from .core import Launch, Problem, Space, Trial
     from .formats import codebook
     from .functional import (
         QTensor,
         attention,
+        batch_norm,
         gated_linear,
         gram,
         grouped_linear,
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
         moe,
         quantize,
         rms_norm,
+        solve_triangular,
     )
     from .models import convert, decoder, generate, layers, load, methods, plan, read_weights, report, restore, save
     from .ops.definition import op
@@ -35,6 +38,7 @@ __all__ = [
     "Space",
     "Trial",
     "attention",
+    "batch_norm",
     "codebook",
     "compare",
     "convert",
@@ -53,6 +57,7 @@ __all__ = [
     "layers",
     "linear",
     "load",
+    "mark",
     "matmul",
     "methods",
     "moe",
@@ -70,19 +75,23 @@ __all__ = [
     "rms_norm",
     "save",
     "simulate",
+    "solve_triangular",
     "source",
     "sweep",
     "sweep_function",
+    "timeline",
     "tune",
 ]
 
 _HOMES = {
-    "analysis": ("precision", "simulate", "source"),
+    "analysis": ("precision", "simulate", "source", "timeline"),
+    "backends.triton.private": ("mark",),
     "core": ("Launch", "Problem", "Space", "Trial"),
     "formats": ("codebook",),
     "functional": (
         "QTensor",
         "attention",
+        "batch_norm",
         "gated_linear",
         "gram",
         "grouped_linear",
@@ -92,6 +101,7 @@ _HOMES = {
         "moe",
         "quantize",
         "rms_norm",
+        "solve_triangular",
     ),
     "ops.definition": ("op",),
     "selection.definition": ("kernel",),

@@ -1,8 +1,8 @@
 """Attention's forward pass in Triton, for sm_80 onward.
 
 A block takes `block_m` queries of one head, and walks the keys `block_n` at a time with a running softmax in base 2.
-Only the last blocks of keys, at the diagonal or the ragged end, pay for a mask. Where tiles are too few to fill the
-card, as in decoding, `splits` blocks share a tile's keys, and a second launch joins their states.
+Only the blocks of keys at the diagonal, the ragged end or a window's start pay for a mask. Where tiles are too few to
+fill the card, as in decoding, `splits` blocks share a tile's keys, and a second launch joins their states.
 """
 
 import torch
@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from workbench.core import Config, Launch, Machine, Problem, Space, kernel, scratch
-from workbench.ops.attention import AttentionArgs
+from workbench.ops.attention import AttentionArgs, window_of
 
 from ..common.operands import grid, require
 from ..common.repack import Repacker
 from ..common.triton_parts import follow_previous_grid
 from . import shared
-from .shared import LOG2_E, LOWEST, keys_seen, load_rows, query_tile, store_rows
+from .shared import LOG2_E, LOWEST, keys_in_window, keys_seen, load_rows, query_tile, store_rows
 
 SIDES = (16, 32, 64, 128, 256)
 MOST_SPLITS = tl.constexpr(32)
@@ -27,7 +27,7 @@ FEWEST_KEYS = 256  # of a split that is worth making
 def attend(
     state: tl.tuple, queries: tl.tensor, k: tl.tuple, v: tl.tuple, sequence: tl.tensor, head: tl.tensor,
     begin: tl.tensor, end: tl.tensor, n: tl.tensor, last_seen: tl.tensor, factor: tl.tensor,
-    BLOCK_N: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr, SIZE: tl.constexpr, first_seen: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
     sums, largest, divisor = state
     for key in range(begin, end, BLOCK_N):
@@ -37,6 +37,8 @@ def attend(
             weights = tl.exp2(scores * factor - top[:, None])
         else:
             scores = tl.where(key + tl.arange(0, BLOCK_N)[None, :] <= last_seen, scores * factor, float("-inf"))
+            if first_seen is not None:
+                scores = tl.where(key + tl.arange(0, BLOCK_N)[None, :] >= first_seen, scores, float("-inf"))
             top = tl.maximum(largest, tl.max(scores, 1))
             weights = tl.exp2(scores - top[:, None])
         fade, largest = tl.exp2(largest - top), top
@@ -46,10 +48,10 @@ def attend(
     return sums, largest, divisor
 
 
-@triton.jit(do_not_specialize=["splits", "m", "n", "heads", "group", "lag"])
+@triton.jit(do_not_specialize=["splits", "m", "n", "heads", "group", "lag", "window"])
 def attention_forward(
     q: tl.tuple, k: tl.tuple, v: tl.tuple, out: tl.tensor, log_sums: tl.tensor, scale: tl.tensor, splits: tl.tensor,
-    m: tl.tensor, n: tl.tensor, heads: tl.tensor, group: tl.tensor, lag: tl.tensor,
+    m: tl.tensor, n: tl.tensor, heads: tl.tensor, group: tl.tensor, lag: tl.tensor, window: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr, SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -58,7 +60,12 @@ def attention_forward(
     sequence, head, rows = matrix // heads, matrix % heads, first + tl.arange(0, BLOCK_M)
     split, span, shift = tl.program_id(0) % splits, tl.cdiv(n, splits * BLOCK_N) * BLOCK_N, n - lag
     whole, end = keys_seen(first, n, shift, BLOCK_M, BLOCK_N)
-    begin, end = split * span, min(end, (split + 1) * span)
+    if window is None:
+        begin, end = split * span, min(end, (split + 1) * span)
+    else:
+        earliest, inside = keys_in_window(first, shift, window, BLOCK_M, BLOCK_N)
+        span = tl.cdiv(max(end - earliest, 0), splits * BLOCK_N) * BLOCK_N
+        begin, end = earliest + split * span, min(end, earliest + (split + 1) * span)
     whole = max(begin, min(whole, end))
     last_seen, factor = tl.minimum(rows + shift, n - 1)[:, None], scale * LOG2_E
     follow_previous_grid(OVERLAP)
@@ -69,6 +76,13 @@ def attention_forward(
         tl.full((BLOCK_M,), LOWEST, tl.float32),
         tl.zeros((BLOCK_M,), tl.float32),
     )
+    if window is not None:
+        inside, first_seen = max(begin, min(inside, end)), (rows + shift - window + 1)[:, None]
+        own = head // group
+        state = attend(
+            state, queries, k, v, sequence, own, begin, inside, n, last_seen, factor, BLOCK_N, SIZE, first_seen
+        )
+        begin, whole = inside, max(whole, inside)
     state = attend(state, queries, k, v, sequence, head // group, begin, whole, n, None, factor, BLOCK_N, SIZE)
     state = attend(state, queries, k, v, sequence, head // group, whole, end, n, last_seen, factor, BLOCK_N, SIZE)
     sums, largest, divisor = state
@@ -109,6 +123,7 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> float:
 def space(problem: Problem, machine: Machine) -> Space:
     tiles = [(128, 128, 8), (64, 64, 4), (128, 64, 8), (64, 128, 4), (128, 64, 4), (64, 32, 4), (16, 64, 4)]
     head, configs = shared.padded_head(problem), []
+    tiles += [(32, 32, 4)] * (head > 128)
 
     def rank(config: Config) -> tuple[bool, bool, float]:
         stored = 2 * head * (config.block_m + 2 * config.num_stages * config.block_n)
@@ -116,7 +131,8 @@ def space(problem: Problem, machine: Machine) -> Space:
         return stored + 1024 > machine.shared_bytes_per_block(), crowded, estimate(problem, machine, config)
 
     for m, n, warps in tiles:
-        filling = min(machine.sms // shared.tiling(problem, m, n).tiles, problem.n // FEWEST_KEYS, MOST_SPLITS.value)
+        keys = window_of(problem) or problem.n
+        filling = min(machine.sms // shared.tiling(problem, m, n).tiles, keys // FEWEST_KEYS, MOST_SPLITS.value)
         tile = {"block_m": m, "block_n": n, "num_warps": warps}
         configs += [Config(tile, num_stages=s, splits=each) for each in {1, filling or 1} for s in (3, 2, 4)]
     return Space.of(sorted(configs, key=rank))
@@ -146,7 +162,7 @@ def triton_attention(problem: Problem, args: AttentionArgs, config: Config) -> l
     forward = Launch(
         attention_forward,
         grid(tiles.tiles),
-        (*operands, *parts, args.scale, splits, m, n, heads, group, lag),
+        (*operands, *parts, args.scale, splits, m, n, heads, group, lag, window_of(problem)),
         {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "SPLIT": splits > 1, **constants}
         | {"num_warps": config.num_warps, "num_stages": config.num_stages},
         overlap=overlap,

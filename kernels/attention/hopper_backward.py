@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from workbench.backends.triton.private import mark
 from workbench.core import Config, Launch, Machine, Problem, Space, TensorMap, cdiv, kernel
 from workbench.ops.attention import AttentionArgs
 
@@ -110,11 +111,14 @@ def consume(
         sums, v_sums = zero_sums(buffers[0].shape[4]), zero_sums(buffers[0].shape[4])
         for _member in range(group if BY_KEYS else 1):
             for step in range(begin, end):
+                mark("waiting for loads", "consumer")
                 slot = take(rings[1], count)
+                mark("multiplying")
                 scored, pulling = tile_in(buffers[2], slot), tile_in(buffers[3], slot)
                 next_scores = issue_dots(tile_in(buffers[0], held), scored)
                 next_pulls = issue_dots(tile_in(buffers[1], held), pulling)
                 scores = hopper.warpgroup_mma_wait(1, deps=[next_scores])
+                mark("softmax")
                 weights = gl.exp2(scores * factor - (by_column(buffers[4], 2 * slot, scores) if BY_KEYS else logs))
                 if BY_KEYS:
                     if step < edge:
@@ -125,6 +129,7 @@ def consume(
                 pulls = hopper.warpgroup_mma_wait(0, deps=[next_pulls])
                 slopes = weights * (pulls - (by_column(buffers[4], 2 * slot + 1, pulls) if BY_KEYS else means))
                 rounded = as_operand(slopes, scored)
+                mark("multiplying")
                 if BY_KEYS:
                     next_v_sums = hopper.warpgroup_mma(as_operand(weights, pulling), pulling, v_sums, is_async=True)
                     next_sums = hopper.warpgroup_mma(rounded, scored, sums, is_async=True)

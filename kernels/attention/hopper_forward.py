@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from workbench.backends.triton.private import mark
 from workbench.core import Config, Launch, Machine, Problem, Space, kernel
 from workbench.ops.attention import AttentionArgs
 
@@ -104,16 +105,21 @@ def consume(
         matrix, first, whole, blocks = find_work(lap, sizes, BLOCK_N)
         rows = first + HALF * ROWS + gl.arange(0, ROWS, BY_ROW)
         last_seen = gl.minimum(rows + shift, n - 1)
+        mark("waiting for loads", "consumer")
         queries = tile_in(q_tiles, take(q_ring, 2 * lap + HALF))
+        mark("multiplying")
         scores = hopper.warpgroup_mma_wait(0, deps=[issue_dots(queries, tile_in(k_tiles, take(k_ring, count)))])
         release(k_ring, count)
+        mark("softmax")
         largest, divisor = gl.full([ROWS], LOWEST, gl.float32, BY_ROW), gl.zeros([ROWS], gl.float32, BY_ROW)
         weights, fade, largest, divisor = softmax(scores, largest, divisor, factor, last_seen, 0, whole)
         sums = zero_sums(k_tiles.shape[4])
         for block in range(1, blocks):
             # Nothing is in flight: this wait only keeps the arithmetic out of the turn.
             rounded, sums = hopper.warpgroup_mma_wait(0, deps=[as_operand(weights, queries), sums * by_row(fade, sums)])
+            mark("waiting for loads")
             keys = tile_in(k_tiles, take(k_ring, count + 1))
+            mark("multiplying")
             if TAKE_TURNS:
                 mbarrier.wait(turns.index(HALF), (count + lap + 1 + HALF) & 1)  # a tile's first block takes no turn
             next_scores = issue_dots(queries, keys)
@@ -123,12 +129,14 @@ def consume(
                 mbarrier.arrive(turns.index(1 - HALF))
             scores = hopper.warpgroup_mma_wait(1, deps=[next_scores])
             release(k_ring, count + 1)
+            mark("softmax")
             weights, fade, largest, divisor = softmax(scores, largest, divisor, factor, last_seen, block, whole)
             keep_order(v_ring, count)
             sums = hopper.warpgroup_mma_wait(0, deps=[next_sums])
             release(v_ring, count)
             count += 1
         release(q_ring, 2 * lap + HALF)
+        mark("multiplying")
 
         values = tile_in(v_tiles, take(v_ring, count))
         last_sums = hopper.warpgroup_mma(as_operand(weights, queries), values, sums * by_row(fade, sums), is_async=True)

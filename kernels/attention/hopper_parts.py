@@ -11,7 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from workbench.backends.triton.private import mark
 from workbench.core import Machine, Problem, Refusal, TensorMap
+from workbench.ops.attention import window_of
 
 from ..common.operands import grid
 from . import shared
@@ -19,6 +21,7 @@ from . import shared
 ROWS = gl.constexpr(64)  # of one warpgroup
 # With the loader's, these fill an SM's registers.
 CONSUMER_REGISTERS, LOADER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+LARGEST_HEAD = 128
 OPTIONS = {"num_warps": 4, "maxnreg": 168}
 
 if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
@@ -26,6 +29,8 @@ if not hasattr(gl, "thread_barrier"):  # renamed after Triton 3.6
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
+    if problem.k > LARGEST_HEAD or window_of(problem):
+        return f"it takes head sizes up to {LARGEST_HEAD}, and no window"
     return shared.declines(problem, machine) or (
         "TMA stores heads whose size is a multiple of 8" if problem.k % 8 else ""
     )
@@ -88,7 +93,9 @@ def place_in(ring: gl.tuple, count: gl.tensor) -> gl.tuple:
 def acquire(ring: gl.tuple, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
     """A free slot, and the barrier to load it under. On the first lap the wait passes at once."""
     slot, phase = place_in(ring, count)
+    mark("waiting for a free stage", "producer")
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
+    mark("loading")
     mbarrier.expect(ring[0].index(slot), BYTES)
     return slot, ring[0].index(slot)
 
@@ -154,6 +161,7 @@ def store(
     head: gl.tensor, row: gl.tensor,
 ) -> None:  # fmt: skip
     """It drains during the next tile."""
+    mark("epilogue")
     tma.store_wait(0)
     gl.thread_barrier()
     staging.reshape([staging.shape[2], staging.shape[3]]).store(values.to(out.dtype))

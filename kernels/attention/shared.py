@@ -116,6 +116,15 @@ def keys_seen(
 
 
 @triton.jit
+def keys_in_window(
+    first: tl.tensor, shift: tl.tensor, window: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """Where the blocks of keys begin that any of a tile's queries has in its window, and those that all have."""
+    earliest = first + shift - window + 1
+    return max(earliest, 0) // BLOCK_N * BLOCK_N, tl.cdiv(max(earliest + BLOCK_M - 1, 0), BLOCK_N) * BLOCK_N
+
+
+@triton.jit
 def queries_seeing(
     first: tl.tensor, m: tl.tensor, shift: tl.tensor, BLOCK_N: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tuple:

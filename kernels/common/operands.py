@@ -10,7 +10,7 @@ from workbench.core import Config, Machine, Problem, Refusal, Tiling, cdiv
 from workbench.formats import STORAGE_NAMES, Format, parse
 from workbench.ops.linear import LinearArgs
 
-HEADERS = tuple(Path(__file__).parent / folder for folder in ("", "ptx", "sm90"))
+HEADERS = tuple(Path(__file__).parent / folder for folder in ("", "ptx", "tiles", "sm90"))
 MAX_GRID = 2**31 - 1  # along x; the other axes end at 65535, so no kernel uses them
 ABSENT = (None,) * 5
 
@@ -64,9 +64,9 @@ def check_whole_sums(problem: Problem) -> str:
     return ""
 
 
-def check_chip(problem: Problem, machine: Machine) -> str:
+def check_chip(problem: Problem, machine: Machine, weight_too: bool = True) -> str:
     """Why this chip cannot convert one of the problem's formats; empty if it can."""
-    for name in (problem.x, problem.weight, problem.out):
+    for name in (problem.x, problem.weight if weight_too else problem.x, problem.out):
         if machine.arch < (least := parse(name).element.least_arch):
             return f"{name} needs a GPU of sm_{least} or later, and this is sm_{machine.arch}"
     return ""

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from workbench.core import Machine
+
 
 @triton.jit
 def follow_previous_grid(OVERLAP: tl.constexpr) -> None:
@@ -77,3 +79,8 @@ def finish(
     elif ACTIVATION == "silu":
         values = times_sigmoid(values, values)
     return values
+
+
+def all_registers(machine: Machine, warps: int) -> dict[str, int]:
+    """An option without which, on some chips, ptxas spills in the hope of one more block."""
+    return {} if machine.arch == 90 or warps > 8 else {"maxnreg": 255}

@@ -4,7 +4,7 @@ struct Arguments {
   Matrices q, k, v, out;
   float* log_sums;
   double scale;
-  i64 sequences, heads, group, m, n, size, shift;  // query i sees the keys up to i + shift
+  i64 sequences, heads, group, m, n, size, shift, window;  // query i sees a window of keys, up to i + shift
 };
 
 constexpr int VECTORS = 3, ROWS = 4;  // of a register tile
@@ -59,17 +59,19 @@ struct Worker {
     }
     Line largest, divisor = {};
     for (float& each : largest.lanes) each = LOWEST;
-    for (i64 start = 0; start < end; start += KEYS) {
+    for (i64 start = greater<i64>(first + a.shift - a.window + 1, 0); start < end; start += KEYS) {
       i64 keys = lesser<i64>(KEYS, end - start);
       read(k, start, keys, a.size);
       multiply(rows, width, 1, queries, a.size, keys, nullptr, scores);
       Line top = largest, fade, added = {}, *__restrict weights = scores;
       for (i64 key = 0; key < keys; ++key) {
-        int blind = lesser<i64>(greater<i64>(start + key - a.shift - first, 0), QUERIES);  // queries that do not see it
+        auto among_queries = [&](i64 more) { return int(lesser<i64>(greater<i64>(start + key - a.shift - first + more, 0), QUERIES)); };
+        int first_seeing = among_queries(0), end_of_seeing = among_queries(a.window);
 #pragma GCC unroll 3
         for (int i = 0; i < VECTORS; ++i) {
           Floats& score = weights[key].vectors[i];
-          score = LANE_INDICES + i * LANES < blind ? splat<Floats>(-__builtin_inff()) : score * float(a.scale);
+          auto query = LANE_INDICES + i * LANES;
+          score = (query >= first_seeing) & (query < end_of_seeing) ? score * float(a.scale) : splat<Floats>(-__builtin_inff());
           top.vectors[i] = score > top.vectors[i] ? score : top.vectors[i];
         }
       }

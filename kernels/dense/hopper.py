@@ -24,8 +24,9 @@ from ..common.operands import four_axes, tiling, weight_blocks
 from ..common.repack import tma_operands
 from ..common.sm90.block import plan_block
 from ..common.sm90.direct_loader import Direct, direct_loader
-from ..common.sm90.shell import Geometry, fused_epilogue, shell_launch
+from ..common.sm90.shell import shell_launch
 from ..common.split_k import split_k
+from ..common.tiles.parts import Geometry, fused_epilogue
 from ..common.tma import check_extents
 from .hopper_knobs import checked_tile, declines
 from .hopper_model import estimate
@@ -72,7 +73,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         geometry,
         block,
         direct_loader(geometry, a, b, up, problem.promoted),
-        fused_epilogue(args, block, transposed=bool(config.swap)),
+        fused_epilogue(args, block.chunk_cols, transposed=bool(config.swap)),
         shape=(outer, inner, rows, cols, k),
         units=geometry.units(rows, cols),
         splits=config.split_k,

@@ -8,8 +8,8 @@ from workbench.formats import parse
 
 from ..common.operands import check_whole_sums, require
 from ..common.sm90.block import CONSUMERS, Tile
-from ..common.sm90.direct_loader import scaling
 from ..common.split_k import SPLITS
+from ..common.tiles.parts import scaling
 
 MAX_CLUSTER = 8
 

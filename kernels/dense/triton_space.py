@@ -12,6 +12,7 @@ from workbench.ops.linear import LinearArgs
 
 from ..common.operands import require
 from ..common.split_k import SPLITS
+from ..common.triton_parts import all_registers
 
 SIDES = (16, 32, 64, 128, 256)
 
@@ -34,6 +35,7 @@ def constants(problem: Problem, args: LinearArgs, config: Config) -> dict[str, A
         "PRECISION": "tf32" if problem.x == "tf32" else "ieee",  # Triton's own default is TF32
         "ACTIVATION": args.activation,
         "OVERLAP": args.machine.arch >= 90,
+        **all_registers(args.machine, config.num_warps),
         "num_warps": config.num_warps,
         "num_stages": config.num_stages,
     }
@@ -67,11 +69,12 @@ def space(problem: Problem, machine: Machine) -> Space:
             area = block_m * block_n
             tiles = problem.batch * cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
             fill = min(machine.sms // tiles, problem.k // (4 * depth), max(SPLITS))
+            sums = area * (1 + problem.gated) * (1 + (problem.promoted and machine.arch != 90))
             configs += Space(
                 block_m=block_m,
                 block_n=block_n,
                 block_k=[depth, 2 * depth] if area <= 64 * 64 and not problem.promoted else depth,
-                num_warps=8 if area * (1 + problem.gated) >= 128 * 128 else 4,
+                num_warps=8 if sums >= 128 * 128 else 4,
                 num_stages=[3, 5] if area < 128 * 256 else [3, 4],
                 split_k=1 if problem.gated else [1, max(fill, 1)],
             )

@@ -16,10 +16,10 @@ from workbench.ops.moe import MoeArgs
 
 from ..weight_only import decode_model
 from ..weight_only.decode import MOST_WARPS, decode_launch
-from ..weight_only.operands import aligned, declines_narrow_groups
+from ..weight_only.operands import aligned, declines_narrow
 from .knobs import of_products, paired
 from .layer import stacked_axes
-from .operands import ON_HOPPER, check_in_place, unaligned
+from .operands import FORMATS, check_in_place, unaligned
 
 MOST_SLOTS = 32
 SHORT_RUN = 3  # steps of a warp
@@ -37,7 +37,7 @@ def _declines(problem: Problem, machine: Machine) -> str:
         return f"cuda_moe_decode takes up to {MOST_SLOTS} slots, {MOST_WARPS} of a token, that seldom share an expert"
     if not _of_product(_products(problem)[1], machine, problem.option("chosen")):
         return "cuda_moe_decode has no room for a warp's stages for each of a token's slots"
-    narrow = declines_narrow_groups(problem, machine) if parse(problem.weight).quantized else ""
+    narrow = declines_narrow(problem, machine) if parse(problem.weight).quantized else ""
     return narrow or unaligned(problem)
 
 
@@ -58,7 +58,9 @@ def _space(problem: Problem, machine: Machine) -> Space:
     return paired(_of_product(gated, machine, 1), _of_product(down, machine, problem.option("chosen")))
 
 
-@kernel("moe", _space, declines=_declines, priority=40, **ON_HOPPER)
+@kernel(
+    "moe", _space, declines=_declines, priority=40, archs=range(80, 1000), needs="a GPU of sm_80 or later", **FORMATS
+)
 def cuda_moe_decode(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
     slots, launches = (problem.m, problem.option("chosen"), 1), list[Launch]()
     x, inner = args.x[:, None, None].expand(*slots, -1), scratch((*slots, problem.n), args.x.dtype)

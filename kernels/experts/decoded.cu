@@ -1,4 +1,10 @@
 // A grouped product of 16-bit x by quantized weights. hopper.py explains the design.
+#if INTERLEAVED
+#define READER WordReader
+#else
+#define READER SharedReader
+#endif
+
 #include "decoded_weights.cuh"
 #include "gathering_loader.cuh"
 #include "ragged_epilogue.cuh"

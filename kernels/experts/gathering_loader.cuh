@@ -5,6 +5,7 @@
 #pragma once
 #include "copy.cuh"
 #include "grouped_scheduler.cuh"
+#include "pipeline.cuh"
 #include "tma.cuh"
 
 // A stage starts with x, and if x has scales, it ends with those of each 128 terms.

@@ -14,25 +14,23 @@ from typing import Any
 
 import torch
 
-from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, TensorMap, Tiling, cdiv, kernel
+from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, TensorMap, cdiv, kernel
 from workbench.formats import parse
+from workbench.formats.packing import UNIT
 from workbench.ops import moe
-from workbench.ops.grouped_linear import groups_met
 from workbench.ops.linear import LinearArgs
 from workbench.ops.moe import MoeArgs
 
-from ..common.operands import check_whole_sums, matrices, type_name
-from ..common.sm90.direct_loader import scaling
-from ..common.sm90.shell import Geometry, Part, shell_launch, steps
+from ..common.operands import matrices
+from ..common.sm90.shell import shell_launch, steps
 from ..common.sm90.wgmma import instruction_header, register_instruction_header
-from ..common.tma import storable
+from ..common.tiles.parts import Geometry, Part, scaling
 from ..quantize.groups import cuda_groups
 from ..weight_only import mixed_block
 from ..weight_only.operands import (
     addressed,
     blocks_of,
     code_maps,
-    declines_narrow_groups,
     format_macros,
     realigned,
 )
@@ -40,34 +38,28 @@ from .hopper_block import Knobs, checked, col_step, kept_bytes, plan_block, prom
 from .hopper_space import space
 from .interleave import interleaved
 from .knobs import of_products, paired
-from .layer import layer, stacked_axes, too_many
-from .operands import ON_HOPPER, check_in_place, unaligned
+from .layer import layer, stacked_axes
+from .operands import FORMATS, check_in_place
+from .parts import declines, grouped_scheduler, grouped_tiling, layer_declines, ragged_epilogue
 from .sort import Sorted, cuda_sort
 
 FOLDERS = (Path(__file__).parents[1] / "weight_only",)
-MOST_GROUPS = 1024  # that one warp counts
 WARM_BYTES = 12 << 20  # of the weights, fetched into L2 while the previous grid ends
-NEARLY_ALL = 0.9
-BAND = 16  # tiles of a group's rows that are walked together
 
 
-def _declines(problem: Problem, machine: Machine) -> str:
-    x, weight = parse(problem.x), parse(problem.weight)
-    if problem.batch > MOST_GROUPS or max(problem.n, problem.k) >= 2**28:
-        return f"it takes up to {MOST_GROUPS} groups, of fewer than 2²⁸ rows and terms"
-    if problem.weight_only:
-        return declines_narrow_groups(problem, machine) or unaligned(problem) or too_many(problem)
-    if scaling(x) in ("", "block") or not scaling(weight) or (x.quantized and not weight.is_plain_byte):
-        return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
-    return check_whole_sums(problem) or unaligned(problem) or too_many(problem)
+def _interleaves(problem: Problem, args: LinearArgs) -> bool:
+    """It pays for the gated product, whose x has a row for each token and not for each slot."""
+    form = parse(problem.weight)
+    by_arithmetic = form.is_integer or form.element.name == "e2m1"
+    return args.up is not None and form.bits == 4 and by_arithmetic and form.block_cols % UNIT == 0
 
 
 def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
     """decoded.cu."""
     line = knobs.block_k * parse(problem.weight).bits // 8
     codes, up = code_maps(a, knobs.block_n, line, 256 if knobs.block_m <= 32 else 128)
-    params = {"codes": codes, "up_codes": up, **blocks_of(a), "code_steps": steps(codes.tensor)}
-    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(knobs.as_mixed)}
+    params = {"codes": codes, "up_codes": up, **blocks_of(problem, a), "code_steps": steps(codes.tensor)}
+    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(problem, knobs.as_mixed)}
     return Part(params, macros, (register_instruction_header(problem.x, *widths(knobs.block_m)),))
 
 
@@ -95,47 +87,17 @@ def _gathered_x(a: LinearArgs, tokens: torch.Tensor | None) -> dict[str, Any]:
     return found | dict(zip(("x_stride", "scale_stride", "scale_step"), strides, strict=True))
 
 
-def _epilogue(a: LinearArgs, knobs: Knobs) -> Part:
-    """ragged_epilogue.cuh."""
-    if type_name(a.bias) != type_name(a.up_bias if a.up is not None else a.bias):
-        raise Refusal("the biases of gate and up differ in dtype")
-    tensors = {name: each.mT for name in ("out", "bias", "up_bias") if (each := getattr(a, name)) is not None}
-    in_vectors = a.out.element_size() == 2 and knobs.block_m > 8 and storable(a.out) is not None
-    macros = {"OUT": type_name(a.out), "BIAS": type_name(a.bias), "BIASED": a.bias is not None}
-    macros |= {"IN_VECTORS": in_vectors, "GATED": a.up is not None, "ACTIVATION": a.activation or "none"}
-    return Part({name: matrices(each) for name, each in tensors.items()}, macros)
-
-
-def _scheduler(problem: Problem, a: LinearArgs, knobs: Knobs, slots: Sorted | None, unswapped: bool) -> Part:
-    """grouped_scheduler.cuh. The counts are settled unless the sort may still be running when the grid starts."""
-    gated, guesses = a.up is not None, groups_met(problem, problem.m) > NEARLY_ALL * problem.batch
-    params = {"counts": a.counts, "cols": problem.m, "group": BAND, "guesses": guesses}
-    macros = {"GROUPS": problem.batch, "FILLS": slots is None, "COL_STEP": col_step(knobs.block_m, unswapped)}
-    macros["SETTLED"] = slots is not None and (not gated or a.x_scales is not None)
-    return Part(params | {"tickets": slots and slots.tickets[int(gated) :]}, macros)
-
-
-def _tiling(problem: Problem, knobs: Knobs, stage_weight_bytes: int) -> Tiling:
-    """With the rows spread evenly."""
-    (m, n, k), met = problem.mnk, groups_met(problem, problem.m)
-    down, across = cdiv(n, knobs.block_n), met * cdiv(m, met * knobs.block_m)
-    step_bytes = across * stage_weight_bytes + m * knobs.block_k * parse(problem.x).bits // 8
-    area = (m + met * col_step(knobs.block_m) / 2) * down * knobs.block_n
-    return Tiling(down * across, 1 - m * n / area, down * cdiv(k, knobs.block_k) * step_bytes)
-
-
 def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
     (m, n, k), gated, groups = problem.mnk, args.up is not None, problem.batch + (slots is None)
-    # It pays for the gated product, whose x has a row for each token and not for each slot.
-    interleaves = gated and parse(problem.weight).bits == 4
-    args, first = interleaved(args) if interleaves else (args, [])
+    args, first = interleaved(args) if (interleaves := _interleaves(problem, args)) else (args, [])
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
     cols = widths(knobs.block_m, unswapped := unswaps(problem, gated, knobs))
     weights = (
         _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major, cols)
     )
-    epilogue, tiling = _epilogue(a, knobs), _tiling(problem, knobs, loaded := weight_bytes(problem, gated, knobs))
+    epilogue, loaded = ragged_epilogue(a, knobs.block_m), weight_bytes(problem, gated, knobs)
+    tiling = grouped_tiling(problem, knobs[:3], col_step(knobs.block_m), loaded)
     if unswapped and not epilogue.macros["IN_VECTORS"]:
         raise Refusal("with block_m=128, the output's rows must be contiguous, and start on multiples of 16 bytes")
     block, stages = plan_block(
@@ -158,7 +120,7 @@ def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted |
         block,
         Part({**weights.params, **params}, {**weights.macros, **macros}, weights.generated),
         epilogue,
-        scheduler=_scheduler(problem, a, knobs, slots, unswapped),
+        scheduler=grouped_scheduler(problem, a, col_step(knobs.block_m, unswapped), slots),
         include=FOLDERS,
         shape=(1, 1, n, m, k),
         units=(cdiv(n, knobs.block_n), min(m, m // knobs.block_m + groups)),  # at most
@@ -172,13 +134,9 @@ def _grouped_space(problem: Problem, machine: Machine) -> Space:
     return space(problem, False)
 
 
-@kernel("grouped_linear", _grouped_space, declines=_declines, priority=30, **ON_HOPPER)
+@kernel("grouped_linear", _grouped_space, declines=declines, priority=30, archs=(90,), needs="an sm_90 GPU", **FORMATS)
 def cuda_grouped(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     return _product(problem, args, config)
-
-
-def _moe_declines(problem: Problem, machine: Machine) -> str:
-    return next(filter(None, (_declines(each, machine) for each in moe.products(problem))), "")
 
 
 def _moe_space(problem: Problem, machine: Machine) -> Space:
@@ -186,7 +144,7 @@ def _moe_space(problem: Problem, machine: Machine) -> Space:
     return paired(space(gated, True), space(down, False))
 
 
-@kernel("moe", _moe_space, declines=_moe_declines, priority=30, **ON_HOPPER)
+@kernel("moe", _moe_space, declines=layer_declines, priority=30, archs=(90,), needs="an sm_90 GPU", **FORMATS)
 def cuda_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
     def product(step: Problem, given: LinearArgs, slots: Sorted) -> list[Launch]:
         return _product(step, given, of_products(config)[given.up is None], slots)

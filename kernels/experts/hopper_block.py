@@ -29,7 +29,7 @@ class Knobs(NamedTuple):
 
 def depths(problem: Problem) -> list[int]:
     bits = parse(problem.weight).bits
-    return mixed_block.depths(bits) if problem.weight_only else [1024 // bits, 2048 // bits]
+    return mixed_block.depths(problem) if problem.weight_only else [1024 // bits, 2048 // bits]
 
 
 def checked(problem: Problem, gated: bool, config: Config) -> Knobs:
@@ -84,9 +84,7 @@ def _registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
     """That a consumer wants."""
     strips, sums = knobs.block_n * (1 + gated) // (64 * knobs.warpgroups), knobs.block_m // 2
     if problem.weight_only:
-        return mixed_block.consumer_registers(
-            strips, sums * (1 + promoted(problem, knobs)), mixed_block.batch(knobs.as_mixed)
-        )
+        return mixed_block.consumer_registers(problem, knobs.as_mixed, strips)
     return (
         SPARE_REGISTERS + strips * sums + problem.promoted * (sums + sums // 2 * (not unswaps(problem, gated, knobs)))
     )

@@ -9,12 +9,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.tma import ALIGNMENT, addressable, check_extents
 from ..weight_only.operands import WEIGHTS
 
-ON_HOPPER: dict[str, Any] = {
-    "formats": ("fp16", "bf16", *WEIGHTS),
-    "any_integers": True,
-    "archs": (90,),
-    "needs": "an sm_90 GPU",
-}
+FORMATS: dict[str, Any] = {"formats": ("fp16", "bf16", *WEIGHTS), "any_integers": True}
 
 
 def unaligned(problem: Problem) -> str:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
+from workbench.core.kernel import W4A8
 from workbench.formats import DTYPES, parse
 from workbench.ops import moe
 from workbench.ops.grouped_linear import plain_product, usual_rows
@@ -23,13 +24,13 @@ from ..dense import triton_space
 from ..quantize.blocks import triton_blocks
 from ..weight_only import portable as mixed
 from ..weight_only.operands import WEIGHTS, with_whole_words
-from ..weight_only.triton_decode import format_constants
+from ..weight_only.triton_decode import decoding, parts_of
 from .layer import layer, stacked_axes, too_many
 from .sort import Sorted, triton_sort
 
 MOST_GROUPS = 4096
 TRAITS: dict[str, Any] = {
-    "formats": (*DTYPES, *WEIGHTS),
+    "formats": (*DTYPES, *WEIGHTS, W4A8),
     "any_integers": True,
     "archs": range(80, 1000),
     "needs": "a GPU of sm_80 or later",
@@ -57,21 +58,20 @@ def find_tile(
 
 @triton.jit
 def add_step(
-    sums: tl.tensor, values: tl.tensor, x_factors: tl.tensor, weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple,
-    group: tl.tensor, rows: tl.tensor, start: tl.tensor, n: tl.tensor, k: tl.tensor,
-    TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
-    SPAN: tl.constexpr, PRECISION: tl.constexpr,
+    sums: tl.tensor, values: tl.tensor, x_factors: tl.tensor, weight: tl.tuple, group: tl.tensor, rows: tl.tensor,
+    start: tl.tensor, n: tl.tensor, k: tl.tensor, FORM: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if scales is not None and x_factors is None:
-        return mixed.add_step(
-            sums, values, weight, scales, zeros, 0, group, rows, start, n, k,
-            TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN, PRECISION,
-        )  # fmt: skip
+    if len(weight[1]) > 0 and x_factors is None:
+        return mixed.add_step(sums, values, weight, 0, group, rows, start, n, k, FORM, PRECISION)
+    elif FORM.bits < 8:
+        return sums + x_factors * mixed.add_step(
+            tl.zeros_like(sums), values, weight, 0, group, rows, start, n, k, FORM, PRECISION
+        )
     else:
-        terms = start + tl.arange(0, TERMS)[None, :]
-        tile, factors = dense.load_terms(pointers(weight, 0, group, rows, terms), (rows < n) & (terms < k)), None
-        if scales is not None:
-            factors = x_factors * block_scales(scales, 0, group, rows, n, start, BLOCK_ROWS, GROUP)
+        terms = start + tl.arange(0, FORM.terms)[None, :]
+        tile, factors = dense.load_terms(pointers(weight[0], 0, group, rows, terms), (rows < n) & (terms < k)), None
+        if len(weight[1]) > 0:
+            factors = x_factors * block_scales(weight[1], 0, group, rows, n, start, FORM.block_rows, FORM.group)
         return dense.add_step(sums, tile, values, factors, PRECISION, False)
 
 
@@ -84,13 +84,12 @@ def with_bias(sums: tl.tensor, bias: tl.tuple, group: tl.tensor, rows: tl.tensor
 
 @triton.jit(do_not_specialize=["m"])
 def grouped_gemm(
-    x: tl.tuple, x_scales: tl.tuple, weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, up: tl.tuple,
-    up_scales: tl.tuple, up_zeros: tl.tuple, out: tl.tuple, bias: tl.tuple, up_bias: tl.tuple, counts: tl.tensor,
-    tokens: tl.tensor, groups: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, SPAN: tl.constexpr, X_TERMS: tl.constexpr, GROUPS: tl.constexpr,
+    x: tl.tuple, x_scales: tl.tuple, weight: tl.tuple, up: tl.tuple, out: tl.tuple, bias: tl.tuple, up_bias: tl.tuple,
+    counts: tl.tensor, tokens: tl.tensor, groups: tl.tensor, m: tl.tensor, n: tl.tensor, k: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, FORM: tl.constexpr, X_TERMS: tl.constexpr, GROUPS: tl.constexpr,
     PRECISION: tl.constexpr, ACTIVATION: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    TERMS: tl.constexpr = FORM.terms
     follow_previous_grid(OVERLAP)
     group, first, end, tile_n = find_tile(counts, groups, m, tl.cdiv(n, BLOCK_N), BLOCK_M, GROUPS)
     if first >= end:
@@ -108,15 +107,9 @@ def grouped_gemm(
             values, x_factors = dense.load_terms(pointers(x, 0, 0, sources, terms), terms < k), None
             if x_scales is not None:
                 x_factors = block_scales(x_scales, 0, 0, sources, m, start, 1, X_TERMS)
-            sums = add_step(
-                sums, values, x_factors, weight, scales, zeros, group, rows, start, n, k,
-                TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN, PRECISION,
-            )  # fmt: skip
+            sums = add_step(sums, values, x_factors, weight, group, rows, start, n, k, FORM, PRECISION)
             if up is not None:
-                up_sums = add_step(
-                    up_sums, values, x_factors, up, up_scales, up_zeros, group, rows, start, n, k,
-                    TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN, PRECISION,
-                )  # fmt: skip
+                up_sums = add_step(up_sums, values, x_factors, up, group, rows, start, n, k, FORM, PRECISION)
         result, up_sums = with_bias(sums, bias, group, rows, n), with_bias(up_sums, up_bias, group, rows, n)
         if ACTIVATION == "clamped":
             result = tl.where(result > 7, 7.0, result)
@@ -131,7 +124,7 @@ def grouped_gemm(
 def _declines(problem: Problem, machine: Machine) -> str:
     if problem.batch >= MOST_GROUPS or parse(problem.x).block_rows > 1:
         return f"it takes fewer than {MOST_GROUPS} groups, and no x in blocks of several rows"
-    single = mixed.triton_mixed if problem.weight_only else dense.triton_portable
+    single = mixed.triton_mixed if problem.weight_only or problem.w4a8 else dense.triton_portable
     return too_many(problem) or single.refusal(plain_product(problem, 1), machine)
 
 
@@ -139,7 +132,9 @@ def _space(problem: Problem, machine: Machine) -> Space:
     step = moe.products(problem)[0] if problem.op == "moe" else problem
     is_wide = problem.x in ("fp32", "tf32")
     depth = 32 if is_wide else max(32, triton_space.deepest_step(problem)) if parse(problem.weight).quantized else 64
-    rows = min(max(16, triton.next_power_of_2(usual_rows(step))), 64 if is_wide or problem.weight_only else 128)
+    rows = min(
+        max(16, triton.next_power_of_2(usual_rows(step))), 64 if is_wide or problem.weight_only or problem.w4a8 else 128
+    )
     heights = [rows, 2 * rows if rows < 64 else rows // 2]
     return Space(
         block_m=heights,
@@ -156,14 +151,15 @@ def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted |
     least = 32 if parse(problem.weight).quantized else 16
     require(config, block_k=[side for side in triton_space.SIDES if least <= side <= deepest], num_stages=range(1, 17))
     a, repack = with_whole_words(problem, stacked_axes(args))
-    weights = a.weight, a.weight_scales, a.weight_zeros, a.up, a.up_scales, a.up_zeros
     values = (
-        *map(matrices, (a.x, a.x_scales, *weights, a.out, a.bias, a.up_bias)),
+        *map(matrices, (a.x, a.x_scales)),
+        *(parts_of(a, name) for name in ("weight", "up")),
+        *map(matrices, (a.out, a.bias, a.up_bias)),
         a.counts,
         slots.tokens if slots and a.up is not None else None,
     )
     fixed = triton_space.constants(problem, a, config)
-    fixed |= format_constants(problem, fixed.pop("BLOCK_K"))
+    fixed["FORM"] = decoding(problem, a, fixed.pop("BLOCK_K"))
     fixed |= {"X_TERMS": parse(problem.x).block_cols, "GROUPS": triton.next_power_of_2(problem.batch + 1)}
     tiles = min(problem.m, problem.m // config.block_m + problem.batch + 1) * cdiv(problem.n, config.block_n)
     return [

@@ -5,7 +5,7 @@
 #pragma once
 #include "activation.cuh"
 #include "grouped_scheduler.cuh"
-#include "tma.cuh"
+#include "matrices.cuh"
 
 struct RaggedEpilogue {
   static constexpr int kWarpBytes = UNSWAPS ? 2048 : 512 * IN_VECTORS;
@@ -83,25 +83,7 @@ struct RaggedEpilogue {
   // Lays the 16 by 16 outputs whose sums start at `first` into the chunk, where each lane has named 16 bytes.
   template <bool Turned, class Value> static DEVICE void stage_square(Value value, int first, u32 own) {
     auto pair = [&](int i) { return pack<OUT>(value(first + 2 * i), value(first + 2 * i + 1)); };
-#define STAGE(how)                                                                       \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" \
-               ::"r"(own), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory")
-    if constexpr (Turned) STAGE(".trans");
-    else STAGE("");
-#undef STAGE
-  }
-
-  static DEVICE uint4 read_vector(u32 address) {
-    uint4 vector;
-    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w) : "r"(address) : "memory");
-    return vector;
-  }
-
-  // The compiler would store each word by itself.
-  static DEVICE void write_vector(OUT* target, uint4 vector) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                 ::"l"(target), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w) : "memory");
+    store_matrices<Turned>(own, {pair(0), pair(1), pair(2), pair(3)});
   }
 
   // A square is stored once the next is under way, so that no one waits for shared memory.

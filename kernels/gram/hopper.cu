@@ -5,8 +5,8 @@
 
 // Stores each chunk twice, the second time transposed.
 struct MirrorEpilogue {
-  using Writer = StripWriter<ELEMENT, CHUNK_COLS, CHUNK_SLOTS, OUT_TRANSPOSED, OUT_BY_TMA>;
-  using Mirror = StripWriter<ELEMENT, CHUNK_COLS, CHUNK_SLOTS, MIRROR_TRANSPOSED, OUT_BY_TMA>;
+  using Writer = StripWriter<ELEMENT, CHUNK_COLS, CHUNK_SLOTS, OUT_TRANSPOSED, OUT_ALIGNED>;
+  using Mirror = StripWriter<ELEMENT, CHUNK_COLS, CHUNK_SLOTS, MIRROR_TRANSPOSED, OUT_ALIGNED>;
   static constexpr int kWarpBytes = Writer::kWarpBytes;
 
   struct Params {
@@ -14,7 +14,7 @@ struct MirrorEpilogue {
     Matrices<ELEMENT> out, mirrored;
 
     DEVICE void prefetch_maps() const {
-      if (OUT_BY_TMA) map.prefetch_self(), mirror_map.prefetch_self();
+      if (OUT_ALIGNED) map.prefetch_self(), mirror_map.prefetch_self();
     }
   };
 

@@ -14,7 +14,8 @@ from ..common.operands import matrices, require
 from ..common.repack import Repacker
 from ..common.sm90.block import Tile, plan_block
 from ..common.sm90.direct_loader import Direct, direct_loader
-from ..common.sm90.shell import Geometry, Part, output_map, shell_launch
+from ..common.sm90.shell import shell_launch
+from ..common.tiles.parts import Geometry, Part, output_map
 from . import shared
 
 SOURCE = Path(__file__).with_suffix(".cu")

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workbench.core import Config, Launch, Machine, Problem, kernel
-from workbench.ops.attention import GRADIENTS, AttentionArgs
+from workbench.ops.attention import GRADIENTS, AttentionArgs, window_of
 
 Call = Callable[[], Any]
 
@@ -16,6 +16,9 @@ Call = Callable[[], Any]
 def _prepared(backend: SDPBackend, problem: Problem, args: AttentionArgs) -> Call:
     q, k, v = [each.detach().requires_grad_(problem.op != "attention") for each in (args.q, args.k, args.v)]
     options = {"is_causal": problem.option("causal") and problem.m > 1, "enable_gqa": problem.option("group") > 1}
+    if window := window_of(problem):
+        shift, every = problem.n - problem.m, q.new_ones(problem.m, problem.n, dtype=torch.bool)
+        options |= {"is_causal": False, "attn_mask": every.tril(shift).triu(shift - window + 1)}
 
     def forward() -> Any:
         with sdpa_kernel(backend), torch.enable_grad():
@@ -40,6 +43,10 @@ def _declines(problem: Problem, machine: Machine) -> str:
     return "it is timed for head sizes that are a multiple of 8" if problem.k % 8 else ""
 
 
+def _flash_declines(problem: Problem, machine: Machine) -> str:
+    return "torch gives it no window" if window_of(problem) else _declines(problem, machine)
+
+
 def _cudnn_declines(problem: Problem, machine: Machine) -> str:
     return "cuDNN takes no single key" if problem.n == 1 else _declines(problem, machine)
 
@@ -54,7 +61,7 @@ TRAITS: dict[str, Any] = {
 }
 
 
-@kernel(OPS, bare=partial(_prepared, SDPBackend.FLASH_ATTENTION), declines=_declines, **TRAITS)
+@kernel(OPS, bare=partial(_prepared, SDPBackend.FLASH_ATTENTION), declines=_flash_declines, **TRAITS)
 def torch_flash(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     return [Launch(_whole, (), (SDPBackend.FLASH_ATTENTION, problem, args))]
 

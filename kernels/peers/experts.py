@@ -17,7 +17,7 @@ from workbench.ops import grouped_linear, linear, moe
 from workbench.ops.moe import MoeArgs
 
 from .routing import Padded, adder, input_rows
-from .weight_only import TRAITS, humming_declines, humming_layer
+from .weight_only import TRAITS, humming_choice, humming_declines, humming_layer
 
 ON_HOPPER: dict[str, Any] = TRAITS | {"archs": (90,), "needs": "an sm_90 GPU"}
 STACKS = ("gate_up", "down")
@@ -72,13 +72,11 @@ def torch_grouped_mm(problem: Problem, args: MoeArgs, config: Config) -> list[La
 
 
 def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
-    from humming.tune import get_heuristics_config
-
     slots, compute = moe.slots(problem), json.dumps({"gemm_type": "indexed"})
     layers = [
         humming_layer(moe.grouped(problem, name), moe.grouped_args(args, name, args.x, args.out)) for name in STACKS
     ]
-    configs = [get_heuristics_config(each.humming_config, slots, gemm_type="indexed") for each in layers]
+    configs = [humming_choice(each, slots, args.machine, "indexed") for each in layers]
     tiles = [each["block_shape"][0] for each in configs]
     by_tile, add_up = {tile: Padded(problem, args, tile) for tile in set(tiles)}, adder(problem, args, None)
 
@@ -97,6 +95,8 @@ def _by_humming(problem: Problem, args: MoeArgs) -> Layer:
 
 
 def _humming_declines(problem: Problem, machine: Machine) -> str:
+    if problem.w4a8:
+        return "it is timed for unquantized x"
     return _not_plain(problem, machine) or humming_declines(grouped_linear.plain_product(problem, 1), machine)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.core import Config, Launch, Problem, kernel
-from workbench.core.kernel import TABLES
+from workbench.core.kernel import ANY_FORMAT, ANY_SCALES, TABLES, W4A8
 from workbench.formats import DTYPES
 from workbench.formats.names import BYTES, INTEGERS, WIDE
 from workbench.ops import OPS
@@ -29,7 +29,7 @@ def by_definition(problem: Problem, args: Any) -> None:
         OPS[problem.op].by_definition(problem, args)
 
 
-FORMATS = tuple(dict.fromkeys((*WIDE, *DTYPES, *BYTES, *INTEGERS, TABLES)))
+FORMATS = tuple(dict.fromkeys((*WIDE, *DTYPES, *BYTES, *INTEGERS, TABLES, ANY_SCALES, ANY_FORMAT, W4A8)))
 
 
 @kernel(OPS.keys(), formats=FORMATS, any_integers=True, takes_options=True, priority=-20, peer=True)

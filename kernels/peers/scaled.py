@@ -1,11 +1,12 @@
-"""What a PyTorch user would run for 8-bit products and for quantizing, each at its best.
+"""What a PyTorch user would run for 8-bit products and for quantizing, each at its best. DeepGEMM is optional.
 
 Each peer prepares its operands (padding, the scales' layout, joining gate and up) outside the timed call.
 `torch._int_mm` is timed bare, with its int32 output unscaled.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -114,6 +115,39 @@ def _whole_product(problem: Problem, args: LinearArgs) -> None:
 )
 def torch_8bit(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     return [Launch(_whole_product, (), (problem, args))]
+
+
+def _deep_gemm_declines(problem: Problem, machine: Machine) -> str:
+    if not find_spec("deep_gemm"):
+        return "DeepGEMM is not installed"
+    fits = (problem.x, problem.weight, problem.out) == ("e4m3/g128", "e4m3/128x128", "bf16") and not problem.activation
+    return _declines(problem, machine) or ("" if fits else "it is timed for e4m3/g128 by e4m3/128x128, to bf16")
+
+
+def _by_deep_gemm(problem: Problem, args: LinearArgs) -> Callable[[], object]:
+    import deep_gemm
+    from deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor
+
+    x, weight = (args.x, get_mn_major_tma_aligned_tensor(args.x_scales)), (args.weight, args.weight_scales)
+    return partial(deep_gemm.fp8_gemm_nt, x, weight, args.out, compiled_dims="nk")
+
+
+def _whole_deep_gemm(problem: Problem, args: LinearArgs) -> None:
+    _by_deep_gemm(problem, args)()
+
+
+@kernel(
+    "linear",
+    formats=BYTES,
+    archs=(90,),
+    needs="an sm_90 GPU",
+    priority=-10,
+    peer=True,
+    declines=_deep_gemm_declines,
+    bare=_by_deep_gemm,
+)
+def deep_gemm_linear(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
+    return [Launch(_whole_deep_gemm, (), (problem, args))]
 
 
 def _quantize(x: torch.Tensor, width: int, dtype: torch.dtype, largest: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -16,7 +16,7 @@ from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import check_chip, grid, matrices, require
 from ..common.triton_parts import follow_previous_grid, pointers
-from .shared import quantizer, with_batch_axes
+from .shared import check_nearest, quantizer, with_batch_axes
 
 INFINITY = tl.constexpr(float("inf"))
 ONE_PASS, MEASURE, CONVERT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -177,6 +177,7 @@ def _cut(problem: Problem, args: ScalingArgs, tile: int) -> tuple[dict[str, Any]
 @quantizer(("quantize", "dequantize"), _space, priority=10, declines=check_chip)
 def triton_blocks(problem: Problem, args: ScalingArgs, config: Config) -> list[Launch]:
     require(config, tile=[2**power for power in range(7, 15)], per_thread=(4, 8, 16, 32), programs_per_sm=range(1, 33))
+    check_nearest(args)
     args, overlap = with_batch_axes(args), args.machine.arch >= 90
     constants, geometry, units, tiles = _cut(problem, args, config.tile)
     size = constants["ROWS"] * constants["BLOCKS"] * constants["TERMS"]

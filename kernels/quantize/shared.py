@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from workbench.core import Problem, kernel
+from workbench.core import Problem, Refusal, kernel
 from workbench.formats.names import BYTES
 from workbench.ops.quantize import ScalingArgs, format_of
 
@@ -22,8 +22,14 @@ def with_batch_axes(args: ScalingArgs) -> ScalingArgs:
     return args._replace(**wide)
 
 
+def check_nearest(args: ScalingArgs) -> None:
+    if args.draws is not None:
+        raise Refusal("only triton_any_format rounds stochastically")
+
+
 def code_macros(problem: Problem, args: ScalingArgs) -> dict[str, Any]:
     """For codes.cuh."""
+    check_nearest(args)
     form = format_of(problem)
     return {
         "WIDE": type_name(args.x if problem.op == "quantize" else args.out),

@@ -1,26 +1,17 @@
 // Where a weight's scales and zero points are. A block has BLOCK_ROWS rows and GROUP terms; 0 is the whole axis.
 #pragma once
-#include "codes.cuh"
-#include "sync.cuh"
+#include "groups.cuh"
+#include "registers.cuh"
 
-// As loaded. It becomes a Group only when it is needed, so that nothing waits for the load.
-struct StoredGroup {
-  SCALE scale;
-  u8 zero;
-
-  DEVICE Group ready(Range range = {}) const { return {to_float(scale) * range.down, zero}; }
-  DEVICE float size() const { return fabsf(to_float(scale)); }
-};
-
-// Hides where a value came from. The compiler would rather work it out again in every step than keep a register.
-template <class T> DEVICE T kept(T value) {
-  if constexpr (sizeof(T) == 4) return __shfl_sync(~0u, value, lane_index());
-  else return reinterpret_cast<T>(__shfl_sync(~0u, reinterpret_cast<u64>(value), lane_index()));
-}
+template <int Bytes> struct Unsigned { using Type = u32; };
+template <> struct Unsigned<1> { using Type = u8; };
+template <> struct Unsigned<2> { using Type = u16; };
+using ScaleBits = Unsigned<sizeof(SCALE)>::Type;
 
 struct Blocks {
-  Matrices<const SCALE> scales;
+  Matrices<const ScaleBits> scales;
   Matrices<const u8> zeros;
+  Matrices<const float> factors;  // of the rows: a second level over e4m3 scales, if there is one
 
   // The terms whose scales fill a sector of L2.
   static constexpr int kWarmTerms = GROUP && GROUP < 1 << 20 ? GROUP * 32 / sizeof(SCALE) : 1 << 30;
@@ -30,6 +21,7 @@ struct Blocks {
     Blocks moved = *this;
     moved.scales.data = kept(scales.at(outer, inner, 0, 0));
     if (ZEROS) moved.zeros.data = kept(zeros.at(outer, inner, 0, 0));
+    if (kSame<SCALE, e4m3>) moved.factors.data = factors.at(outer, inner, 0, 0);
     return moved;
   }
 
@@ -43,8 +35,11 @@ struct Blocks {
   }
 
   DEVICE StoredGroup load(int row, int term) const {
+    if constexpr (kTwinScales) return {*reinterpret_cast<const u16*>(find(scales, row, term & -32))};
     return {*find(scales, row, term), ZEROS ? *find(zeros, row, term) : u8(0)};
   }
+
+  DEVICE float factor(int row) const { return kSame<SCALE, e4m3> && factors.data ? *factors.at(0, 0, row, 0) : 1.f; }
 
   DEVICE void warm(int row, int term) const {
     ::warm(find(scales, row, term));

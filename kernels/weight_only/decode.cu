@@ -5,14 +5,15 @@
 // quarter of a step. So x is loaded just once a step, and each quarter's sums land in the lane that has its scale.
 #include "activation.cuh"
 #include "blocks.cuh"
+#include "codes.cuh"
+#include "decode_ring.cuh"
 #include "mma.cuh"
-#include "wgmma.cuh"
 
 // An unquantized weight has half as many quarters, and its lanes take turns by eight terms.
 constexpr bool kDense = BITS == 16;
-constexpr int kQuarters = kDense ? 2 : 4, kStep = 128 * kQuarters;  // terms of K
+constexpr int kQuarters = kStep / 128;
 constexpr int kLaneTerms = kDense ? 8 : 32, kOctetTerms = kDense ? 32 : 8;  // from one to the next
-constexpr int kHalves = 1 + GATED, kTileRows = 16 * STRIPS / kHalves, kPasses = (TOKENS + 1) / 2;
+constexpr int kPasses = (TOKENS + 1) / 2;
 // Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
 
@@ -20,9 +21,7 @@ constexpr bool kScaled = GROUP % 128 != 0;
 constexpr bool kSumsSlots = ROUTED && !GATED;
 constexpr int kSlotWarps = WARPS / SLOTS;
 
-// Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x. A stage is boxes side by side.
-constexpr int kLineBytes = BITS == 3 ? 96 : 128, kBoxBytes = kTileRows * kLineBytes;
-constexpr int kBoxes = kStep * BITS / 8 / kLineBytes, kStageBytes = kHalves * kBoxes * kBoxBytes;
+// Shared memory: each warp's stages, then their barriers, the partial sums, and a normed x.
 constexpr int kBarriersAt = WARPS * STAGES * kStageBytes, kPartialsAt = kBarriersAt + WARPS * STAGES * 16;
 using Partials = float[WARPS][MOST_ROWS / kTileRows][TOKENS][16 * STRIPS];
 constexpr int kNormedAt = kPartialsAt + sizeof(Partials);
@@ -77,9 +76,11 @@ struct Cursor {
   DEVICE void advance(const Shape& shape) {
     if (++step == shape.steps) step = 0, ++tile;
   }
-  DEVICE Corner corner(const Shape& shape, const Share& share, int box) const {
-    return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.expert * shape.inner_step,
-            share.outer * shape.outer_step};
+  DEVICE auto corners(const Shape& shape, const Share& share) const {
+    return [&](int box) -> Corner {
+      return {(step * kBoxes + box) * kLineBytes, share.row + tile * kTileRows, share.expert * shape.inner_step,
+              share.outer * shape.outer_step};
+    };
   }
 };
 
@@ -93,6 +94,7 @@ struct Sources {
   Blocks blocks[kHalves];
   int row, term;
   u32 codes;  // in a stage
+  Table table;
 
   DEVICE Sources(const Operands& in, const Shape& shape, const Share& share, const ELEMENT* normed) {
     int lane = lane_index(), first = lane / 8 * 128 + lane % 4 * kLaneTerms;
@@ -131,6 +133,7 @@ struct Sources {
 struct Inputs {
   uint4 x[kPasses][4];
   StoredGroup groups[2 * STRIPS][kScaled ? 4 : 1];
+  float factors[2 * STRIPS];
 
   DEVICE void load_x(const Sources& from, Cursor at) {
     int start = at.step * kStep;
@@ -147,6 +150,7 @@ struct Inputs {
 #pragma unroll
     for (int i = 0; !kDense && i < 2 * STRIPS; ++i) {
       int row = min(from.row + at.tile * kTileRows + 8 * i % kTileRows, shape.n - 1);
+      factors[i] = from.blocks[8 * i / kTileRows].factor(row);
 #pragma unroll
       for (int quarter = 0; quarter < (kScaled ? 4 : 1); ++quarter) {
         int term = min(start + quarter * 128 + from.term, shape.k - 1);
@@ -169,25 +173,40 @@ struct Inputs {
 
   // Of this step alone, whose sums are added up by themselves.
   DEVICE Range range(int eight_rows) const {
-    if constexpr (kScaled && !kBf16) {
+    if constexpr (kScaled && Range::kNeeded) {
       const auto& own = groups[eight_rows];
       return fmaxf(fmaxf(own[0].size(), own[1].size()), fmaxf(own[2].size(), own[3].size()));
     } else return {};
   }
 
+  DEVICE bool can_fold() const {
+    if constexpr (!kScaled || !kFoldable) return false;
+    u32 all = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * STRIPS; ++i) all |= groups[i / 4][i % 4 * kScaled].bits;
+    return !is_too_large_to_fold(StoredGroup{all}.pair());
+  }
+
   // The zero point belongs to the quarter, and the scale, unless `kScaled`, to the lane.
-  DEVICE Group group(int eight_rows, int quarter, Range range) const {
-    if constexpr (kDense) return {1.f, 0};
-    if constexpr (kScaled) return groups[eight_rows][quarter].ready(range);
-    Group own = groups[eight_rows][0].ready();
-    if (ZEROS) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
+  template <bool Folded> DEVICE Group group(int eight_rows, int quarter, Range range) const {
+    if constexpr (kDense) return {1.f, 1.f, 0};
+    const StoredGroup& stored = groups[eight_rows][quarter * kScaled];
+    Group own = stored.ready(range);
+    if (Folded) own.fold(stored.pair());
+    if (ZEROS && !kScaled) own.minus_zero = __shfl_sync(~0u, own.minus_zero, quarter, 4);
     return own;
+  }
+
+  // What the sums of that group still lack.
+  template <bool Folded> DEVICE float last_factor(int eight_rows, const Group& group, Range range) const {
+    return (Folded ? kFoldedRegrow : kScaled ? range.up() : group.scale) * (kDense ? 1.f : factors[eight_rows]);
   }
 };
 
 using Sums = float[STRIPS][kPasses][4];
 
-DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
+template <bool Folded> DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
+  constexpr Pairing kPairing = kInteger ? Pairing::apart : Pairing::neighbours;
   Range ranges[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < 2 * STRIPS; ++i) ranges[i / 2][i % 2] = inputs.range(i);
@@ -196,8 +215,8 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) {
       Codes codes[] = {from.read_codes(stage, 2 * strip, quarter), from.read_codes(stage, 2 * strip + 1, quarter)};
-      Group groups[] = {inputs.group(2 * strip, quarter, ranges[strip][0]),
-                        inputs.group(2 * strip + 1, quarter, ranges[strip][1])};
+      Group groups[] = {inputs.group<Folded>(2 * strip, quarter, ranges[strip][0]),
+                        inputs.group<Folded>(2 * strip + 1, quarter, ranges[strip][1])};
       float part[kPasses][4] = {};
 #pragma unroll
       for (int pair = 0; pair < 16; pair += 2) {
@@ -205,7 +224,7 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           a[i] = kDense ? codes[i % 2].words[(pair + i / 2) % BITS]
-                        : decode<kScaled>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kInteger}, groups[i % 2]);
+                        : decode<kScaled, Folded>(codes[i % 2], pair / 4, {pair % 4 + i / 2, kPairing, from.table}, groups[i % 2]);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           const uint4& x = inputs.x[pass][pair / 4];
@@ -213,10 +232,11 @@ DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inp
         }
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kPasses; ++i)
-        if (from.term == quarter * (kScaled ? 32 : 128))
-          sums[strip][i / 4][i % 4] +=
-              part[i / 4][i % 4] * (kScaled ? ranges[strip][i / 2 % 2].up() : groups[i / 2 % 2].scale);
+      for (int i = 0; i < 4 * kPasses; ++i) {
+        int lower = i / 2 % 2;
+        float factor = inputs.last_factor<Folded>(2 * strip + lower, groups[lower], ranges[strip][lower]);
+        if (from.term == quarter * (kScaled ? 32 : 128)) sums[strip][i / 4][i % 4] += part[i / 4][i % 4] * factor;
+      }
     }
   }
 }
@@ -330,45 +350,27 @@ DEVICE void norm_x(const Operands& in, const Shape& shape, const Share& share, E
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, PER_SM)
-decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__ TensorMap map_up,
+decode_gemm(const __grid_constant__ CodeMap map_codes, const __grid_constant__ CodeMap map_up,
             const __grid_constant__ Operands in, const Shape shape) {
   extern __shared__ __align__(1024) u8 shared[];
-  if (ROUTED && GATED && threadIdx.x == 0) map_codes.prefetch_self(), map_up.prefetch_self(), warm(in.ids);
+  if (ROUTED && GATED && threadIdx.x == 0) WarpRing::prefetch_maps(map_codes, map_up), warm(in.ids);
   int warp = warp_index();
   Share share(in, shape, warp % SLOTS);
   int steps = ceil_div(share.rows, kTileRows) * shape.steps, run = ceil_div(steps, kSlotWarps);
   u32 first = warp / SLOTS * run;
   int count = share.skipped ? 0 : min(run, steps - int(first));
   Cursor next{int(first / shape.steps), int(first % shape.steps)}, fetched = next;
-  const u8* ring = shared + warp * STAGES * kStageBytes;
+  const u8* stages = shared + warp * STAGES * kStageBytes;
   Partials& partials = *reinterpret_cast<Partials*>(shared + kPartialsAt);
-  auto landed = [&](int slot) {
-    return Barrier{u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * (warp * STAGES + slot)};
-  };
-  auto map_of = [&](int box) -> const TensorMap& { return box < kBoxes ? map_codes : map_up; };
-  auto fetch = [&](int slot) {
-    if (is_elected()) {
-      landed(slot).arrive_expecting(kStageBytes);
-#pragma unroll
-      for (int box = 0; box < kHalves * kBoxes; ++box)
-        map_of(box).load<CHAINED>(fetched.corner(shape, share, box % kBoxes),
-                         __cvta_generic_to_shared(ring) + slot * kStageBytes + box * kBoxBytes, landed(slot));
-    }
-    fetched.advance(shape);
-  };
+  u32 barriers = u32(__cvta_generic_to_shared(shared)) + kBarriersAt + 8 * warp * STAGES;
+  WarpRing ring(map_codes, map_up, __cvta_generic_to_shared(stages), barriers, shape.n);
+  auto fetch = [&](int slot) { ring.fetch(slot, fetched.corners(shape, share)), fetched.advance(shape); };
 
-  if (is_elected()) {
-    map_codes.prefetch_self();
-    if (GATED) map_up.prefetch_self();
-    for (int slot = 0; slot < STAGES; ++slot) landed(slot).init(1);
-    fence_async_proxy();
+  ring.init([&] {
     Cursor at = next;
 #pragma unroll 1
-    for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) {
-#pragma unroll
-      for (int box = 0; box < kHalves * kBoxes; ++box) map_of(box).warm(at.corner(shape, share, box % kBoxes));
-    }
-  }
+    for (int step = 0; step < min(count, shape.warm_steps); ++step, at.advance(shape)) ring.warm(at.corners(shape, share));
+  });
   __syncwarp();
 #pragma unroll 1
   for (int slot = 0; CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
@@ -378,7 +380,9 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   ELEMENT* normed = reinterpret_cast<ELEMENT*>(shared + kNormedAt);
   Sources sources(in, shape, share, normed);
   warm_side_inputs(in, sources, shape, share);
+  WB_MARK("waiting for the last kernel");
   wait_for_previous_grid();
+  WB_MARK("setting up");
   if (CHAINED) let_next_grid_start();  // it is spread, and so starts on each SM as that falls free
 
   Inputs coming;
@@ -389,6 +393,7 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
   }
 #pragma unroll 1
   for (int slot = 1; !CHAINED && slot < min(count, STAGES); ++slot) fetch(slot);
+  if (count > 0) ring.skip(STAGES - count);
   if constexpr (NORMED_TERMS > 0) {
     norm_x(in, shape, share, normed);
     if (count > 0) coming.load_x(sources, next);
@@ -402,15 +407,22 @@ decode_gemm(const __grid_constant__ TensorMap map_codes, const __grid_constant__
     int tile = next.tile;
     next.advance(shape);
     if (left > 1) coming.load_x(sources, next), coming.load_groups(sources, shape, next);
-    landed(slot).wait(phase);
-    multiply(sums, ring + slot * kStageBytes, sources, inputs);
+    WB_MARK("waiting for loads");
+    ring.wait(slot, phase);
+    WB_MARK("multiplying");
+    if (inputs.can_fold()) multiply<true>(sums, stages + slot * kStageBytes, sources, inputs);
+    else multiply<false>(sums, stages + slot * kStageBytes, sources, inputs);
 #pragma unroll
     for (int strip = 0; strip < STRIPS; ++strip) pin(sums[strip][0][0]);  // so the stage has been read
     __syncwarp();
+    WB_MARK("loading");
     if (left > STAGES) fetch(slot);
+    else ring.skip(1);
     if (++slot == STAGES) slot = 0, phase ^= 1;
     if (left == 1 || next.tile != tile) hand_in(sums, partials[warp][tile], share.slot_weight);
   }
+  WB_MARK("waiting for other warps");
   __syncthreads();
+  WB_MARK("epilogue");
   finish(in, shape, share, partials);
 }

@@ -52,6 +52,7 @@ def cut_of(problem: Problem, machine: Machine, config: Config) -> Cut:
     if shared_bytes > (room := machine.shared_bytes_per_block()):
         raise OutOfResources(f"it needs {shared_bytes:,} bytes of shared memory, and a block can have {room:,}")
     fits_twice = shared_bytes <= machine.shared_bytes_per_block(2) and config.warps <= (8 if tokens < 4 else 6)
+    fits_twice &= machine.arch == 90  # elsewhere the warps copy, and need the registers for that
     blocks = cdiv(problem.n, tiles * config.block_n)
     return Cut(blocks, tiles, cdiv(problem.k, step), most_rows, normed_terms, stage_bytes, shared_bytes, 1 + fits_twice)
 
@@ -140,6 +141,8 @@ def space(problem: Problem, machine: Machine) -> Space:
         return Space.of(
             Config(each, prefetch=0) for each in sorted(times, key=partial(_rank_in_chain, problem, machine))
         )
+    if machine.arch != 90:
+        return Space.of(Config(each, prefetch=0) for each in sorted(times, key=times.__getitem__))
     # The model knows nothing of prefetching, so the best few are tried with more of it.
     leaders = sorted(times, key=times.__getitem__)[:2]
     times |= {Config(config, prefetch=amount): times[config] for config in leaders for amount in (4, 8)}

@@ -5,6 +5,8 @@ shared memory. The rest is the dense Hopper kernel's: a producer thread and a ri
 and the same epilogue. Weights in groups are scaled and rounded to x's dtype. A scale for the whole row waits for the
 epilogue, and in tiles of up to 32 rows of x a wide group's scale meets its sums: there the codes go in exact.
 
+For int4 by 8-bit rows (W4A8), the codes become 8 bits, and every group's scale meets its sums. So no weight is rounded.
+
 block_m, block_n, block_k   the tile
 warpgroups                  that share its block_n rows of the weight, 64 or 128 each
 cluster_n                   neighbouring blocks load their common tile of x once, by multicast
@@ -17,22 +19,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.core import Config, Launch, Machine, Problem
+from workbench.core.kernel import W4A8
 from workbench.formats import parse
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import four_axes, tiling
-from ..common.sm90.shell import Geometry, Part, fused_epilogue, operand_map, shell_launch, steps
+from ..common.operands import four_axes, matrices, tiling
+from ..common.sm90.shell import operand_map, shell_launch, steps
 from ..common.sm90.wgmma import register_instruction_header
+from ..common.tiles.parts import Geometry, Part, fused_epilogue
 from ..common.tma import check_extents
 from .mixed_block import batch, checked, plan_block, promoted
 from .mixed_model import estimate
 from .mixed_space import space
 from .operands import (
+    WEIGHTS,
     addressed,
     aligned,
     blocks_of,
     code_maps,
-    declines_narrow_groups,
+    declines_narrow,
     format_macros,
     weight_only_kernel,
 )
@@ -45,11 +50,18 @@ CHAINED_ROWS = range(5, 33)  # above cuda_decode's, and while the weight is read
 def _declines(problem: Problem, machine: Machine) -> str:
     if problem.options and (problem.option("normed") or problem.m not in CHAINED_ROWS):
         return f"cuda_mixed norms no x, and takes chained products of {CHAINED_ROWS[0]} to {CHAINED_ROWS[-1]} rows"
-    return declines_narrow_groups(problem, machine)
+    return declines_narrow(problem, machine, takes_w4a8=True)
 
 
 @weight_only_kernel(
-    space, archs=(90,), needs="an sm_90 GPU", priority=30, takes_options=True, declines=_declines, estimate=estimate
+    space,
+    formats=("fp16", "bf16", *WEIGHTS, W4A8),
+    archs=(90,),
+    needs="an sm_90 GPU",
+    priority=30,
+    takes_options=True,
+    declines=_declines,
+    estimate=estimate,
 )
 def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]:
     knobs = checked(problem, config)
@@ -72,21 +84,23 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         "x": map_x,
         "codes": map_codes,
         "up_codes": map_up,
-        **blocks_of(args),
+        **blocks_of(problem, args),
+        "of_x": {"matrices": matrices(args.x_scales)},
         "x_steps": steps(x),
         "code_steps": steps(map_codes.tensor),
         "warm_terms": (knobs.prefetch << 20) // (at_once * cluster_size * code_bytes) * knobs.block_k,
         "loaded_bytes": x_bytes + code_bytes,
     }
-    macros = format_macros(problem, args) | {"PROMOTED": promoted(problem, knobs), "BATCH": batch(knobs)}
-    macros |= {"READ_ONCE": problem.option("chained"), "WIDTHS": knobs.block_m, "INTERLEAVED": False}
+    macros = format_macros(problem, args) | {"PROMOTED": promoted(problem, knobs), "BATCH": batch(problem, knobs)}
+    macros |= {"READ_ONCE": problem.option("chained"), "WIDTHS": knobs.block_m}
+    macros["READER"] = "ByteReader" if problem.w4a8 else "SharedReader"
     product = shell_launch(
         SOURCE,
         "mixed_gemm",
         geometry,
         block,
-        Part(params, macros, (register_instruction_header(problem.x, knobs.block_m),)),
-        fused_epilogue(args, block, transposed=True),
+        Part(params, macros, (register_instruction_header(parse(problem.x).element.name, knobs.block_m),)),
+        fused_epilogue(args, block.chunk_cols, transposed=True),
         shape=(outer, inner, n, m, k),
         units=units,
         machine=args.machine,

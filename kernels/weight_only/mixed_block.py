@@ -29,16 +29,23 @@ class Knobs(NamedTuple):
         return cls(*(config[knob] for knob in cls._fields))
 
 
-def depths(bits: int) -> list[int]:
-    """TMA moves lines of 16 to 128 bytes, in steps of 16."""
-    return [depth for depth in (64, 128, 256) if depth * bits % 128 == 0 and depth * bits <= 1024]
+def depths(problem: Problem) -> list[int]:
+    """TMA moves lines of 16 to 128 bytes, in steps of 16; and those of x have 128."""
+    bits = parse(problem.weight).bits
+    return [depth for depth in (64, 128, 256)[problem.w4a8 :] if depth * bits % 128 == 0 and depth * bits <= 1024]
+
+
+def height_step(problem: Problem, block_m: int) -> int:
+    return 16 if parse(problem.x).is_integer and block_m > 32 else 8
 
 
 def checked(problem: Problem, config: Config) -> Knobs:
     require(config, warpgroups=(1, 2, 3, 4), cluster_n=(1, 2), cluster_k=range(1, MAX_CLUSTER + 1))
     require(config, block_n=[64 * config.warpgroups * strips for strips in ((1,) if problem.gated else (1, 2))])
     require(config, block_m=range(8 * config.cluster_n, 257, 8 * config.cluster_n))
-    require(config, block_k=depths(parse(problem.weight).bits), stages=range(2, 33), prefetch=range(65))
+    require(config, block_k=depths(problem), stages=range(2, 33), prefetch=range(65))
+    if config.block_m % height_step(problem, config.block_m):
+        raise Refusal(f"block_m is {config.block_m}; for int8, more than 32 must be a multiple of 16")
     if config.block_n > 256 or config.cluster_n * config.cluster_k > MAX_CLUSTER:
         raise Refusal(f"block_n can be 256 at most, and a cluster can have {MAX_CLUSTER} blocks")
     return Knobs.of(config)
@@ -50,18 +57,21 @@ def strips(problem: Problem, knobs: Knobs) -> int:
 
 
 def stage_bytes(problem: Problem, knobs: Knobs) -> int:
-    return knobs.block_k * (16 * knobs.block_m + knobs.block_n * (1 + problem.gated) * parse(problem.weight).bits) // 8
+    weight_bits = knobs.block_n * (1 + problem.gated) * parse(problem.weight).bits
+    return knobs.block_k * (knobs.block_m * parse(problem.x).bits + weight_bits) // 8
 
 
-def batch(knobs: Knobs) -> int:
+def batch(problem: Problem, knobs: Knobs) -> int:
     """The terms that are decoded at once. Large tiles have few registers to spare, and hide the waits anyway."""
+    if problem.w4a8:
+        return math.gcd(parse(problem.weight).block_cols, 64)
     return 32 if knobs.block_k == 64 or (knobs.block_m > 64 and knobs.block_n > 64) else 64
 
 
 def promoted(problem: Problem, knobs: Knobs) -> bool:
     """Whether to scale each group's sums, not its weights: where a thread has far fewer of those."""
     span = math.gcd(parse(problem.weight).block_cols, knobs.block_k, 128)
-    return is_grouped(problem) and span >= max(batch(knobs), 4 * knobs.block_m)
+    return problem.w4a8 or (is_grouped(problem) and span >= max(batch(problem, knobs), 4 * knobs.block_m))
 
 
 def at_launch(warps: int) -> int:
@@ -69,15 +79,19 @@ def at_launch(warps: int) -> int:
     return min(248, 512 // cdiv(warps, 4) // 8 * 8)
 
 
-def consumer_registers(strips: int, sums: int, batch: int) -> int:
-    return SPARE_REGISTERS + strips * (sums + batch // 2 + 14) - 6
+def consumer_registers(problem: Problem, knobs: Knobs, strips: int) -> int:
+    sums, weights = (
+        knobs.block_m // 2 * (1 + promoted(problem, knobs)),
+        batch(problem, knobs) * parse(problem.x).bits // 32,
+    )
+    return SPARE_REGISTERS + strips * (sums + weights + 14) - 6
 
 
 @lru_cache(maxsize=16384)
 def plan_block(problem: Problem, knobs: Knobs) -> Block:
     """As many blocks share an SM as can. What the stages leave of shared memory buffers the output."""
     warps, count = 4 * knobs.warpgroups, strips(problem, knobs)
-    wanted = consumer_registers(count, knobs.block_m // 2 * (1 + promoted(problem, knobs)), batch(knobs))
+    wanted = consumer_registers(problem, knobs, count)
     row_bytes = knobs.block_m * parse(problem.out).bits // 8
     staged = knobs.stages * stage_bytes(problem, knobs)
     if (inbox := cdiv(warps, knobs.cluster_k) * (knobs.cluster_k - 1) * count * 64 * knobs.block_m) > staged:

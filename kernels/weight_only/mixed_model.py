@@ -52,12 +52,14 @@ class Coefficients(NamedTuple):
 
 
 FITTED = Coefficients()
+FOR_W4A8 = FITTED._replace(latency=770.0, backlog=0.03, alone_us=0.2, cluster_sum_us=2.0)  # from sweeps up to M = 256
 CHAINED_ALONE_US = 1.5  # from timing whole models
 
 
-def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficients = FITTED) -> float:
+def microseconds(problem: Problem, machine: Machine, knobs: Knobs, given: Coefficients | None = None) -> float:
+    c = given or (FOR_W4A8 if problem.w4a8 else FITTED)
     (m, n, k), form = problem.mnk, parse(problem.weight)
-    bits = form.bits
+    bits, x_bytes = form.bits, parse(problem.x).bits // 8
     block_m, block_n, block_k, stages, warpgroups, cluster_n, cluster_k, _ = knobs
     per_sm, own = plan_block(problem, knobs).per_sm, strips(problem, knobs)
     tiles_m, tiles_n, count = cdiv(m, block_m), cdiv(n, block_n * cluster_n), own * warpgroups
@@ -67,12 +69,14 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
 
     scaled = is_grouped(problem) and not promoted(problem, knobs)
     issue = c.issue + c.decoding * decoding_steps(problem, 1, scaled) + c.interference * block_m
-    span = math.gcd(form.block_cols, block_k)
+    span = max(32, math.gcd(form.block_cols, block_k))
+    if problem.w4a8:  # half the products, and the sums' promotion
+        issue += block_m * ((1 + parse(problem.x).is_integer) * 8 / min(span, 128) - c.interference / 2)
     issue += c.group * is_grouped(problem) * (1 + form.asym) * 16 / span + c.words * (bits == 3)
-    loaded = 32 * min(block_m, m) / cluster_n + count * 128 * bits
+    loaded = 16 * x_bytes * min(block_m, m) / cluster_n + count * 128 * bits
     alone = own * (issue + c.lone_warpgroup) + c.barrier * 16 / block_k
     units = (
-        count * block_m / 2,
+        count * block_m * x_bytes / 4,
         count * issue + warpgroups * c.barrier * 16 / block_k,
         alone / together,
         c.l2_byte * loaded,
@@ -82,7 +86,7 @@ def microseconds(problem: Problem, machine: Machine, knobs: Knobs, c: Coefficien
     busy = waves * (steps * step + (c.tile + c.output * block_m * block_n) / together) / c.mhz
     busy *= 1 + (per_sm > waves) * (c.crowding + c.cluster_crowding * (cluster_k > 3)) / waves
 
-    reread = problem.batch * 2 * m * k * (tiles_n - 1) + (tiles_m - 1) * problem.batch * n * k * bits / 8
+    reread = problem.batch * x_bytes * m * k * (tiles_n - 1) + (tiles_m - 1) * problem.batch * n * k * bits / 8
     moved = traffic(problem) * (1 + c.short_burst * 8 / (block_k * bits)) + c.reread * reread
     loading = together * min(stages * block_k, 16 * steps) * count * 8 * bits
     memory = (1 + c.backlog * (loading / 2**16) ** 2) * moved / (c.gbs * bandwidth_share(machine)) / 1e3
@@ -103,5 +107,5 @@ def estimate(problem: Problem, machine: Machine, config: Config) -> float:
 
 
 def fit(trials: Sequence[Trial]) -> Coefficients:
-    ours = [trial for trial in trials if trial.kernel == "cuda_mixed"]
+    ours = [trial for trial in trials if trial.kernel == "cuda_mixed" and not trial.problem.w4a8]
     return cost_model.fit(ours, lambda t, c: microseconds(t.problem, t.machine, Knobs.of(t.config), c), FITTED, 0.3)

@@ -6,10 +6,9 @@ from contextlib import suppress
 from functools import lru_cache
 
 from workbench.core import Machine, OutOfResources, Problem, Space, cdiv
-from workbench.formats import parse
 
 from ..common.sm90.block import SM_SHARED_BYTES
-from .mixed_block import Knobs, depths, stage_bytes
+from .mixed_block import Knobs, depths, height_step, stage_bytes
 from .mixed_model import microseconds
 
 LIKELIEST = 48  # beside these, the space keeps the best of every tile, so that a map of tiles has no holes
@@ -17,16 +16,17 @@ SHAPES = ((64, 1), (128, 1), (128, 2), (192, 3), (256, 2))  # block_n and warpgr
 GATED_SHAPES = ((64, 1), (128, 2), (192, 3))
 
 
-def _heights(m: int) -> list[int]:
+def _heights(problem: Problem) -> list[int]:
     """block_m: the least that covers M in so many tiles, for the few counts that make sense, and the powers of two."""
-    counts = {cdiv(m, most) for most in (32, 64, 96, 128, 160, 176, 192, 208, 256)}
-    least = {cdiv(m, 8 * count) * 8 for count in counts} | {side for side in (64, 128, 256) if side < m}
+    m = problem.m
+    rows = {cdiv(m, cdiv(m, most)) for most in (32, 64, 96, 128, 160, 176, 192, 208, 256)}
+    least = {each + -each % height_step(problem, each) for each in rows} | {side for side in (64, 128, 256) if side < m}
     return sorted(height for height in least if height >= min(m, 64) or 2 * height >= m)
 
 
 def _pipelines(problem: Problem, knobs: Knobs) -> Iterator[Knobs]:
     """For each depth, the most stages that leave room for one to four blocks on an SM."""
-    for block_k in (depth for depth in depths(parse(problem.weight).bits) if depth >= 128):
+    for block_k in (depth for depth in depths(problem) if depth >= 128):
         each = stage_bytes(problem, knobs._replace(block_k=block_k))
         spare = 1024 + 2048 * knobs.warpgroups + 256  # the driver's, the output's and the barriers'
         counts = {min((SM_SHARED_BYTES // per_sm - spare) // each, 1024 // block_k) for per_sm in (1, 2, 3, 4)}
@@ -35,7 +35,7 @@ def _pipelines(problem: Problem, knobs: Knobs) -> Iterator[Knobs]:
 
 def _variants(problem: Problem, machine: Machine) -> Iterator[Knobs]:
     shapes = GATED_SHAPES if problem.gated else SHAPES
-    for block_m, (block_n, warpgroups) in itertools.product(_heights(problem.m), shapes):
+    for block_m, (block_n, warpgroups) in itertools.product(_heights(problem), shapes):
         tiles = problem.batch * cdiv(problem.m, block_m) * cdiv(problem.n, block_n)
         most = min(problem.k // 256, (6 if block_m <= 32 else 4) * machine.sms // (tiles * warpgroups))
         clusters = [(1, 1), *((1, splits) for splits in (2, 3, 4, 6, 8) if splits <= most)]

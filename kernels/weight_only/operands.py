@@ -9,18 +9,21 @@ import triton
 import triton.language as tl
 
 from workbench.core import Launch, Machine, Problem, Refusal, TensorMap, cdiv, kernel, scratch
+from workbench.core.kernel import ANY_SCALES, TABLES
 from workbench.core.problem import PRODUCTS
-from workbench.formats import parse
+from workbench.formats import Format, parse
 from workbench.formats.names import BYTES, INTEGERS
 from workbench.formats.packing import UNIT
 from workbench.ops.linear import LinearArgs
 
-from ..common.operands import check_chip, grid, matrices, type_name, without_broadcast
+from ..common.operands import check_chip, grid, matrices, without_broadcast
 from ..common.repack import Repacker
-from ..common.tma import addressable, storable
+from ..common.tma import ALIGNMENT, MAX_EXTENT, addressable, storable
 from ..common.triton_parts import follow_previous_grid, pointers
+from .levels import levels, scale_type
 
-WEIGHTS = tuple(dict.fromkeys((*INTEGERS, *BYTES)))
+WEIGHTS = tuple(dict.fromkeys((*INTEGERS, *BYTES, TABLES, ANY_SCALES)))
+WHOLE_ROW = 2**30  # as a GROUP
 GATHERED = 1024  # terms, by one program
 
 weight_only_kernel = partial(
@@ -33,21 +36,38 @@ weight_only_kernel = partial(
 )
 
 
-def declines(problem: Problem, machine: Machine) -> str:
-    if not problem.weight_only:
-        return f"it multiplies unquantized x by a quantized weight, not {problem.x} by {problem.weight}"
-    return check_chip(problem, machine)
+def _other_kind(problem: Problem, takes_w4a8: bool) -> str:
+    if problem.weight_only or (takes_w4a8 and problem.w4a8):
+        return ""
+    return f"it multiplies unquantized x by a quantized weight, not {problem.x} by {problem.weight}"
 
 
-def declines_narrow_groups(problem: Problem, machine: Machine) -> str:
-    """The CUDA kernels decode a unit of codes with one scale."""
-    narrow = parse(problem.weight).block_cols % UNIT
-    reason = f"the scales of {problem.weight} change within {UNIT} terms" if narrow else ""
-    return declines(problem, machine) or reason
+def declines(problem: Problem, machine: Machine, takes_w4a8: bool = False) -> str:
+    return _other_kind(problem, takes_w4a8) or check_chip(problem, machine)
+
+
+def declines_narrow(problem: Problem, machine: Machine, takes_w4a8: bool = False) -> str:
+    """The CUDA kernels decode a unit of codes with one scale, or with NVFP4's two. They decode FP8 on any chip."""
+    form = parse(problem.weight)
+    reason = "it decodes 2 bits or more" if form.bits < 2 else ""
+    if form.block_cols % UNIT and not (form.name == "nvfp4" and _has_whole_units(problem)):
+        reason = (
+            f"the scales of {form.label} change within {UNIT} terms, as only nvfp4's may, for K in multiples of {UNIT}"
+        )
+    return _other_kind(problem, takes_w4a8) or check_chip(problem, machine, weight_too=False) or reason
+
+
+def _has_whole_units(problem: Problem) -> bool:
+    return problem.k % UNIT == 0 and (problem.op != "moe" or problem.n % UNIT == 0)
+
+
+def _is_looked_up(form: Format) -> bool:
+    return form.by_table and not form.is_integer and form.element.name != "e2m1"
 
 
 def is_grouped(problem: Problem) -> bool:
-    return 0 < parse(problem.weight).block_cols < problem.k
+    """Whether scales are applied within the main loop. Beside 8-bit x, the sums move to fp32 there in any case."""
+    return 0 < parse(problem.weight).block_cols < problem.k or problem.w4a8
 
 
 def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
@@ -55,22 +75,32 @@ def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
     form = parse(problem.weight)
     if not form.quantized:
         return 0
-    if not form.is_integer:
+    if problem.w4a8:
+        return 1.5 if parse(problem.x).is_integer else 3.5
+    if form.is_fp8:
         return 2 + 3 * (scaled or problem.x == "bf16") + 2 * scaled
+    if not form.is_integer:
+        return (7 if _is_looked_up(form) else 4) + permutes + scaled
     return 2 + {2: permutes / 2, 3: permutes + 0.75 * permutes**0.5, 4: permutes, 8: permutes**0.5}[form.bits] + scaled
 
 
 def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
-    """For codes.cuh and blocks.cuh. A block that spans its axis is the same code whatever its length."""
-    form = parse(problem.weight)
+    """For groups.cuh and blocks.cuh. A block that spans its axis is the same code whatever its length."""
+    form, x = parse(problem.weight), parse(problem.x)
+    own = levels(form, _is_looked_up(form))
+    table = torch.tensor(own.table, dtype=x.dtype, device="cpu").view(torch.uint16).tolist() if own.table else [0]
     return {
-        "ELEMENT": problem.x,
-        "CODE": "int8" if form.is_integer else form.element.name,
+        "ELEMENT": x.element.name,
+        "SUM": "int" if x.is_integer else "float",
+        "CODE": "int8" if form.is_integer else "Table" if own.table else form.element.name,
         "BITS": form.bits,
+        "MAGNITUDE": own.magnitude,
+        "TABLE": ",".join(map(str, table)),
+        "SHRINK": own.shrink,
         "ZEROS": form.asym,
-        "SCALE": type_name(args.weight_scales),
+        "SCALE": scale_type(args),
         "BLOCK_ROWS": form.block_rows if form.block_rows < 2**31 else 0,
-        "GROUP": form.block_cols * is_grouped(problem),
+        "GROUP": form.block_cols if 0 < form.block_cols < problem.k else WHOLE_ROW * problem.w4a8,
         "GATED": args.up is not None,
         "ACTIVATION": args.activation or "none",
     }
@@ -86,7 +116,7 @@ def gather_terms(
     terms = piece.to(tl.int64) * TERMS + tl.arange(0, TERMS)
     follow_previous_grid(OVERLAP)
     places = tl.load(order + terms, mask=terms < k, other=0)
-    values = tl.load(pointers(x, outer, inner, row, places), mask=terms < k, other=0.0)
+    values = tl.load(pointers(x, outer, inner, row, places), mask=terms < k, other=0)
     tl.store(pointers(target, outer, inner, row, terms), values, mask=terms < padded_k)
 
 
@@ -97,7 +127,8 @@ def in_weight_order(args: LinearArgs) -> tuple[LinearArgs, list[Launch]]:
     x, overlap = without_broadcast(args.x), args.machine.arch >= 90
     outer, inner, m, k = x.shape
     target = scratch((outer, inner, m, k + -k % 64), x.dtype)
-    values = matrices(x), args.order.flatten(), matrices(target), m, inner, k, target.shape[-1]
+    bits = torch.int8 if x.element_size() == 1 else x.dtype
+    values = matrices(x.view(bits)), args.order.flatten(), matrices(target.view(bits)), m, inner, k, target.shape[-1]
     blocks = grid(outer * inner * m * cdiv(k, GATHERED))
     gather = Launch(gather_terms, blocks, values, {"TERMS": GATHERED, "OVERLAP": overlap}, overlap=overlap)
     return args._replace(x=target[..., :k].expand(args.x.shape), order=None), [gather]
@@ -126,12 +157,20 @@ def with_whole_words(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, li
     return (args, []) if whole else realigned(args, "weight", "up")
 
 
-def blocks_of(args: LinearArgs) -> dict[str, dict[str, Any]]:
+def _is_in_pairs(scales: torch.Tensor) -> bool:
+    _, *strides, step = matrices(scales) or ()
+    return scales.dtype == torch.float8_e4m3fn and step == 1 and math.gcd(scales.data_ptr(), *strides) % 2 == 0
+
+
+def blocks_of(problem: Problem, args: LinearArgs) -> dict[str, dict[str, Any]]:
     """Two `Blocks`: the weight's, and the up projection's."""
     found = {
-        "blocks": {"scales": matrices(args.weight_scales), "zeros": matrices(args.weight_zeros)},
-        "up_blocks": {"scales": matrices(args.up_scales), "zeros": matrices(args.up_zeros)},
+        blocks: {part: matrices(getattr(args, f"{name}_{part}")) for part in ("scales", "zeros", "factors")}
+        for blocks, name in (("blocks", "weight"), ("up_blocks", "up"))
     }
+    given = [each for each in (args.weight_scales, args.up_scales) if each is not None]
+    if parse(problem.weight).name == "nvfp4" and not all(map(_is_in_pairs, given)):
+        raise Refusal("nvfp4's scales must be e4m3, and lie along K in aligned pairs")
     if any(max(each[-2:]) >= 2**32 for blocks in found.values() for each in blocks.values() if each):
         raise Refusal("neighbouring scales or zero points lie 2³² elements or more apart")
     return found
@@ -147,6 +186,16 @@ def code_maps(
     swizzle = line_bytes * (line_bytes in (32, 64, 128))
     maps = [TensorMap(view, (1, 1, rows, line_bytes), swizzle, fetched_bytes) for view in views]
     return maps[0], None if args.up is None else maps[1]
+
+
+def lines(tensor: torch.Tensor | None) -> dict[str, Any]:
+    """A `Lines`, of a tensor that is `aligned`."""
+    if tensor is None:
+        return {"bytes": None, "length": 0}
+    view = addressed(tensor).view(torch.uint8)
+    if max(view.stride(-2), length := view.shape[-1]) > MAX_EXTENT:
+        raise Refusal("its rows are 2 GiB long, or lie that far apart")
+    return {"bytes": matrices(view), "length": length + -length % ALIGNMENT}
 
 
 def addressed(tensor: torch.Tensor) -> torch.Tensor:

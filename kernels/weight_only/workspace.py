@@ -24,7 +24,7 @@ from ..common.operands import four_axes, grid, matrices, require, without_broadc
 from ..common.triton_parts import follow_previous_grid, pointers
 from ..dense import hopper, portable
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
-from .triton_decode import format_constants, fp16_range, inverse, load_weights
+from .triton_decode import decoding, fp16_range, inverse, load_scales, load_weights, parts_of
 
 ROWS, TERMS = 16, 256  # of one program's tile
 SLABS = (128, 32)
@@ -32,8 +32,8 @@ SLABS = (128, 32)
 
 @triton.jit(do_not_specialize=["n", "groups", "inner_batch"])
 def find_ranges(
-    weight: tl.tuple, scales: tl.tuple, powers: tl.tuple, n: tl.tensor, groups: tl.tensor, inner_batch: tl.tensor,
-    ROWS: tl.constexpr, BITS: tl.constexpr, BLOCK_ROWS: tl.constexpr, OVERLAP: tl.constexpr,
+    weight: tl.tuple, powers: tl.tuple, n: tl.tensor, k: tl.tensor, groups: tl.tensor, inner_batch: tl.tensor,
+    ROWS: tl.constexpr, FORM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(0) // tl.cdiv(n, ROWS)
     outer, inner = matrix // inner_batch, matrix % inner_batch
@@ -41,29 +41,26 @@ def find_ranges(
     follow_previous_grid(OVERLAP)
     peaks = tl.zeros((ROWS, 32), tl.float32)
     for start in range(0, groups, 32):
-        across = tl.cast(start, tl.int64) + tl.arange(0, 32)[None, :]
-        places = pointers(scales, outer, inner, rows // max(BLOCK_ROWS, 1), across)
-        peaks = tl.maximum(peaks, tl.abs(tl.load(places, mask=(rows < n) & (across < groups), other=0).to(tl.float32)))
-    found = fp16_range(tl.max(peaks, 1, keep_dims=True), weight, BITS)
+        terms = (tl.cast(start, tl.int64) + tl.arange(0, 32)[None, :]) * FORM.group
+        peaks = tl.maximum(peaks, tl.abs(load_scales(weight, outer, inner, rows, terms, n, k, FORM)))
+    found = fp16_range(tl.max(peaks, 1, keep_dims=True), FORM)
     tl.store(pointers(powers, outer, inner, rows, rows * 0), found, mask=rows < n)
 
 
 @triton.jit(do_not_specialize=["n", "inner_batch"])
 def dequantize_slab(
-    weight: tl.tuple, scales: tl.tuple, zeros: tl.tuple, powers: tl.tuple, target: tl.tuple, n: tl.tensor,
-    k: tl.tensor, inner_batch: tl.tensor,
-    ROWS: tl.constexpr, TERMS: tl.constexpr, BITS: tl.constexpr, RAISED: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, SPAN: tl.constexpr, OVERLAP: tl.constexpr,
+    weight: tl.tuple, powers: tl.tuple, target: tl.tuple, n: tl.tensor, k: tl.tensor, inner_batch: tl.tensor,
+    ROWS: tl.constexpr, FORM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    TERMS: tl.constexpr = FORM.terms
     across, down = tl.cdiv(k, TERMS), tl.cdiv(n, ROWS)
     tile, matrix = tl.program_id(0), tl.program_id(0) // across // down
     outer, inner = matrix // inner_batch, matrix % inner_batch
     rows = (tile // across % down).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     start = (tile % across).to(tl.int64) * TERMS
     follow_previous_grid(OVERLAP)
-    values = load_weights(
-        weight, scales, zeros, outer, inner, rows, start, n, k, TERMS, BITS, RAISED, BLOCK_ROWS, GROUP, SPAN
-    )
+    values, scales = load_weights(weight, outer, inner, rows, start, n, k, FORM)
+    values *= scales
     if powers is not None:
         values *= inverse(tl.load(pointers(powers, outer, inner, rows, rows * 0), mask=rows < n, other=1.0))
     terms = start + tl.arange(0, TERMS)[None, :]
@@ -111,7 +108,7 @@ def dequantize_first(problem: Problem, args: LinearArgs, config: Config) -> list
     args, gather = in_weight_order(four_axes(args))
     args, repack = with_whole_words(problem, args)
     k, overlap, launches = args.x.shape[-1], args.machine.arch >= 90, [*gather, *repack]
-    constants = format_constants(problem, TERMS) | {"ROWS": ROWS, "OVERLAP": overlap}
+    constants = {"ROWS": ROWS, "FORM": decoding(problem, args, TERMS), "OVERLAP": overlap}
     batches = {
         name: without_broadcast(each).shape[:2]
         for name in ("weight", "up")
@@ -121,16 +118,16 @@ def dequantize_first(problem: Problem, args: LinearArgs, config: Config) -> list
     for slab in slabs(problem, args, dense.n):
         n, widened = slab.out.shape[-1], dict[str, Any]()
         for name, room in rooms.items():
-            codes, scales, zeros = (getattr(slab, name + part) for part in ("", "_scales", "_zeros"))
+            weight, scales = parts_of(slab, name), getattr(slab, f"{name}_scales")
             blocks, powers = math.prod(room.shape[:2]) * cdiv(n, ROWS), None
             if problem.x == "fp16":
                 powers = scales.new_empty((*room.shape[:2], n, 1), dtype=torch.float32)
-                values = *map(matrices, (codes, scales, powers)), n, scales.shape[-1], room.shape[1]
-                launches.append(Launch(find_ranges, grid(blocks), values, constants, overlap=overlap))
-            values = *map(matrices, (codes, scales, zeros, powers, room)), n, k, room.shape[1]
+                ranged = weight, matrices(powers), n, k, scales.shape[-1], room.shape[1]
+                launches.append(Launch(find_ranges, grid(blocks), ranged, constants, overlap=overlap))
+            values = weight, matrices(powers), matrices(room), n, k, room.shape[1]
             launches.append(Launch(dequantize_slab, grid(blocks * cdiv(k, TERMS)), values, constants, overlap=overlap))
             batch = args.x.shape[:2]
-            widened |= {name: room[..., :n, :k].expand(*batch, n, k), f"{name}_zeros": None}
+            widened |= {name: room[..., :n, :k].expand(*batch, n, k), f"{name}_zeros": None, f"{name}_factors": None}
             widened |= {f"{name}_scales": None if powers is None else powers.expand(*batch, n, 1)}
         launches += kernel.launches(replace(dense, n=n), slab._replace(**widened), config)
     return launches

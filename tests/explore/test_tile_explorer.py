@@ -208,7 +208,7 @@ def test_a_cell_s_kernel_is_mapped_and_its_trials_go_when_the_cell_runs_again():
 def test_another_op_gets_its_own_controls_and_errors_use_their_words():
     explorer = wb.explore.tiles(wb.Problem(77, 77, 64, op="attention", device="cpu"), "gluon_attention")
     titles = [each.description for each in explorer.shape.values()]
-    assert titles == ["Queries", "Keys", "Head size", "All heads", "Format", "Causal", "Group"]
+    assert titles == ["Queries", "Keys", "Head size", "All heads", "Format", "Causal", "Group", "Window"]
     assert set(explorer.kernel.options) == {"all", "cpu_attention", "gluon_attention", "triton_attention"}
     assert {problem.op for _, problem in explorer.recording.options} == {"attention"}
     explorer.shape["group"].value = 3

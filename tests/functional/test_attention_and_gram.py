@@ -24,7 +24,7 @@ Q = half(1, 4, 5, 16)
         ({"q": Q[0]}, ValueError, r"q has shape \(4, 5, 16\)"),
         ({"k": Q[:, :3], "v": Q[:, :3]}, ValueError, "a divisor of 4"),
         ({"v": Q[:, :, :4]}, ValueError, "v has shape"),
-        (dict.fromkeys("qkv", half(1, 1, 1, 136)), ValueError, "from 1 to 128"),
+        (dict.fromkeys("qkv", half(1, 1, 1, 264)), ValueError, "from 1 to 256"),
         ({"causal": 1}, TypeError, "causal is a int"),
         ({"scale": math.nan}, ValueError, "scale is nan"),
         ({"scale": torch.ones(())}, TypeError, "scale is a Tensor"),

@@ -38,7 +38,7 @@ def test_a_batch_of_weights_broadcasts(device):
 
 @pytest.mark.parametrize(
     ("x_form", "form"),
-    [("mxfp4",) * 2, ("nvfp4",) * 2, (None, "mxfp8"), ("e4m3", "int4/g32/asym"), ("int8", "e4m3")],
+    [("mxfp4",) * 2, ("nvfp4",) * 2, (None, "e3m2/g32"), ("e4m3", "int3/g32/asym"), ("int8", "e4m3")],
 )
 def test_other_formats_are_emulated_and_say_so(device, x_form, form):
     x, weight = normal(device, 9, 80), wb.quantize(normal(device, 24, 80), form)

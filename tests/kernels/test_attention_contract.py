@@ -17,7 +17,6 @@ from workbench.selection.catalog import find
 FORWARD, BACKWARD = (targets(wb.Problem(64, 64, 64, op=op)) for op in attention.SIGNATURES)
 SPLITTING = [each for each in FORWARD if each.id.startswith("triton")]
 forward = pytest.mark.parametrize("target", FORWARD)
-both = pytest.mark.parametrize("target", FORWARD + BACKWARD)
 
 
 def op_of(kernel, index=0):
@@ -30,8 +29,19 @@ def operands(device, m=70, n=150, size=32, heads=(2, 2)):
     return [torch.randn(shape, device=device).half() for shape in shapes]
 
 
-@both
-@pytest.mark.parametrize("shape", attention.awkward_shapes(), ids=str)
+def is_for_gluon(shape):
+    return shape["k"] <= 128 and "window" not in shape.get("options", {})
+
+
+@pytest.mark.parametrize(
+    ("target", "shape"),
+    [
+        pytest.param(*each.values, shape, id=f"{each.id}-{shape}", marks=each.marks)
+        for each in FORWARD + BACKWARD
+        for shape in attention.awkward_shapes()
+        if is_for_gluon(shape) or not each.id.startswith("gluon")
+    ],
+)
 @pytest.mark.parametrize("draw", range(2))
 def test_awkward_shapes_and_layouts(target, shape, draw):
     kernel, device = target
@@ -56,10 +66,10 @@ def test_long_walks_repeat_bit_for_bit_in_drawn_configurations(target, size, cau
 
 @pytest.mark.parametrize("target", SPLITTING)
 @pytest.mark.parametrize(("m", "n", "splits"), [(3, 700, 4), (150, 70, 2), (70, 150, 7)])
-@pytest.mark.parametrize("causal", [False, True])
-def test_splits_of_the_keys_even_empty_ones(target, m, n, splits, causal):
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"causal": True, "window": 60}], ids=str)
+def test_splits_of_the_keys_even_empty_ones(target, m, n, splits, mask):
     kernel, device = target
-    problem = wb.Problem(m, n, 24, op="attention", batch=2, device=device, options={"causal": causal, "group": 2})
+    problem = wb.Problem(m, n, 24, op="attention", batch=2, device=device, options=mask | {"group": 2})
     config = Config(block_m=64, block_n=32, num_warps=4, num_stages=2, splits=splits)
     check_op(problem, kernel, config, repeats=2)
 
@@ -126,6 +136,28 @@ def test_gradients_of_views_and_groups(device, layout):
     found, wanted = ([y, *torch.autograd.grad(y.sum(), x)] for y, x in ((out, given), (right, wide)))
     for ours, exact in zip(found, wanted, strict=True):
         torch.testing.assert_close(ours.double(), exact, atol=1e-2, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "size", "window"),
+    [(70, 150, 256, 33), (150, 70, 32, 9), (1, 150, 32, 40), (3, 90, 32, 7), (40, 40, 32, 1), (40, 50, 32, 2**40)],
+)
+def test_a_window_and_its_gradients(device, m, n, size, window):
+    given = [each.requires_grad_() for each in operands(device, m, n, size, heads=(4, 2))]
+    wide = [each.detach().double().requires_grad_() for each in given]
+    out, right = wb.attention(*given, causal=True, window=window), plain_attention(*wide, True, size**-0.5, window)
+    found, wanted = ([y, *torch.autograd.grad(y.sum(), x)] for y, x in ((out, given), (right, wide)))
+    for ours, exact in zip(found, wanted, strict=True):
+        torch.testing.assert_close(ours.double(), exact, atol=1e-2, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [({"window": 4}, ValueError), ({"window": 0, "causal": True}, ValueError), ({"window": 4.0}, TypeError)],
+)
+def test_a_bad_window_is_named(options, error):
+    with pytest.raises(error, match="window is"):
+        wb.attention(*operands("cpu"), **options)
 
 
 @pytest.mark.gpu

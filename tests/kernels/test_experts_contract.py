@@ -9,7 +9,6 @@ import workbench as wb
 from tests.support.ops import check_op, space_of
 from tests.support.targets import targets, targets_by_case
 from workbench.ops import grouped_linear, moe
-from workbench.selection.catalog import catalog
 
 from .test_decoding_contract import Case
 
@@ -80,6 +79,10 @@ ALIGNED = [
     layer(33, 208, 272, 6, 2, "int8/row", bias=True, residual=True),
     layer(30, 192, 320, 4, 2, "bf16", "int2/g64/asym"),
     layer(24, 144, 272, 7, 3, "fp16", "int8/row"),
+    layer(1, 224, 608, 9, 2, "bf16", "nvfp4", bias=True),
+    layer(2, 192, 320, 64, 2, "bf16", "mxfp4", bias=True, options={"clamped": True}),
+    layer(20, 160, 256, 4, 2, "fp16", "nf4/g64"),
+    layer(20, 128, 256, 4, 2, "int8/row", "int4/g128/asym"),
 ]
 
 
@@ -88,6 +91,7 @@ def test_layers_in_every_kind_of_format(target, case):
     check_op(replace(case.problem, device=target[1]), target[0], repeats=2)
 
 
+ALONG_K_ONLY = ("cpu_grouped", "cuda_ampere_grouped")
 SKEWED = {"options": {"hot": 1}}
 MANY_ROWS = [
     layer(900, 200, 328, 12, 2, bias=True, **SKEWED),
@@ -96,22 +100,24 @@ MANY_ROWS = [
     layer(500, 208, 272, 40, 4, "e4m3/row"),
     layer(900, 224, 1056, 12, 2, "bf16", "int4/g32/asym", **SKEWED),
     layer(400, 384, 640, 70, 2, "fp16", "int4/g128"),
+    layer(900, 224, 1056, 12, 2, "bf16", "mxfp4", **SKEWED),
     wb.Problem(9000, 264, 272, "int8/row", op="grouped_linear", batch=3, bias=True, out="fp32"),
     wb.Problem(2100, 328, 656, "e4m3/g128", "e4m3/128x128", op="grouped_linear", batch=7, activation="gelu"),
     wb.Problem(3000, 77, 272, "int8/g128", op="grouped_linear", batch=1024, activation="gelu", **SKEWED),
 ]
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("problem", MANY_ROWS, ids=lambda problem: problem.label)
-def test_tiles_of_every_width_and_blocks_that_take_several(problem):
-    problem, kernel = replace(problem, device="cuda"), catalog()["cuda_moe" if problem.op == "moe" else "cuda_grouped"]
+@pytest.mark.parametrize(
+    ("target", "case"), [each for each in targets_by_case(map(Case, MANY_ROWS)) if each.id.startswith("cuda_")]
+)
+def test_tiles_of_every_width_and_blocks_that_take_several(target, case):
+    problem, kernel = replace(case.problem, device="cuda"), target[0]
     space = space_of(problem, kernel)
     for config in (space[0], space[len(space) // 2], space[-1]):
         check_op(problem, kernel, config, repeats=2)
 
 
-@pytest.mark.parametrize("target", [each for each in targets(GROUPED) if each.id != "cpu_grouped"])
+@pytest.mark.parametrize("target", [each for each in targets(GROUPED) if each.id not in ALONG_K_ONLY])
 @pytest.mark.parametrize("layouts", [{"weight": "transposed"}, {"x": "shifted"}], ids=str)
 def test_transposed_weights_and_unaligned_x(target, layouts):
     check_op(replace(GROUPED, m=70, n=200, k=136, device=target[1]), target[0], layouts=layouts)

@@ -62,7 +62,12 @@ def awkward_cases():
             )
 
 
-@pytest.mark.parametrize(("target", "case"), targets_by_case(awkward_cases()))
+def of_bytes(cases):
+    """triton_any_format has a file of its own."""
+    return [each for each in targets_by_case(cases) if "any_format" not in each.id]
+
+
+@pytest.mark.parametrize(("target", "case"), of_bytes(awkward_cases()))
 def test_awkward_shapes_blocks_and_layouts(target, case):
     problem, generator = case.problem, torch.Generator().manual_seed(0)
     values = torch.randn(problem.batch, problem.m, problem.k, generator=generator).squeeze(0) * 3
@@ -79,9 +84,7 @@ def exhaustive_cases():
                 yield Case(wb.Problem(m=64, k=2048, x=wide, out=f"{element}/{block}", op="quantize"), scale=scale)
 
 
-@pytest.mark.parametrize(
-    ("target", "case"), [p for p in targets_by_case(exhaustive_cases()) if p.values[0][1] == "cuda"]
-)
+@pytest.mark.parametrize(("target", "case"), [p for p in of_bytes(exhaustive_cases()) if p.values[0][1] == "cuda"])
 def test_all_65536_values_in_order_and_shuffled(target, case):
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16)
     # Shuffled within windows, so that each meets scales near enough to give it a code other than zero.

@@ -81,8 +81,14 @@ def test_every_mechanism_of_the_hopper_kernel(case):
     case.check("cuda_hopper", "cuda")
 
 
-@pytest.mark.parametrize("target", targets(wb.Problem(8, 8, 8, "int8")))
-@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("target", "splits"),
+    [
+        pytest.param(*each.values, splits, id=f"{each.id}-{splits}", marks=each.marks)
+        for each in targets(wb.Problem(8, 8, 8, "int8"))
+        for splits in ((1,) if each.id.startswith("cuda_ampere") else (1, 3))  # that one never splits integer sums
+    ],
+)
 def test_int8_sums_are_exact_at_full_range(target, splits):
     """The first half of K sums far past what fp32 holds exactly, and the second half takes it back."""
     kernel, device = target

@@ -7,11 +7,14 @@ import torch
 
 import workbench as wb
 from tests.support.mixed import MixedCase, at_random
-from tests.support.targets import takers
-from workbench.core.machine import chip_machine
+from tests.support.targets import on_a_card, takers
+from workbench.core.machine import machine_of
 from workbench.formats import DTYPES, parse
 from workbench.formats.names import INTEGERS
+from workbench.functional.quantized_operands import emulation
+from workbench.kernels.ampere.block import Knobs
 from workbench.ops import linear
+from workbench.selection.catalog import find
 
 BLOCKS = ("row", "g32", "g64", "g128")
 FORMATS = [f"{element}/{block}{mode}" for element in INTEGERS for block in BLOCKS for mode in ("", "/asym")]
@@ -20,9 +23,9 @@ FORMATS += ["e5m2/g64", "int4/tensor/asym", "int4/g96", "int3/g256", "int2/32x38
 
 
 def gpu_targets(problem):
-    """FP8 weights on the CPU are emulated before any kernel is chosen, so the interpreter never sees them."""
+    """What the CPU emulates never reaches a kernel, so the interpreter cannot see it."""
     for name, (kernel, device), marks in takers(problem):
-        if device == "cuda" or (name.endswith("interpreted") and parse(problem.weight).is_integer):
+        if device == "cuda" or (name.endswith("interpreted") and not emulation(problem.x, problem.weight, on_cpu=True)):
             yield name, (kernel, device), marks
 
 
@@ -66,6 +69,44 @@ def test_awkward_shapes_and_layouts(target, case):
     case.check(*target)
 
 
+def other_cases():
+    """Floats and tables, scales of one byte, and 8-bit x. Each meets a few rows of x, and many."""
+    chance = random.Random(2)
+    weights = [
+        "mxfp4",
+        "nvfp4",
+        "mxfp8",
+        "nf4/g64",
+        "nf4/g128",
+        "nf4/row",
+        "e2m1/g128",
+        "e1m1/g32",
+        "e2m0/g64/scale:e4m3",
+    ]
+    weights += [
+        "e1m0/g128/scale:e8m0",
+        "codebook:-1:1/g32",
+        "int4/g32/scale:e8m0",
+        "int8/g64/asym/scale:e4m3",
+        "nf4/g20",
+    ]
+    for place, weight in enumerate(weights):
+        for m, x in zip((1 + place % 4, 70), ("bf16", "fp16")[:: 1 if place % 2 else -1], strict=True):
+            yield at_random(chance, {"m": m, "n": 75, "k": 1184 if weight == "nvfp4" else 1240}, weight, x)
+    for m, x, weight in [(2, "bf16", "mxfp4"), (70, "fp16", "mxfp4"), (4, "fp16", "nvfp4"), (70, "bf16", "nvfp4")]:
+        yield at_random(chance, {"m": m, "n": 40, "k": 1184, "batch": 2}, weight, "fp16" if x == "bf16" else "bf16")
+    for place, weight in enumerate(
+        ["int4/g128", "int4/g32/asym", "int4/row", "int4/g256/asym", "int4/g64", "int4/g96"]
+    ):
+        for x in ("int8/row", ("e4m3/row", "e5m2/tensor")[place % 3 == 2]):
+            yield at_random(chance, {"m": (3, 70, 150)[place % 3], "n": 75, "k": (1240, 1089)[place % 2]}, weight, x)
+
+
+@pytest.mark.parametrize(("target", "case"), by_case(other_cases()))
+def test_fp4_tables_scales_of_one_byte_and_8_bit_x(target, case):
+    case.check(*target)
+
+
 def mixed_knobs(block_m, block_n, warpgroups, block_k=128, stages=3, cluster_n=1, cluster_k=1):
     return dict(locals())
 
@@ -81,6 +122,13 @@ MIXED_CONFIGS = [
 ]
 
 
+AMPERE_CONFIGS = [(128, 256, 128, 2, 2, 1), (8, 64, 256, 3, 1, 2), (48, 128, 128, 4, 1, 3), (16, 128, 128, 6, 2, 1)]
+AMPERE_FORMATS = [
+    *(("bf16", weight) for weight in ("int4/g32/asym", "int2/g128", "mxfp4", "nvfp4", "nf4/g128", "int4/row")),
+    *(("fp16", "int3/g64"), ("int8/row", "int4/g128"), ("e4m3/row", "int4/g32")),
+]
+
+
 def mechanism_cases():
     for weight in ("int4/g32/asym", "int2/g128", "int4/row"):
         for config in MIXED_CONFIGS:
@@ -88,6 +136,16 @@ def mechanism_cases():
     gated = {"op": "gated_linear", "activation": "silu", "bias": True}
     for config in (mixed_knobs(128, 128, 2, cluster_n=2), mixed_knobs(24, 64, 1, cluster_k=2)):
         yield "cuda_mixed", MixedCase(wb.Problem(600, 4200, 704, "fp16", "int3/g64/asym", **gated), config)
+    for x, weight in (("bf16", "mxfp4"), ("bf16", "nvfp4"), ("bf16", "nf4/g128")):
+        for config in MIXED_CONFIGS[:4]:
+            yield "cuda_mixed", MixedCase(wb.Problem(600, 8392, 704, x, weight, out="fp32", bias=True), config)
+    for x in ("int8/row", "e4m3/row"):
+        for config in (mixed_knobs(160, 128, 2, cluster_n=2), mixed_knobs(96, 192, 3, 256), MIXED_CONFIGS[3]):
+            yield "cuda_mixed", MixedCase(wb.Problem(600, 8392, 704, x, "int4/g128", out="fp32", bias=True), config)
+    for place, (x, weight) in enumerate(AMPERE_FORMATS):
+        for config in AMPERE_CONFIGS[place % 2 :: 2]:
+            problem = wb.Problem(300, 1096, 704, x, weight, out="fp32", bias=True)
+            yield "cuda_ampere_mixed", MixedCase(problem, dict(zip(Knobs._fields, config, strict=True)))
     for block_n, warps, stages in ((16, 1, 2), (32, 3, 2), (64, 2, 3), (16, 16, 2)):
         config = {"block_n": block_n, "warps": warps, "stages": stages}
         yield "cuda_decode", MixedCase(wb.Problem(2, 9001, 1600, "bf16", "int4/g128/asym", out="fp32"), config)
@@ -95,25 +153,39 @@ def mechanism_cases():
     yield "dequantize_first", MixedCase(wb.Problem(70, 1100, 2000, "bf16", "int4/96x64/asym", **gated), {"slab": 1})
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize(("kernel", "case"), list(mechanism_cases()), ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [pytest.param(name, case, marks=on_a_card(find(name), case.problem)) for name, case in mechanism_cases()],
+    ids=str,
+)
 def test_every_mechanism(kernel, case):
+    if kernel == "cuda_decode" and case.config.get("warps") == 16 and machine_of("cuda").arch not in (80, 90):
+        pytest.skip("these stages need more than 99 KiB")
     case.check(kernel, "cuda")
 
 
 def every_code(element):
     form = parse(element)
-    if form.is_integer:
-        return (torch.arange(2**form.bits) - (0 if form.asym else 2 ** (form.bits - 1))).to(form.dtype)
-    codes = torch.arange(256).byte().view(form.dtype)
-    return codes[codes.float().isfinite()]
+    return torch.arange(2**form.bits).byte() if form.asym else form.element.every_code()
 
 
 @pytest.mark.parametrize(
     ("target", "weight", "x"),
     [
         pytest.param(target, weight, x, id=f"{name}-{weight}-{x}", marks=marks)
-        for weight in ("int2/row", "int3/row/asym", "int4/row", "int8/row", "int8/row/asym", "e4m3/row", "e5m2/row")
+        for weight in (
+            "int2/row",
+            "int3/row/asym",
+            "int4/row",
+            "int8/row",
+            "int8/row/asym",
+            "e4m3/row",
+            "e5m2/row",
+            "e2m1/row",
+            "e3m0/row",
+            "e1m1/row",
+            "codebook:3:-96:0.5/row",
+        )
         for x in ("bf16", "fp16")
         for name, target, marks in gpu_targets(wb.Problem(4, 8, 8, x, weight))
     ],
@@ -126,7 +198,7 @@ def test_every_code_decodes_exactly_in_every_place(target, weight, x):
     q = wb.QTensor.from_codes(codes, 1.0, weight, zeros).to(device)
     rows = torch.eye(32, dtype=DTYPES[x], device=device).split(4)
     read = torch.cat([wb.linear(each, q, out_dtype=torch.float32, kernel=kernel) for each in rows]).T.cpu()
-    assert torch.equal(read, codes.float() - (0 if zeros is None else zeros))
+    assert torch.equal(read, parse(weight).element.decode(codes) - (0 if zeros is None else zeros))
 
 
 def ways_to_cut_k():
@@ -135,6 +207,10 @@ def ways_to_cut_k():
         "cuda_decode": [{"warps": 1}, {"warps": 8}],
         "cuda_mixed": [
             mixed_knobs(8, 64, 1, block_k, 3, 1, splits) for block_k, splits in ((256, 1), (64, 4), (64, 8))
+        ],
+        "cuda_ampere_mixed": [
+            {"block_m": 8, "block_n": 64, "warpgroups": 1, "block_k": block_k, "stages": 3, "split_k": splits}
+            for block_k, splits in ((256, 1), (64, 4), (64, 8))
         ],
         "triton_mixed": [{"block_k": 128, "split_k": 1}, {"block_k": 64, "split_k": 4}, {"block_k": 32, "split_k": 8}],
     }
@@ -157,11 +233,11 @@ def test_each_group_meets_its_own_scale_and_the_epilogue_runs_once(kernel, devic
 
 
 @pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 8, "bf16", "int4/g32")))
-@pytest.mark.parametrize("form", ["int4/g128/asym", "int3/g32", "int8/row"])
+@pytest.mark.parametrize("form", ["int4/g128/asym", "int3/g32", "int8/row", "mxfp4", "nvfp4", "nf4/g64"])
 def test_zeros_stay_zeros_and_nan_stays_in_its_row_or_column(target, form):
     kernel, device = target
     torch.manual_seed(0)
-    x, weight = (torch.randn(rows, 328).to(device, torch.bfloat16) for rows in (4, 24))
+    x, weight = (torch.randn(rows, 352 if form == "nvfp4" else 328).to(device, torch.bfloat16) for rows in (4, 24))
     x[3, 327], x[1, 0], weight[17, 327], x[2], weight[9] = torch.nan, torch.inf, torch.inf, 0, 0
     out = wb.linear(x, wb.quantize(weight, form), kernel=kernel)
     affected = torch.zeros_like(out, dtype=torch.bool)
@@ -183,15 +259,17 @@ def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(tar
     torch.testing.assert_close(out, weight.dequantize().T[:4], rtol=0.51 * number.eps, atol=number.tiny * number.eps)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("form", ["int4/g128", "int3/g32", "int2/g64", "int8/g128"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["int4/g128", "int3/g32", "int2/g64", "int8/g128", "mxfp4", "e2m1/g64"])
 def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
     """Scales from 2 up cannot be folded into the decoding."""
     torch.manual_seed(0)
     sizes = torch.where(torch.rand(256, 8) < 0.01, 3e3, 0.02).repeat_interleave(128, 1)
     weight = wb.quantize((torch.randn(256, 1024) * sizes).to("cuda", torch.bfloat16), form)
-    out = wb.linear(torch.eye(1024).to("cuda", torch.bfloat16), weight, kernel="cuda_mixed")
-    assert torch.equal(out, weight.dequantize().T.bfloat16())
+    rows, right = torch.eye(1024).to("cuda", torch.bfloat16), weight.dequantize().T.bfloat16()
+    mixed = "cuda_mixed" if machine_of("cuda").arch == 90 else "cuda_ampere_mixed"
+    assert torch.equal(wb.linear(rows, weight, kernel=mixed), right)
+    assert torch.equal(wb.linear(rows[::257].contiguous(), weight, kernel="cuda_decode"), right[::257])
 
 
 @pytest.mark.parametrize("target", targets(wb.Problem(4, 8, 64, "fp16", "int8/g32")))
@@ -202,22 +280,24 @@ def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
         ("int3/g32/asym", torch.bfloat16),
         ("e5m2/g32", torch.float32),
         ("int8/g16", torch.float32),
+        ("mxfp4", torch.bfloat16),
+        ("codebook:-7680:-3328:-1280:384:1664:4864:8064/g64", torch.float32),
     ],
 )
 def test_weights_beyond_fp16_s_range_multiply_fp16_rightly(target, form, dtype):
     """Each row has a size of its own, from far below fp16's range to far above."""
     kernel, device = target
-    is_emulated = device == "cpu" and not parse(form).is_integer
-    if is_emulated or kernel.refusal(wb.Problem(4, 8, 64, "fp16", form), chip_machine("sm_90")):
+    is_emulated = emulation("fp16", form, on_cpu=device == "cpu")
+    if is_emulated or kernel.refusal(wb.Problem(4, 8, 64, "fp16", form), machine_of(device)):
         pytest.skip(f"{kernel} does not take {form}")
     torch.manual_seed(0)
-    m, n, k = (4 if kernel.name == "cuda_decode" else 72, 80, 1280) if device == "cuda" else (4, 24, 256)
+    m, n, k = (72, 80, 1280) if device == "cuda" else (4, 24, 256)
     gate, up = ((torch.randn(n, k) * torch.logspace(-9, 9, n)[:, None]).to(device, dtype) for _ in range(2))
     x, gate, up = torch.randn(m, k).half().to(device), wb.quantize(gate, form), wb.quantize(up, form)
     by_gate, by_up = (x.double() @ each.dequantize(torch.float64).T for each in (gate, up))
-    options = {"out_dtype": torch.float32, "kernel": kernel}
+    options, calls = {"out_dtype": torch.float32, "kernel": kernel}, x.split(4 if kernel.name == "cuda_decode" else m)
     for out, right in [
-        (wb.linear(x, gate, **options), by_gate),
-        (wb.gated_linear(x, gate, up, activation=None, **options), by_gate * by_up),
+        (torch.cat([wb.linear(each, gate, **options) for each in calls]), by_gate),
+        (torch.cat([wb.gated_linear(each, gate, up, activation=None, **options) for each in calls]), by_gate * by_up),
     ]:
         assert ((out - right).norm(dim=0) <= 2e-3 * right.norm(dim=0)).all()

@@ -285,7 +285,7 @@ def test_emulated_layers_are_named_with_their_cost(device, caplog):
     model = wb.convert(nn.Sequential(*(nn.Linear(64, 64) for _ in recipe)).to(device), recipe)
     costs = wb.layers(model).emulated
     assert ("whole weight" in costs[1], "quantizes x" in costs[2]) == (True, True)
-    assert f"{2 + (device == 'cuda')} of 5 converted layers are emulated" in caplog.text
+    assert "2 of 5 converted layers are emulated" in caplog.text
     for layer, cost in zip(model, costs, strict=True):
         layer(torch.randn(2, 64, device=device))
         assert wb.last_choice().ours == (not cost)

@@ -56,9 +56,10 @@ def check_op(problem, kernel, config=None, layouts=None, repeats=1, prepare=None
     return args._replace(**results[0])
 
 
-def plain_attention(q, k, v, causal, scale):
+def plain_attention(q, k, v, causal, scale, window=None):
     """In float64, written apart from the op's reference."""
     k, v = (each.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     m, n = q.shape[2], k.shape[2]
     seen = torch.ones(m, n, dtype=torch.bool, device=q.device).tril(n - m if causal else n)
+    seen = seen.triu(n - m - window + 1) if window else seen
     return ((q.double() @ k.mT * scale).masked_fill(~seen, -1e300).softmax(-1) * seen) @ v

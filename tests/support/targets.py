@@ -1,6 +1,7 @@
 """Each kernel of the catalog, wherever it can run."""
 
 import pytest
+import torch
 import triton
 
 from workbench.core.machine import chip_machine, machine_of
@@ -10,7 +11,13 @@ from workbench.selection.choice import current_choice
 
 from .interpreter import SMALL_HOPPER, interpreted
 
-AMPERE = chip_machine("sm_80")
+ADA = chip_machine("sm_89")
+
+
+def on_a_card(kernel, problem):
+    """Marks for a test that runs wherever the card's chip, or WORKBENCH_CHIP, lets the kernel take the problem."""
+    reason = kernel.refusal(problem, machine_of("cuda")) if torch.cuda.is_available() else ""
+    return [pytest.mark.gpu, pytest.mark.skipif(bool(reason), reason=reason)]
 
 
 def takers(problem):
@@ -19,14 +26,12 @@ def takers(problem):
         if not kernel.bare and not kernel.refusal(problem, machine_of("cpu")):
             yield kernel.name, (kernel, "cpu"), ()
         elif not kernel.peer and not kernel.refusal(problem, SMALL_HOPPER):
-            yield (
-                kernel.name,
-                (kernel, "cuda"),
-                pytest.mark.hopper if kernel.refusal(problem, AMPERE) else pytest.mark.gpu,
-            )
+            yield kernel.name, (kernel, "cuda"), on_a_card(kernel, problem)
             launches = launches_of(problem, current_choice(problem, SMALL_HOPPER, kernel), SMALL_HOPPER)
             if all(type(launch.function) is triton.JITFunction for launch in launches):  # not Gluon
                 yield f"{kernel.name}-interpreted", (interpreted(kernel), "cpu"), ()
+        elif not kernel.peer and not kernel.refusal(problem, ADA):
+            yield kernel.name, (kernel, "cuda"), on_a_card(kernel, problem)
 
 
 def targets(problem):

@@ -3,5 +3,6 @@
 from .code import source
 from .study import Precision, precision
 from .tensor_cores import simulate
+from .timelines import timeline
 
-__all__ = ["Precision", "precision", "simulate", "source"]
+__all__ = ["Precision", "precision", "simulate", "source", "timeline"]

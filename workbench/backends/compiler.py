@@ -72,7 +72,7 @@ _key_of = cache(digest)
 
 def cache_key(launch: Launch, machine: Machine) -> str:
     compiler = compiler_of(launch)
-    return _key_of(compiler.identity(launch, machine), compiler.version())
+    return _key_of(compiler.identity(launch, machine), compiler.version(), machine.binary_arch)
 
 
 _binaries: dict[str, Binary] = {}

@@ -64,7 +64,12 @@ class Plan:
         if isinstance(value, torch.Tensor):
             slot, offset = self._locate(value)
             layout, skip = (value.shape, value.stride()), offset // value.element_size()
-            return lambda tensors, _: tensors[slot].as_strided(*layout, tensors[slot].storage_offset() + skip)
+
+            def bind(tensors: Sequence[torch.Tensor], _: Sequence[float]) -> torch.Tensor:
+                found = tensors[slot].as_strided(*layout, tensors[slot].storage_offset() + skip)
+                return found if found.dtype == value.dtype else found.view(value.dtype)
+
+            return bind
         if isinstance(value, Scalar | Size):
             return lambda _, scalars: scalars[value.slot]
         if isinstance(value, tuple):

@@ -16,6 +16,9 @@ on_gpu = partial(Problem, device="cuda")
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # N and K of qkv, o, gate_up and down
 QWEN2_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 BERT_BASE = ((768, 768), (3072, 768))
+# The side and the channels of each batch norm's images.
+RESNET_50 = [(112, 64), (56, 64), (56, 128), (56, 256), (28, 128), (28, 256), (28, 512)]
+RESNET_50 += [(14, 256), (14, 512), (14, 1024), (7, 512), (7, 2048)]
 SMALL_FORMATS = (("bf16",), ("e4m3/row",), ("int8/row",), ("bf16", "int4/g128"))
 # Experts, those chosen, the hidden size and the inner one.
 QWEN3_30B, MIXTRAL, GPT_OSS_20B = (128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880)
@@ -92,6 +95,11 @@ TABLES = {
     ),
     "int4": Table("int4 weights", _suite("bf16", "int4/g128")),
     "int4-untuned": Table("int4 weights, untuned: Qwen2-7B's layers", _untuned("bf16", "int4/g128"), tuned=False),
+    "mxfp4": Table("MXFP4 weights", _suite("bf16", "mxfp4")),
+    "nvfp4": Table("NVFP4 weights", _suite("bf16", "nvfp4")),
+    "nf4": Table("NF4 weights, by a table", _suite("bf16", "nf4/g128")),
+    "w4a8-fp8": Table("int4 weights by FP8 rows", _suite("e4m3/row", "int4/g128")),
+    "w4a8-int8": Table("int4 weights by int8 rows", _suite("int8/row", "int4/g128")),
     "widths": Table(
         "Other widths",
         [on_gpu(1, 28672, 4096, "bf16", weight) for weight in (*WIDTHS, "int8/g128")],
@@ -105,6 +113,7 @@ TABLES = {
     "experts": _experts_table("Experts in bf16", EXPERT_FORMATS[0], GPT_OSS_20B),
     "experts-fp8": _experts_table("Experts in block FP8", EXPERT_FORMATS[1]),
     "experts-int4": _experts_table("Experts in int4", EXPERT_FORMATS[2]),
+    "experts-mxfp4": Table("Experts in MXFP4", _experts((QWEN3_30B, MIXTRAL, GPT_OSS_20B), "bf16", "mxfp4")),
     "experts-untuned": Table(
         "Experts, untuned and skewed", _experts([(64, 6, 2048, 1408)], "bf16", hot=4), tuned=False
     ),
@@ -139,6 +148,18 @@ TABLES = {
         ],
         curves=[on_gpu(size, size, op="gram") for size in (512, 1024, 2048)],
     ),
+}
+TABLES |= {
+    f"batch-norm{'-last' * is_last}": Table(
+        f"Batch norm in training: ResNet-50's layers at batch 64, {'channels-last' if is_last else 'NCHW'}",
+        [
+            on_gpu(64 * side**2 if is_last else 64, channels, 1 if is_last else side**2, "fp16", op=op)
+            for op in ("batch_norm", "batch_norm_backward")
+            for side, channels in RESNET_50
+        ],
+        tuned=False,
+    )
+    for is_last in (False, True)
 }
 SWEPT_WHOLE = [on_gpu(m, 4096, 4096) for m in (16, 256, 4096)] + [on_gpu(16, 4096, 4096, "bf16", "int4/g128")]
 BREADTH = 18  # configurations recorded for each of the other problems

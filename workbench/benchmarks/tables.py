@@ -15,12 +15,12 @@ from ..functional import quantize
 from ..measure.ceilings import ceilings
 from ..store import recordings
 from ..tuning.results import row
-from . import cpu, host, kernels
+from . import cpu, host, kernels, sparse, timelines
 from .sheets import Column, Sheet
 
 FEW_ROWS = 16
 GPTQ_BLOCKS = 4
-GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes")
+GPU_TABLES = (*kernels.TABLES, "packing", "host", "new-sizes", "timelines", "solve")
 SLOW_TABLES = ("autotune", "workload", "model", "decoder", "gptq")  # on a GPU, minutes each
 ANYWHERE = ("search", "cpu", "cpu-model", "cpu-decoder")
 ATTENTION_PEERS = {"torch_flash": "flash", "cudnn": "cuDNN"}
@@ -201,6 +201,8 @@ def sheets_by_table(names: Sequence[str], folder: Path | None = None) -> Iterato
         "packing": lambda: [_packing_sheet()],
         "host": lambda: [host.repeated_calls()],
         "new-sizes": lambda: [host.new_sizes()],
+        "timelines": lambda: [timelines.overheads(folder)],
+        "solve": lambda: [sparse.solves()],
         "autotune": lambda: [_tuning_sheet("autotune")],
         "workload": lambda: [_tuning_sheet("workload")],
         "search": lambda: [_search_sheet(folder)],

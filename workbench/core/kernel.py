@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..formats import DTYPES, parse
+from ..formats import DTYPES, Format, parse
 from .errors import Refusal
 from .launch import Launch
 from .machine import Machine
@@ -16,7 +16,11 @@ Builder = Callable[[Problem, Any, Config], list[Launch]]
 
 CPU = 0
 ANYWHERE = range(1000)
-TABLES = "any weight of up to 4 bits"  # among a kernel's formats: it looks their values up, beside unquantized x
+# These may stand among a kernel's formats.
+TABLES = "any weight of up to 4 bits"  # beside unquantized x
+ANY_SCALES = "any scales"  # of such a weight, for the elements that it names
+ANY_FORMAT = "any format"  # to quantize to
+W4A8 = "int4 by 8-bit rows"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +53,14 @@ class Kernel:
     def knobs(self, problem: Problem, machine: Machine) -> tuple[str, ...]:
         return tuple(next(iter(self.space(problem, machine))))
 
+    def _takes(self, form: Format, problem: Problem) -> bool:
+        if problem.op == "quantize" and ANY_FORMAT in self.formats:
+            return True
+        if problem.weight_only and form.by_table and TABLES in self.formats:
+            return True
+        usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_plain_integer)
+        return form.element.name in self.formats and (usual or (problem.weight_only and ANY_SCALES in self.formats))
+
     def refusal(self, problem: Problem, machine: Machine) -> str:
         """Why no configuration of this kernel takes the problem; empty if some may."""
         if problem.op not in self.ops:
@@ -59,12 +71,11 @@ class Kernel:
             return f"{self.name} does not take a product that is {problem.options[0][0]}"
         x, weight, out = parse(problem.x), parse(problem.weight), parse(problem.out)
         for form in (x, weight) if problem.has_weight else (x if x.quantized else out,):
-            usual = not form.quantized or form.is_plain_byte or (self.any_integers and form.is_plain_integer)
-            by_table = form.by_table and problem.weight_only and TABLES in self.formats
-            if not (by_table or (usual and form.element.name in self.formats)):
+            if not self._takes(form, problem):
                 return f"{self.name} takes {', '.join(self.formats)}, not {form.label}"
         alike = (x.quantized, x.is_integer) == (weight.quantized, weight.is_integer)
-        if not (alike or (self.any_integers and problem.weight_only)) or (x.quantized and not x.is_plain_byte):
+        mixed = (self.any_integers and problem.weight_only) or (problem.w4a8 and W4A8 in self.formats)
+        if not (alike or mixed) or (x.quantized and not x.is_plain_byte):
             return f"{self.name} does not multiply {x.label} by {weight.label}"
         return self.declines(problem, machine) if self.declines else ""
 

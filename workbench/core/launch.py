@@ -107,6 +107,7 @@ class Launch:
     spread: bool = False
     persistent_cluster: int = 0  # of blocks that loop over the work: the grid is cut to those that can be resident
     tiling: Tiling | None = None
+    marked: bool = False  # built so that its marks note the time
 
     @property
     def block(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import os
 import platform
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -29,10 +29,29 @@ class Machine:
     l1_bytes: int = 0  # of data, for each core, like L2
     l2_bytes: int = 0
     extensions: str = ""  # those that kernels choose by
+    card_arch: int = 0  # the card's own, where it runs only what an older `arch` would
 
     @property
     def architecture(self) -> Architecture:
-        return architecture_of(self.name, self.arch)
+        chip = architecture_of(self.name, self.arch)
+        if not self.card_arch:
+            return chip
+        card = architecture_of(self.name, self.card_arch)
+        return card._replace(shared_kib=min(card.shared_kib, chip.shared_kib))
+
+    @property
+    def binary_arch(self) -> int:
+        return self.card_arch or self.arch
+
+    def as_chip(self, chip: str) -> "Machine":
+        """This card, held to an older chip's instructions and shared memory. Its name keeps its trials apart."""
+        older = {f"sm_{arch}": arch for arch in ARCHITECTURES if arch < min(self.arch, 90)}
+        if chip in ("", f"sm_{self.arch}"):
+            return self
+        if chip not in older:
+            known = ", ".join([*older, f"sm_{self.arch}"])
+            raise ValueError(f"WORKBENCH_CHIP is {chip!r}; on {self.name} it must be one of {known}")
+        return replace(self, name=f"{self.name} as {chip}", arch=older[chip], card_arch=self.arch)
 
     @property
     def reserved_shared_bytes(self) -> int:
@@ -113,9 +132,8 @@ def _gpu(index: int) -> Machine:
     card = torch.cuda.get_device_properties(index)
     bandwidth = 2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6  # two transfers a clock, given in kHz
     arch = 10 * card.major + card.minor
-    return Machine(
-        card.name, arch, card.multi_processor_count, card.L2_cache_size, card.clock_rate // 1000, bandwidth, _software()
-    )
+    facts = card.multi_processor_count, card.L2_cache_size, card.clock_rate // 1000, bandwidth
+    return Machine(card.name, arch, *facts, _software()).as_chip(os.environ.get("WORKBENCH_CHIP", ""))
 
 
 def cache_sizes(folder: Path) -> dict[int, int]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import format_name, parse, parse_narrow
+from ..formats.names import is_w4a8
 from .signature import SIGNATURES, Signature
 
 PRODUCTS = ("linear", "gated_linear")
@@ -200,6 +201,10 @@ class Problem:
     @property
     def weight_only(self) -> bool:
         return self.has_weight and parse(self.weight).quantized and not parse(self.x).quantized
+
+    @property
+    def w4a8(self) -> bool:
+        return self.has_weight and is_w4a8(parse(self.x), parse(self.weight))
 
     @property
     def scaled_along_k(self) -> bool:

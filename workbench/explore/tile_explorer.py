@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 import ipywidgets as widgets
 
 from ..analysis.code import MAIN_LOOP, Source, annotated, source_of_trial
+from ..analysis.timelines import recorded_timeline, traced
 from ..core import Kernel, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, gpus_for, machine_of
 from ..core.problem import LAYOUTS, PRODUCTS
 from ..measure import idle_workers
 from ..measure.runner import measuring_role
 from ..selection.catalog import find, known_kernels, user_kernels
+from ..selection.choice import current_choice
 from ..selection.definition import on_define
 from ..store.recordings import recorded_sweep, shipped
 from ..tuning.results import Results
@@ -26,6 +28,7 @@ from . import details, heatmap, notebook
 from .charts import Figure, Point, empty
 from .controls import asked_problem, flag, menu, problem_controls, row, show_if, text
 from .explorer import State, Work
+from .job import Job
 from .standings import Standing, standings
 from .trial_explorer import (
     LIVE,
@@ -98,7 +101,7 @@ def _code_of(trial: Trial) -> Source | None:
 
 
 class TileExplorer(TrialExplorer):
-    passing = ("picked", "planned")
+    passing = ("picked", "planned", "timeline")
 
     def __init__(self, problem: Problem, kernel: str | None) -> None:
         recorded = Counter(trial.problem for trial in shipped("sweep") if trial.problem.op in family_of(problem.op))
@@ -117,6 +120,7 @@ class TileExplorer(TrialExplorer):
             for name, title in (("across", "Across"), ("down", "Down"), ("metric", "Colour"))
         )
         self.stage = self.views("stage", menu("Code", [MAIN_LOOP]))
+        self.timeline_button, self.timeline = self.button("Timeline", "clock-o", self.trace), widgets.HTML()
         self.details, self.code, self._shape_row = widgets.HTML(), widgets.HTML(), row(*self.shape.values())
         self.children = [
             row(self.source, self.kernel, self.afresh, self.recording, self.find),
@@ -126,7 +130,8 @@ class TileExplorer(TrialExplorer):
             self.chart,
             self.caption,
             self.details,
-            self.stage,
+            row(self.stage, self.timeline_button),
+            self.timeline,
             self.code,
         ]
         source = LIVE
@@ -248,12 +253,37 @@ class TileExplorer(TrialExplorer):
         to_come = [(str(each[across]), str(each[down])) for each in planned if across in each and down in each]
         return heatmap.heatmap(cells, axes, metric, title, outlines, to_come), leader
 
-    def _draw_code(self, state: State[Trials], ranked: list[Standing]) -> None:
-        """Last, since it may have to compile; and never during a sweep, whose times that would spoil."""
+    def _picked(self, state: State[Trials], ranked: list[Standing]) -> Trial | None:
+        """None during a sweep, whose times a compiler would spoil."""
         axes, place = state.view["picked"] or (("", ""), ("", ""))
         is_current = _knobs(ranked) and axes == _axes(state, ranked) and not state.progress.running
         picked = heatmap.cells_of(ranked, *axes).get(place) if is_current else None
-        if not picked or not (code := _code_of(picked[0].measured)):
+        return picked[0].measured if picked else None
+
+    def trace(self) -> None:
+        """Shows the timeline of the cell that was clicked."""
+        if not (trial := self._picked(self.state, self._standings(self.state))):
+            return
+        candidate, session = current_choice(trial.problem, trial.machine, trial.kernel, trial.config), Session()
+
+        def work(job: Job) -> None:
+            job.report("Tracing")
+            job.on_cancel(session.cancel)
+            session.run(lambda _: self.change("view", timeline=(trial, traced(session, trial.problem, candidate))))
+            job.check()
+
+        self.start(work)
+
+    def _draw_timeline(self, state: State[Trials], trial: Trial | None) -> None:
+        source, (of_trial, found) = state.asked["source"], state.view["timeline"] or (None, None)
+        if trial and source == RECORDED:
+            of_trial, found = trial, recorded_timeline(trial.problem, trial.kernel, trial.config)
+        show_if(trial and trial.ok and trial.machine.arch and source == LIVE, self.timeline_button)
+        self.timeline.value = found._repr_html_() if found and of_trial == trial else ""
+
+    def _draw_code(self, state: State[Trials], trial: Trial | None) -> None:
+        """Last, since it may have to compile."""
+        if not trial or not (code := _code_of(trial)):
             return show_if(False, self.stage, self.code)
         stages = [*[MAIN_LOOP] * bool(code.main.loops), *code.main.stages]
         self.offer("stage", stage := state.view["stage"] if state.view["stage"] in stages else stages[0], stages)
@@ -281,7 +311,8 @@ class TileExplorer(TrialExplorer):
             SCALED * any(each.is_scaled for each in ranked),
             NOISY * (source == LIVE and any(each.shown.noisy for each in ranked)),
         )
-        self._draw_code(state, ranked)
+        self._draw_timeline(state, picked := self._picked(state, ranked))
+        self._draw_code(state, picked)
 
 
 def tiles(problem: Problem | None = None, kernel: str | Kernel | None = None) -> TileExplorer:

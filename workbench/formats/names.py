@@ -14,6 +14,7 @@ from .scale_rules import RULES, USUAL, ScaleOptions, ScaleRule
 WHOLE = 0  # as a block's size: the whole axis
 PLAIN_BITS = (8, 4, 3, 2)  # of the integers that kernels decode by arithmetic
 TABLE_BITS = 4  # at most, of the codes that they look up
+K_STEP = 32  # the fewest terms that the tensor cores take in 8 bits
 NARROW_RANGE = 1, 128  # of an element's largest value, for its scales to fit any float that the tensor fits
 
 DTYPES = {name: each.dtype for name, each in ELEMENTS.items() if each.standalone and not each.largest}
@@ -122,6 +123,12 @@ class Format(NamedTuple):
         blocks = (self.block_rows, self.block_cols)[-len(shape) :]
         counts = [(size + block - 1) // block if block else 1 for size, block in zip(shape[-2:], blocks, strict=True)]
         return (*shape[:-2], *counts)
+
+
+def is_w4a8(x: Format, weight: Format) -> bool:
+    """Whether the tensor cores can take both as 8-bit codes, with x's scale and a weight's group outside the sum."""
+    by_rows = x.is_plain_byte and not x.block_cols and x.block_rows <= 1
+    return by_rows and weight.is_plain_integer and weight.bits == 4 and weight.block_cols % K_STEP == 0
 
 
 def _block(text: str) -> tuple[int, int] | None:

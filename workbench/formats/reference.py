@@ -6,7 +6,7 @@ A code stops short of a value that the tensor's dtype could not hold.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,7 +22,6 @@ CEILINGS = {torch.float16: 65519.0, torch.bfloat16: 3.396e38, torch.float32: 3.4
 
 
 PLAIN = ScaleOptions()
-Draw = Callable[[torch.Tensor], torch.Tensor]  # uniform numbers below 1, for each of a tensor's
 
 
 class Quantized(NamedTuple):
@@ -61,13 +60,14 @@ def spread(blocks: torch.Tensor, form: Format, shape: tuple[int, ...]) -> torch.
 def reach(steps: torch.Tensor, form: Format, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The least and the greatest of the element's values that `dtype` can hold, with each of these scales."""
     most = (steps.new_full((), CEILINGS[dtype]) / steps.abs()).nan_to_num(0)
-    return form.element.neighbours(-most)[1], form.element.neighbours(most)[0]
+    # Machines differ in the sign that they give to a value clamped between -0 and 0.
+    return form.element.neighbours(-most)[1] - 2.0**-126, form.element.neighbours(most)[0] + 2.0**-126
 
 
-def _dithered(scaled: torch.Tensor, form: Format, draw: Draw) -> torch.Tensor:
+def _dithered(scaled: torch.Tensor, form: Format, draws: torch.Tensor) -> torch.Tensor:
     """Either neighbour, with chances that make the mean exact."""
     below, above = form.element.neighbours(scaled)
-    return torch.where(draw(scaled) * (above - below) < scaled - below, above, below)
+    return torch.where(draws * (above - below) < scaled - below, above, below)
 
 
 def _slabs(tensor: torch.Tensor, form: Format) -> Iterator[tuple[Any, Any]]:
@@ -108,12 +108,15 @@ def quantize(
     options: ScaleOptions = PLAIN,
     zeros: torch.Tensor | None = None,
     tensor_scale: torch.Tensor | None = None,
-    draw: Draw | None = None,
+    draws: torch.Tensor | None = None,
 ) -> Quantized:
-    """`scales` and `zeros`, if given, have the format's scale shape. With `draw`, rounding is stochastic."""
+    """`scales` and `zeros`, if given, have the format's scale shape.
+
+    With `draws`, a uniform number below 1 for each value, rounding is stochastic.
+    """
     extremes = _extremes(tensor, form, options)
     if scales is None:
-        rule = replace(form.rule, may_clip=False) if draw else form.rule
+        rule = form.rule if draws is None else replace(form.rule, may_clip=False)
         scales, tensor_scale = rule.scales(extremes, form.element, options, tensor_scale)
     divisors = scales.float() if tensor_scale is None else scales.float() * tensor_scale
     if form.asym and zeros is None:
@@ -125,7 +128,7 @@ def quantize(
         shape = tuple((values := tensor[rows].float()).shape)
         steps = spread(divisors[blocks], form, shape)
         offsets = None if zeros is None else spread(zeros[blocks], form, shape)
-        scaled = values / steps if draw is None else _dithered(values / steps, form, draw)
+        scaled = values / steps if draws is None else _dithered(values / steps, form, draws[rows])
         scaled = scaled.clamp(*(spread(each[blocks], form, shape) for each in reaches)) if reaches else scaled
         found = form.element.encode(scaled, offsets).view(torch.uint8)
         codes[rows] = found if nan_code is None else found.masked_fill(_is_lost(values, options), nan_code)

@@ -1,5 +1,6 @@
 """The public calls on tensors."""
 
+from .batch_norms import batch_norm
 from .dispatch import last_choice
 from .experts import moe
 from .fused_attention import attention
@@ -9,10 +10,12 @@ from .norms import rms_norm
 from .products import gated_linear, linear, matmul
 from .qtensor import QTensor
 from .quantizer import quantize
+from .sparse import solve_triangular
 
 __all__ = [
     "QTensor",
     "attention",
+    "batch_norm",
     "gated_linear",
     "gram",
     "grouped_linear",
@@ -22,4 +25,5 @@ __all__ = [
     "moe",
     "quantize",
     "rms_norm",
+    "solve_triangular",
 ]

@@ -10,6 +10,7 @@ from ..core import Kernel, Operand, Problem, scratch
 from ..core.machine import machine_of
 from ..core.problem import ACTIVATIONS, check_one_of
 from ..formats import STORAGE_NAMES, parse
+from ..formats.names import is_w4a8
 from ..ops import moe as op
 from . import dispatch
 from .checks import FLOATS
@@ -30,8 +31,8 @@ def is_one_op(gate_up: Any, down: Any, x_format: str | None) -> bool:
         return not (x_format or isinstance(gate_up, QTensor) or isinstance(down, QTensor))
     form, x = gate_up._form, parse(x_format or "fp32")
     whole = gate_up._order is None and down._order is None and down.shape[2] % (form.block_rows or 1) == 0
-    meets = not x.quantized or (x.is_plain_byte and x.block_rows == 1 and x.is_integer == form.is_integer)
-    meets = meets and not (x.quantized and form.by_table)
+    alike = x.is_plain_byte and x.is_integer == form.is_integer and (form.is_plain_integer or form.is_plain_byte)
+    meets = not x.quantized or (x.block_rows == 1 and (alike or (is_w4a8(x, form) and not down._stored.is_cpu)))
     return whole and meets and form == down._form and goes_with_any_x(form, down._stored)
 
 

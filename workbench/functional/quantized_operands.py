@@ -7,12 +7,11 @@ import torch
 
 from ..core import Operand
 from ..formats import Format, parse
+from ..formats.names import K_STEP, TABLE_BITS, is_w4a8
 from ..formats.reference import spread
 from . import dispatch
 from .checks import check_tensor
 from .qtensor import QTensor
-
-K_STEP = 32  # the fewest terms that the tensor cores take in 8 bits
 
 
 def _is_bytes(form: Format) -> bool:
@@ -20,12 +19,15 @@ def _is_bytes(form: Format) -> bool:
 
 
 def _is_decoded(weight: Format, on_cpu: bool) -> bool:
-    return weight.is_plain_integer or (weight.by_table if on_cpu else weight.is_plain_byte)
+    if on_cpu:
+        return weight.is_plain_integer or weight.by_table
+    return weight.element.native or weight.bits <= TABLE_BITS
 
 
 def _meet_as_codes(x: Format, weight: Format, on_cpu: bool) -> bool:
     takes_weight = _is_bytes(weight) or (on_cpu and weight.is_plain_integer)
-    return _is_bytes(x) and x.is_integer == weight.is_integer and takes_weight
+    alike = _is_bytes(x) and x.is_integer == weight.is_integer and takes_weight
+    return alike or (not on_cpu and is_w4a8(x._replace(block_rows=1), weight))
 
 
 def emulation(x_format: str | None, weight_format: str, on_cpu: bool) -> str:
@@ -61,13 +63,16 @@ def x_operand(x: Any, weight: Any, *others: Any) -> Operand | None:
     for up in others:
         if not (isinstance(up, QTensor) and up._form == weight._form and up._order is weight._order):
             return None
+        if up._scales.dtype != weight._scales.dtype:
+            return None
     any_x = is_weight_only(weight)
     if (
         isinstance(x, QTensor)
         and x._order is None
-        and _meet_as_codes(x._form, weight._form, any_x and x._stored.is_cpu)
+        and _meet_as_codes(x._form, weight._form, x._stored.is_cpu)
+        and (any_x or weight._form.is_plain_byte)
     ):
-        takes_order = x._stored.is_cpu and not x._form.block_cols  # act-order would scatter x's groups
+        takes_order = (x._stored.is_cpu or weight._form.bits < 8) and not x._form.block_cols  # it would scatter groups
         if weight._order is None or takes_order:
             scales, name = by_rows(x)
             return Operand(x._stored, scales, format=name, stands_for=x.dtype)

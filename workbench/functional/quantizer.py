@@ -1,7 +1,6 @@
 """wb.quantize."""
 
 import math
-from functools import partial
 
 import torch
 
@@ -10,7 +9,7 @@ from ..formats import reference
 from .checks import check_tensor
 from .codes import pack
 from .qtensor import QTensor, block_values, checked_tensor_scale, integers, quantized_format, stored_scales
-from .scaling import quantize_plain, quantize_to_stored
+from .scaling import quantize_any, quantize_plain, quantize_to_stored
 from .watched import is_plain, tied
 
 ROUNDINGS = ("nearest", "stochastic")
@@ -22,18 +21,16 @@ def check_scale(argument: str, scale: object) -> None:
         raise ValueError(f"{argument} is {scale}; it must be positive and finite")
 
 
-def _uniform(generator: torch.Generator | None, like: torch.Tensor) -> torch.Tensor:
-    device = like.device if generator is None else generator.device
-    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=device).to(like.device)
-
-
-def _draw(rounding: str, generator: object) -> reference.Draw | None:
+def _draws(rounding: str, generator: object, like: torch.Tensor) -> torch.Tensor | None:
     check_one_of("rounding", rounding, ROUNDINGS)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator is {generator!r}; it must be a torch.Generator")
     if generator is not None and rounding == "nearest":
         raise ValueError("generator is given, but only rounding='stochastic' has a use for it")
-    return partial(_uniform, generator) if rounding == "stochastic" else None
+    if rounding == "nearest":
+        return None
+    device = like.device if generator is None else generator.device
+    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device=device).to(like.device)
 
 
 def quantize(
@@ -54,8 +51,8 @@ def quantize(
     come from `generator`. `format` is a name such as "int4/g128", "e4m3/row" or "nvfp4".
     """
     check_tensor("tensor", tensor)
-    form, draw = quantized_format(format), _draw(rounding, generator)
-    options, is_usual = form.options(tensor.dtype), zeros is None and tensor_scale is None and draw is None
+    form, draws = quantized_format(format), _draws(rounding, generator, tensor)
+    options, is_usual = form.options(tensor.dtype), zeros is None and tensor_scale is None and draws is None
     has_kernel = is_usual and (form.is_plain_integer or form.is_plain_byte) and form.rule.dtype is None
     if has_kernel and scale is None and is_plain((tensor,)):  # activations come this way, so host time counts
         return QTensor(
@@ -72,7 +69,9 @@ def quantize(
         zeros = integers("zeros", block_values("zeros", zeros, form, tensor), form)
     if has_kernel:
         stored = quantize_to_stored(values, form, scales, options)
+    elif tensor.is_cuda and scale is None and tensor.numel() and not form.per_tensor and is_plain((values,)):
+        stored = quantize_any(values, form, options, tensor_scale, draws)
     else:
-        stored = reference.quantize(values, form, scales, options, zeros, tensor_scale, draw)
+        stored = reference.quantize(values, form, scales, options, zeros, tensor_scale, draws)
         stored = stored._replace(codes=pack(stored.codes, form.bits)) if form.bits < 8 else stored
     return QTensor(stored._replace(scales=tied(stored.scales, tensor, given)), form, tensor.dtype, tensor.shape)

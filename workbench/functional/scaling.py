@@ -1,4 +1,4 @@
-"""Runs the quantize and dequantize kernels, for FP8 and integers. Arguments are already checked."""
+"""Runs the quantize and dequantize kernels. Arguments are already checked."""
 
 from typing import Any
 
@@ -49,7 +49,11 @@ def _describe(tensors: Named, form: Format, options: ScaleOptions, wide: torch.d
     else:
         named["out"] = scratch(named["x"].shape, wide)
         op, x, out = "dequantize", form.name, STORAGE_NAMES[wide]
-    views: dict[str, Any] = {"given": None} | dict(zip(named, _views(list(named.values()), form), strict=True))
+    views: dict[str, Any] = {"given": None, "is_tensor_scale_given": "tensor_scale" in tensors}
+    matrices = {name: each for name, each in named.items() if name != "tensor_scale"}
+    views |= zip(matrices, _views(list(matrices.values()), form), strict=True)
+    if form.rule.has_tensor_scale:
+        views["tensor_scale"] = named.setdefault("tensor_scale", scratch((), torch.float32))
     *batch, m, k = views["x"].shape
     if len(batch) > layout.MAX_BATCH_AXES:
         return Description(named)
@@ -74,6 +78,16 @@ def quantize_plain(
     for output, blocks in zip(outputs[1:], reference.quantize(x, form, given, options)[1:], strict=False):
         output.copy_(blocks)  # type: ignore[arg-type]
     return outputs
+
+
+def quantize_any(
+    x: torch.Tensor, form: Format, options: ScaleOptions, tensor_scale: torch.Tensor | None, draws: torch.Tensor | None
+) -> reference.Quantized:
+    """With dynamic scales, on plain tensors that are not empty. The codes are as stored."""
+    given = {name: each for name, each in (("tensor_scale", tensor_scale), ("draws", draws)) if each is not None}
+    codes, scales, *more = _run({"x": x, **given}, form, options)
+    zeros = more.pop(0) if form.asym else None
+    return reference.Quantized(codes, scales, zeros, more[0] if more else tensor_scale)
 
 
 @torch.library.custom_op("workbench::quantize", mutates_args=())

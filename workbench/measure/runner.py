@@ -16,12 +16,12 @@ from ..core import Candidate, Config, CudaFunction, Kernel, Machine, Problem, Tr
 from ..ops import OPS
 from ..selection.candidates import Launches, describe
 from ..selection.catalog import find, timed_peers
-from . import idle_workers, op_harness
+from . import idle_workers, op_harness, tracing
 from .compilers import Compilers, finished
 from .device_worker import PREPARE_SECONDS, DeviceWorker
 from .harness import Outcome
 from .pool import Pool
-from .timer import SWEEP, Method
+from .timer import COMPARE, SWEEP, Method
 from .worker import Role, WorkerLost
 
 TRIAL_SECONDS = 20.0  # for one step of a trial: a check, or a turn
@@ -183,6 +183,22 @@ class LocalRunner:
         peer_us, peer_name = min(timed) if timed else (None, "")
         shared = {"method": method.name, "peer": peer_name, "peer_us": peer_us, "measured_at": time.time()}
         return [self._trial(problem, candidate, outcome, **shared) for candidate, outcome in outcomes.items()]
+
+    def trace(self, problem: Problem, candidate: Candidate) -> tuple[list[Trial], list[tracing.Track]]:
+        """The trials of its plain build and of its marked one, and what the warps of that noted."""
+        outcomes, tracks = [self._compile(problem, candidate).result()] * 2, []
+        with self._devices.acquire() as device:
+            device.invalidate()  # it may hold another kind of harness
+            try:
+                if outcomes[0].status == "ok":
+                    device.prepare(problem, tracing.TracingHarness, replace(problem, device="cuda"))
+                    outcomes, tracks = device.ask(
+                        self._timeout or FIRST_TRIAL_SECONDS, "trace", self._snapshot(candidate)
+                    )
+            except WorkerLost as lost:
+                outcomes = [Outcome(lost.status, str(lost))] * 2
+            device.invalidate()
+        return [self._trial(problem, candidate, each, method=COMPARE.name) for each in outcomes], tracks
 
     def inspect(self, problem: Problem, candidates: Sequence[Candidate], interpret: bool = False) -> Iterator[Trial]:
         """Compiles each, and times none. With `interpret`, Triton code is also checked in the interpreter."""

@@ -1,7 +1,8 @@
 """out = softmax(scale · q · kᵀ) · v, for m queries and n keys of size k; and its gradients.
 
 `batch` counts the query heads of all sequences, and `group` of them share one head of keys and values. If `causal`, the
-last query sees every key, and each before it one fewer. A query that sees none gives zeros.
+last query sees every key, and each before it one fewer; and of those, only the latest `window`. A query that sees none
+gives zeros.
 """
 
 import math
@@ -16,7 +17,8 @@ from ..formats import parse
 from .bounds import Bounds, SeveralBounds
 from .quantize import random_operand
 
-LARGEST_HEAD = 128
+LARGEST_HEAD = 256
+ENDLESS = 2**30  # a window
 SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**25}
 GRADIENTS = ("q_gradient", "k_gradient", "v_gradient")
 
@@ -26,19 +28,26 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"k is {problem.k}; a head's size must be at most {LARGEST_HEAD}")
     if problem.batch % problem.option("group"):
         raise ValueError(f"batch is {problem.batch}; it must be a multiple of group, {problem.option('group')}")
+    if problem.option("window") > ENDLESS or (problem.option("window") < ENDLESS and not problem.option("causal")):
+        raise ValueError(f"window is {problem.option('window')}; it must be at most {ENDLESS:,}, and needs causal")
+
+
+def window_of(problem: Problem) -> int | None:
+    """None if it hides no key."""
+    return window if (window := problem.option("window")) < min(problem.n, ENDLESS) else None
 
 
 def _call(problem: Problem) -> PublicCall:
     q = Argument((1, problem.batch, problem.m, problem.k), problem.x)
     keys = Argument((1, problem.batch // problem.option("group"), problem.n, problem.k), problem.x)
-    return PublicCall("attention", [q, keys, keys], {"causal": True} if problem.option("causal") else {})
+    return PublicCall("attention", [q, keys, keys], {name: value for name, value in problem.options if name != "group"})
 
 
 SIGNATURES = {
     name: Signature(
         {"m": "queries", "n": "keys", "k": "head_size", "batch": "all_heads"},
         formats=("bf16", "fp16", "fp32"),
-        options={"causal": False, "group": 1},
+        options={"causal": False, "group": 1, "window": ENDLESS},
         shaping=("head_size",),
         varying=varying,
         check=_check,
@@ -125,6 +134,8 @@ def _slabs(problem: Problem, args: AttentionArgs, dtype: torch.dtype) -> Iterato
     for row in range(0, problem.m, rows):
         last_seen = torch.arange(row, min(row + rows, problem.m), device=device)[:, None] + n - problem.m
         hidden = torch.arange(n, device=device) > last_seen if problem.option("causal") else None
+        if hidden is not None and (window := window_of(problem)):
+            hidden |= torch.arange(n, device=device) <= last_seen - window
         for sequence in range(sequences):
             for head in range(0, heads, together):
                 these = sequence, slice(head, head + together)
@@ -137,7 +148,7 @@ def _softmax(slab: _Slab, q: torch.Tensor, k: torch.Tensor, scale: float) -> tup
     # Not exp(scores - log_sums): beside large scores the log of the sum is rounded, and the weights would not add to 1.
     weights, log_sums = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
     if slab.hidden is not None:
-        sees_none = slab.hidden[:, :1]
+        sees_none = slab.hidden.all(1, keepdim=True)
         weights.masked_fill_(sees_none, 0)
         log_sums.masked_fill_(sees_none, 0)
     return weights, log_sums[..., 0]
@@ -228,7 +239,8 @@ def expected(problem: Problem, args: AttentionArgs) -> SeveralBounds:
 def scores_seen(problem: Problem) -> float:
     """Those of one head that are not masked."""
     m, n = problem.m, problem.n
-    return min(m, n) * n - min(m, n) ** 2 / 2 if problem.option("causal") else m * n
+    causal, earlier = (min(m, keys) * keys - min(m, keys) ** 2 / 2 for keys in (n, n - (window_of(problem) or n)))
+    return causal - earlier if problem.option("causal") else m * n
 
 
 def flops(problem: Problem) -> int:
@@ -237,7 +249,8 @@ def flops(problem: Problem) -> int:
 
 
 def traffic(problem: Problem) -> int:
-    rows = problem.batch * problem.m + problem.batch // problem.option("group") * problem.n
+    keys = min(problem.n, problem.m + problem.option("window") - 1)
+    rows = problem.batch * problem.m + problem.batch // problem.option("group") * keys
     return (2 if problem.op == "attention" else 4) * rows * problem.k * 2
 
 
@@ -250,4 +263,7 @@ def awkward_shapes() -> list[dict[str, object]]:
         {"m": 70, "n": 333, "k": 80, "batch": 3, "options": {"causal": True, "group": 3}},
         {"m": 270, "n": 77, "k": 20, "options": {"causal": True}},
         {"m": 131, "n": 257, "k": 7, "batch": 2, "options": {"group": 2}},
+        {"m": 70, "n": 90, "k": 200, "options": {"causal": True}},
+        {"m": 300, "n": 450, "k": 16, "batch": 2, "options": {"causal": True, "group": 2, "window": 290}},
+        {"m": 150, "n": 70, "k": 24, "options": {"causal": True, "window": 5}},
     ]

@@ -17,13 +17,13 @@ import torch
 
 from ..core import Machine, Problem, Signature
 from ..formats import parse, reference
+from .attention import ENDLESS
 from .bounds import Bounds, CodeBounds, SeveralBounds
 from .quantize import random_operand
 from .rms_norm import normalized
 
 CACHES = (None, "e4m3")
 CACHED = parse("e4m3/row")
-ENDLESS = 2**30  # a window
 STORED = {"keys": "key_scales", "values": "value_scales"}
 
 

@@ -110,8 +110,9 @@ def outputs(problem: Problem) -> tuple[str, ...]:
 
 
 def scale_dtype(problem: Problem, name: str) -> torch.dtype:
-    """As `wb.quantize` gives them, for a weight of x's dtype."""
-    return parse(name).scale_dtype(parse(problem.x).dtype if problem.weight_only else torch.float32)
+    """As `wb.quantize` gives them, for a weight of x's dtype, or beside 8-bit x the output's."""
+    wide = problem.x if problem.weight_only else problem.out if problem.w4a8 and problem.on_gpu else "fp32"
+    return parse(name).scale_dtype(torch.float32 if parse(wide).quantized else parse(wide).dtype)
 
 
 def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> LinearArgs:

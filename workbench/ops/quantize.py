@@ -1,4 +1,4 @@
-"""Quantize and dequantize, for FP8 and integers. A kernel must equal the reference bit for bit."""
+"""Quantize and dequantize. A kernel must equal the reference bit for bit."""
 
 import math
 from dataclasses import dataclass
@@ -37,6 +37,9 @@ class ScalingArgs(NamedTuple):
     options: ScaleOptions
     machine: Machine
     zeros: torch.Tensor | None = None  # like `scales`
+    tensor_scale: torch.Tensor | None = None  # one value, where the format has a second level
+    is_tensor_scale_given: bool = False  # else it is an output
+    draws: torch.Tensor | None = None  # like x: uniform numbers below 1, for stochastic rounding
 
 
 def format_of(problem: Problem) -> Format:
@@ -44,7 +47,9 @@ def format_of(problem: Problem) -> Format:
 
 
 def outputs(problem: Problem) -> tuple[str, ...]:
-    return ("out", "scales", "zeros")[: 1 if problem.op == "dequantize" else 2 + format_of(problem).asym]
+    form = format_of(problem)
+    made = "out", "scales", *["zeros"] * form.asym, *["tensor_scale"] * form.rule.has_tensor_scale
+    return ("out",) if problem.op == "dequantize" else made
 
 
 def _empty_blocks(shape: tuple[int, ...], form: Format, device: str) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -75,9 +80,9 @@ def inputs(problem: Problem, machine: Machine, device: str, seed: int = 0) -> Sc
     x, scales, zeros = random_operand(shape, parse(problem.x), device, generator)
     if scales is None:
         scales, zeros = _empty_blocks(shape, format_of(problem), device)
-    return ScalingArgs(
-        x, packing.empty(shape, parse(problem.out), device), scales, None, reference.PLAIN, machine, zeros
-    )
+    out, form = packing.empty(shape, parse(problem.out), device), format_of(problem)
+    second = torch.ones((), device=device) if form.rule.has_tensor_scale else None
+    return ScalingArgs(x, out, scales, None, form.options(torch.float32), machine, zeros, second)
 
 
 def _distinct(scales: torch.Tensor, form: Format) -> torch.Tensor:
@@ -91,7 +96,9 @@ def compute(args: ScalingArgs, form: Format) -> None:
         return
     *_, rows, _ = args.x.shape
     height = max(1, QUANTIZED_AT_ONCE * rows // args.x.numel()) if form.block_rows == 1 else rows
-    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor)}
+    tensors = {name: value for name, value in args._asdict().items() if isinstance(value, torch.Tensor) and value.dim()}
+    if args.tensor_scale is not None and not args.is_tensor_scale_given:
+        args.tensor_scale.copy_(reference.tensor_scale_of(args.x, form))
     for start in range(0, rows, height):
         slab: dict[str, Any] = {name: each[..., start : start + height, :] for name, each in tensors.items()}
         _quantize(args._replace(**slab), form)
@@ -102,7 +109,8 @@ def by_definition(problem: Problem, args: ScalingArgs) -> None:
 
 
 def _quantize(args: ScalingArgs, form: Format) -> None:
-    made = reference.quantize(args.x, form, None if args.given is None else _distinct(args.given, form), args.options)
+    given = None if args.given is None else _distinct(args.given, form)
+    made = reference.quantize(args.x, form, given, args.options, None, args.tensor_scale, args.draws)
     args.out.copy_(packing.stored(made.codes, form))
     for target, blocks in ((args.scales, made.scales), (args.zeros, made.zeros)):
         if target is not None and blocks is not None:
@@ -118,7 +126,9 @@ class Exact:
         if args.x.dtype == self.form.dtype:
             return args.out.float()
         codes = packing.restored(args.out, self.form, args.x.shape[-1])
-        return reference.dequantize(Quantized(codes, args.scales, args.zeros), self.form, torch.float32)
+        return reference.dequantize(
+            Quantized(codes, args.scales, args.zeros, args.tensor_scale), self.form, torch.float32
+        )
 
     def judge(self, args: ScalingArgs, *, peer: bool = False) -> tuple[float, str]:
         """A peer may divide less exactly, and so land on the neighbouring code now and then."""
@@ -126,8 +136,10 @@ class Exact:
         error = float((self._values(args) - right).norm() / right.norm())
         if peer:
             return error, "" if error < 0.01 else f"the relative error is {error:.2g}"
-        for name in ("out", "scales", "zeros")[: 2 + self.form.asym]:
-            found, wanted = (getattr(each, name).contiguous().view(torch.uint8) for each in (args, self.right))
+        for name in (name for name in ("out", "scales", "zeros", "tensor_scale") if getattr(args, name) is not None):
+            found, wanted = (
+                getattr(each, name).flatten().contiguous().view(torch.uint8) for each in (args, self.right)
+            )
             if count := int((found != wanted).sum()):
                 return error, f"{count} bytes of {name} differ from the reference"
         return error, ""

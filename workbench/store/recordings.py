@@ -30,8 +30,12 @@ def write(path: Path, trials: Iterable[Trial]) -> None:
     replace_file(path, gzip.compress(text.encode(), mtime=0))
 
 
+def stem_of(machine: Machine) -> str:
+    return machine.name.removeprefix("NVIDIA ").lower().replace(" ", "-")
+
+
 def path_in(folder: Path, machine: Machine, method: str) -> Path:
-    return folder / f"{machine.name.removeprefix('NVIDIA ').lower().replace(' ', '-')}-{method}.jsonl.gz"
+    return folder / f"{stem_of(machine)}-{method}.jsonl.gz"
 
 
 def read_all(folder: Path, method: str) -> list[Trial]:

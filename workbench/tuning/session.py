@@ -14,6 +14,7 @@ from ..core.trial import rank
 from ..measure import idle_workers
 from ..measure.runner import LocalRunner, Runner
 from ..measure.timer import COMPARE, FINAL, SWEEP
+from ..measure.tracing import Track
 from ..measure.worker import Cancelled
 from ..selection import choice
 from ..selection.candidates import launches_of
@@ -211,6 +212,11 @@ class Session:
         """Times them in the same rounds. Nothing is stored, since two may be versions of one kernel."""
         self.total += len(candidates)
         self._report(self._runner(problem).time_together(problem, candidates, COMPARE)[: len(candidates)])
+
+    def trace(self, problem: Problem, candidate: Candidate) -> tuple[list[Trial], list[Track]]:
+        runner = self._runner(problem)
+        assert isinstance(runner, LocalRunner)
+        return runner.trace(problem, candidate)
 
     def compare(self, problems: Sequence[Problem], kernel: str | Kernel | None, peer: str = "") -> list[list[Trial]]:
         """Always measures: a ratio means something only within one run. Gives each comparison: ours, then the peers."""

@@ -2,10 +2,14 @@
 #pragma once
 #include "sync.cuh"
 
-// Of 16 bytes, past L1. With `zeros`, the source is not read.
-DEVICE void copy_vector(u32 target, const void* source, bool zeros) {
-  asm volatile("{.reg .pred zeros; setp.ne.u32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros;}"
-               ::"r"(target), "l"(source), "r"(u32(zeros)) : "memory");
+// Of 16 bytes, past L1. With `zeros`, the source is not read. With `WholeLine`, a miss brings 128 bytes into L2.
+template <bool WholeLine = false> DEVICE void copy_vector(u32 target, const void* source, bool zeros) {
+#define COPY(hint)                                                                                                 \
+  asm volatile("{.reg .pred zeros; setp.ne.u32 zeros, %2, 0; cp.async.cg.shared.global" hint " [%0], [%1], 16, zeros;}" \
+               ::"r"(target), "l"(source), "r"(u32(zeros)) : "memory")
+  if constexpr (WholeLine) COPY(".L2::128B");
+  else COPY("");
+#undef COPY
 }
 
 DEVICE void copy_word(u32 target, const void* source) {
@@ -18,3 +22,7 @@ DEVICE void arrive_after_copies(Barrier barrier) {
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Ends a group of this thread's copies. A wait is for all but the last `Pending` groups.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> DEVICE void wait_for_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }

@@ -18,6 +18,8 @@ using fp32 = float;
 
 #define kInfinity __uint_as_float(0x7f800000)
 
+constexpr int kArch = __CUDA_ARCH__ / 10;
+
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
@@ -76,11 +78,21 @@ template <> DEVICE u32 pack<int8>(float low, float high) {
 
 DEVICE float to_float(int8 code) { return code.value; }
 DEVICE float to_float(e5m2 code) { return to_float(fp16{u16(code.bits << 8)}); }
-DEVICE float to_float(e4m3 code) {
+
+// Two e4m3 codes as two of fp16.
+DEVICE u32 widen_e4m3(u16 codes) {
   u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(code.bits)));
-  return to_float(fp16{u16(pair)});
+  if constexpr (kArch >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  } else {
+    // With its exponent at the bottom of fp16's, a code is 256 times too small. Only NaN's carries into the top bit.
+    u32 spread = __byte_perm(codes, 0, 0x1404), size = spread >> 1 & 0x3f803f80;
+    pair = size | (size + 0x00800080 & 0x40004000) | (spread & 0x80008000);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+  }
+  return pair;
 }
+DEVICE float to_float(e4m3 code) { return to_float(fp16{u16(widen_e4m3(code.bits))}); }
 
 // Neighbouring values of 8 or 16 bits, in the registers that one load fills. Indices must be known at compile time.
 template <class T, int Count> struct alignas(Count * sizeof(T)) Packed {

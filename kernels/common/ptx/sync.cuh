@@ -1,4 +1,4 @@
-// Hopper's ways to wait: mbarriers, the cluster barrier, and the order between grids.
+// Lanes that work together, and Hopper's ways to wait: mbarriers, the cluster barrier, and the order between grids.
 // Shared memory is named by its 32-bit address throughout, as PTX wants it.
 #pragma once
 #include "numbers.cuh"
@@ -96,8 +96,13 @@ DEVICE void store_in_block(u32 address, u32 rank, u64 value) {
 
 // Programmatic dependent launch. A grid launched with `overlap` may start while the one before it
 // still runs, and must neither read nor write global memory until it has waited.
-DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void let_next_grid_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void wait_for_previous_grid() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+DEVICE void let_next_grid_start() {
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+DEVICE void follow_previous_grid() { wait_for_previous_grid(), let_next_grid_start(); }
 
 // Fetches into L2. Unlike a load, this may come before the wait: L2 is where the previous grid's writes land, so
 // nothing stale can be read. Memory then stays busy while one grid ends and the next begins.
@@ -106,12 +111,12 @@ DEVICE void warm(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-// For kernels that also run before sm_90.
-DEVICE void follow_previous_grid() {
-#if __CUDA_ARCH__ >= 900
-  wait_for_previous_grid();
-  let_next_grid_start();
-#endif
+// Stops the compiler from moving uses of the accumulators across a wait.
+DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+template <class T, int Count> DEVICE void pin(T (&sums)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) pin(sums[i]);
 }
 
 // A warpgroup hands registers back to its block, or takes those that another has handed back.

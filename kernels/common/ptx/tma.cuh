@@ -1,7 +1,7 @@
 // The tensor memory accelerator: one thread moves a whole box between global and shared memory.
 // Loads fill what lies outside the tensor with zeros and stores drop it, so ragged edges are free.
 #pragma once
-#include "sync.cuh"
+#include "matrices.cuh"
 
 // A box's corner in a batch of matrices; `fast` runs along the contiguous axis.
 struct Corner { int fast, slow, inner, outer; };
@@ -46,10 +46,4 @@ struct alignas(64) TensorMap {
 // Waits until all but this thread's last `Pending` stores have left shared memory.
 template <int Pending> DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
-
-// Where TMA keeps a byte of a box whose lines are `LineBytes` long. Swapping 16-byte pieces
-// within each line spreads a column over all banks.
-template <int LineBytes> DEVICE u32 swizzled(u32 offset) {
-  return offset ^ (offset >> 7 & (LineBytes / 16 - 1)) << 4;
 }

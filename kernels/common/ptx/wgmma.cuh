@@ -9,14 +9,6 @@ template <int Pending> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Stops the compiler from moving uses of the accumulators across a wait.
-DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
-template <class T, int Count> DEVICE void pin(T (&sums)[Count]) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) pin(sums[i]);
-}
-
 // One stage of an operand: `Extent` rows by `Depth` terms of K, kept as panels of swizzled 128-byte
 // lines. Lines run along K if `KMajor`, else along the rows, as they do in global memory.
 // Each of the `Sharers` blocks that need this tile loads its share of every panel for all of them.

@@ -8,10 +8,9 @@ from workbench.core import Refusal, TensorMap
 from workbench.formats import Format
 
 from ..operands import matrices
-from .shell import Geometry, Part, operand_map, steps
+from ..tiles.parts import Geometry, Part, scaling
+from .shell import operand_map, steps
 from .wgmma import instruction_header
-
-SCALINGS = {(0, 0): "tensor", (1, 0): "row", (1, 128): "group", (128, 128): "block"}
 
 
 class Direct(NamedTuple):
@@ -21,11 +20,6 @@ class Direct(NamedTuple):
     k_major: bool  # else the view is [..., K, rows]
     form: Format
     scales: torch.Tensor | None = None
-
-
-def scaling(form: Format) -> str:
-    """The device code's `Scaling`; empty if it has none for this format."""
-    return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized or form.block_rows else "none"
 
 
 def direct_loader(geometry: Geometry, a: Direct, b: Direct, up: Direct | None = None, promoted: bool = False) -> Part:

@@ -1,6 +1,6 @@
 // A ring of shared-memory stages between the producer and the consumer warps.
 #pragma once
-#include "sync.cuh"
+#include "tile.cuh"
 
 // `Sharers` blocks, with consecutive ranks, multicast into each other's stages. A stage is free
 // only when the consumers of all of them have released it.
@@ -27,13 +27,19 @@ template <int Stages, int Sharers> struct Pipeline {
 
   // Producer. On the first lap the wait passes at once: a new barrier counts as past phase 1.
   DEVICE Barrier acquire(u32 bytes, bool drives_tma) const {
+    WB_MARK("waiting for a free stage");
     empty(stage).wait(phase ^ 1);
+    WB_MARK("loading");
     if (drives_tma) full(stage).arrive_expecting(bytes);
     return full(stage);
   }
 
   // Consumers.
-  DEVICE void wait_until_full() const { full(stage).wait(phase); }
+  DEVICE void wait_until_full() const {
+    WB_MARK("waiting for loads");
+    full(stage).wait(phase);
+    WB_MARK("multiplying");
+  }
 
   DEVICE u32 previous() const { return stage == 0 ? Stages - 1 : stage - 1; }
 
@@ -44,3 +50,5 @@ template <int Stages, int Sharers> struct Pipeline {
     else barrier.arrive_in_block(first_sharer + lane_index());
   }
 };
+
+using Ring = Pipeline<STAGES, kSharers>;

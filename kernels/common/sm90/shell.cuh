@@ -7,7 +7,7 @@
 #pragma once
 #include "cluster_sum.cuh"
 #include "copy.cuh"
-#include "tile.cuh"
+#include "pipeline.cuh"
 #include "wgmma.cuh"
 
 template <class Scheduler, class Loader, class Epilogue> struct Shell {
@@ -41,6 +41,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
       typename Loader::Producer producer(p.operands, tile, rank);
       if (walk.index == first_unit()) {
         producer.warm(tile, p.schedule);
+        WB_MARK("waiting for the last kernel", "producer");
         wait_for_previous_grid();
         if (!Loader::kLastTerms) let_next_grid_start();  // its blocks can set up beside ours, and then wait for us
       }
@@ -51,6 +52,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
         producer.load(k, stages + ring.stage * Loader::kStageBytes, landed);
       }
     }
+    WB_MARK("idle");
     if (Loader::kCopiers) wait_for_copies();
   }
 
@@ -72,6 +74,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
         if (__any_sync(~0u, tile.cols > Cols)) return compute<Wider...>(tile, walk);
       typename Loader::Sum sums[Loader::kStrips][Cols / 2] = {};
       auto scales = loader.multiply(sums, tile, ring, shared);
+      WB_MARK("epilogue");
       if constexpr (CLUSTER_K > 1) {
         cluster_sync();  // every block is now done with its stages
         if (!cluster_sum.reduce(sums, warp)) return;
@@ -82,7 +85,9 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
     }
 
     DEVICE void run() {
+      WB_MARK("waiting for the last kernel", "consumer");
       wait_for_previous_grid();
+      WB_MARK("setting up");
       loader.start(next);
       for (Walk walk{p.schedule}; walk.index < units(p); walk.advance()) {
         const Tile tile = Loader::kLooksAhead ? next : tile_at(p, walk.index, rank);

@@ -1,6 +1,6 @@
 // The main loop in which the tensor cores keep the sums from first term to last.
 #pragma once
-#include "tile.cuh"
+#include "pipeline.cuh"
 #include "wgmma.cuh"
 
 // `issue` starts the products of the ring's present stage. The caller releases the last one, `ring.previous()`.

@@ -26,13 +26,17 @@ template <int Add, int TransposeA, int TransposeB> DEVICE void wgmma({sum_type} 
 
 
 def _register_instruction(element: str, cols: int) -> str:
-    count, ptx_type = cols // 2, PTX_TYPES[element]
+    count, b_type = cols // 2, PTX_TYPES[element]
+    sum_type, constraint, ptx_sum = ("int", "r", "s32") if element == "int8" else ("float", "f", "f32")
+    terms, a_type, tail = (32, b_type, "") if element == "int8" else (32, "e4m3", ", 1, 1")
+    if element in ("fp16", "bf16"):
+        terms, a_type, tail = 16, b_type, ", 1, 1, 0"
     registers, a = (", ".join(f"%{i}" for i in places) for places in (range(count), range(count, count + 4)))
-    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    return f"""// sums (+)= A * B^T, for 64 x {cols} x 16.
-template <int Add> DEVICE void wgmma(float (&sums)[{count}], const int (&a)[4], u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k16.f32.{ptx_type}.{ptx_type}"
-               " {{{registers}}}, {{{a}}}, %{count + 4}, %{count + 5}, 1, 1, 0;"
+    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    return f"""// sums (+)= A * B^T, for 64 x {cols} x {terms}.
+template <int Add> DEVICE void wgmma({sum_type} (&sums)[{count}], const int (&a)[4], u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{cols}k{terms}.{ptx_sum}.{a_type}.{b_type}"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, %{count + 5}{tail};"
                : {sums}
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(Add));
 }}
@@ -46,5 +50,5 @@ def instruction_header(a_element: str, b_element: str, *widths: int) -> tuple[st
 
 @cache
 def register_instruction_header(element: str, *widths: int) -> tuple[str, str]:
-    """With A in registers: each thread holds four pairs of it, laid out like the sums."""
+    """With A in four registers of each thread. It has B's `element`, or for FP8 is e4m3."""
     return HEADER, "".join(_register_instruction(element, cols) for cols in widths)

@@ -13,6 +13,7 @@ from cuda.bindings import nvrtc
 from cuda.pathfinder import find_nvidia_header_directory
 
 from ...core import CompileError, CudaFunction, Launch, Machine
+from .. import marks
 from ..binary import Binary, Listing, digest, disassembled, usage
 
 PROBE = b"""
@@ -22,6 +23,8 @@ template <int Place, class First, class... Rest>
 struct Parameter<Place, void(First, Rest...)> : Parameter<Place - 1, void(Rest...)> {};
 template <int...> __global__ void layout_probe() {}
 """
+PTX_VERSION = "8.7"  # the first that knows sm_120
+MARK = re.compile(r'(?<=[;{}])\s*WB_MARK\((?:"[^"\\]*",?\s*)+\);')  # as a statement of its own
 
 
 @cache
@@ -44,11 +47,13 @@ def _sources(function: CudaFunction) -> dict[str, str]:
 
 
 @cache
-def _code_digest(function: CudaFunction) -> str:
-    # Rewording a comment should not make a kernel's measurements stale.
+def _code_digest(function: CudaFunction, marked: bool) -> str:
+    # Rewording a comment, or adding a mark, should not make a kernel's measurements stale.
     strings_or_comments = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*')
-    code = [strings_or_comments.sub(r"\1", text).split() for text in _sources(function).values()]
-    return digest(function.name, code)
+    code = [strings_or_comments.sub(r"\1", text) for text in _sources(function).values()]
+    return digest(
+        function.name, [(text if marked else MARK.sub("", text)).split() for text in code], *[marked] * marked
+    )
 
 
 def _options(launch: Launch, machine: Machine) -> list[str]:
@@ -85,7 +90,7 @@ def _layout_probe(launch: Launch) -> bytes:
 
 
 def identity(launch: Launch, machine: Machine) -> str:
-    code = _code_digest(launch.function), _options(launch, machine)
+    code = _code_digest(launch.function, launch.marked), _options(launch, machine)
     return digest(*code, launch.threads, launch.shared_bytes, *_members(launch))
 
 
@@ -116,7 +121,8 @@ def _compile(launch: Launch, machine: Machine, *more: str) -> tuple[bytes, str, 
     try:
         if probe:
             _checked(nvrtc.nvrtcAddNameExpression(program, probe))
-        options = [option.encode() for option in (*_options(launch, machine), *_toolkit_headers(function), *more)]
+        mark = "-DWB_MARK(...)=" + (f'asm volatile("{marks.COMMENT}" #__VA_ARGS__)' if launch.marked else "")
+        options = [each.encode() for each in (*_options(launch, machine), *_toolkit_headers(function), mark, *more)]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise CompileError(log.decode(errors="replace").strip("\0\n"))
@@ -131,8 +137,18 @@ def _compile(launch: Launch, machine: Machine, *more: str) -> tuple[bytes, str, 
     return cubin, ptx, members
 
 
+def assembled(ptx: str, machine: Machine) -> bytes:
+    """NVRTC takes no PTX, and nvJitLink ignores `setmaxnreg`. So this is by Triton's ptxas, which may be older."""
+    from ..triton import private
+
+    older = re.sub(r"^\.version .*", f".version {PTX_VERSION}", ptx, count=1, flags=re.MULTILINE)
+    return private.assembled(older, {}, machine.binary_arch)
+
+
 def build(launch: Launch, machine: Machine) -> Binary:
-    (cubin, _, members), name = _compile(launch, machine), launch.function.name
+    (cubin, ptx, members), name = _compile(launch, machine), launch.function.name
+    ptx, found = marks.instrumented(ptx, name) if launch.marked else (ptx, ())
+    cubin = assembled(ptx, machine) if found or machine.card_arch else cubin
     threads, used = math.prod(launch.block), usage(cubin, name, machine)
     return Binary(
         cubin,
@@ -141,6 +157,7 @@ def build(launch: Launch, machine: Machine) -> Binary:
         launch.shared_bytes,
         *used,
         members=tuple(zip(members[::2], members[1::2], strict=True)),
+        marks=found,
     )
 
 

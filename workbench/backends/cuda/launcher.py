@@ -47,6 +47,16 @@ def _load(binary: Binary, device: int) -> Any:
         return raw_kernel, raw_kernel.kernel.ptr
 
 
+def set_constant(binary: Binary, device: int, name: str, value: bytes) -> None:
+    """Once the card is idle."""
+    module = _checked(driver.cuFuncGetModule(driver.CUfunction(_load(binary, device)[1])), "to find a kernel's module")
+    found = driver.cuModuleGetGlobal(module, name.encode())
+    _checked(found, f"to find {name}")
+    torch.cuda.synchronize(device)
+    _checked(driver.cuMemcpyHtoD(found[1], bytearray(value), len(value)), f"to set {name}")
+    torch.cuda.synchronize(device)
+
+
 @cache
 def _raised_limit(binary: Binary, device: int, dynamic_bytes: int) -> int:
     raw_kernel = _load(binary, device)[0]

@@ -9,6 +9,7 @@ import inspect
 import math
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -20,6 +21,7 @@ import triton.language as tl
 from ...core import CompileError, Launch, Machine, Resources, TensorMap, Tiling
 from ..binary import Binary, Listing, digest, disassembled, usage
 from ..compiler import check_fits, resources_of
+from ..marks import COMMENT, Mark, instrumented
 from ..reach import named_by
 from . import private
 from .private import TYPES, Request
@@ -80,18 +82,33 @@ def _options(launch: Launch) -> dict[str, Any]:
     return {name: launch.constants[name] for name in OPTIONS if name in launch.constants}
 
 
+@dataclass
+class _Unmarker(ast.NodeTransformer):
+    names: tuple[str, ...]
+
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Call) and ast.unparse(node.value.func) in self.names else node
+
+
 @cache
-def _without_comments(text: str) -> str:
-    return ast.unparse(ast.parse(text))
+def _without_comments(text: str, marks: tuple[str, ...]) -> str:
+    return ast.unparse(_Unmarker(marks).visit(ast.parse(text)))
 
 
-def _code_digest(function: Any) -> str:
+def _names_of_mark(function: Any) -> tuple[str, ...]:
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    packages = [name for name, each in named.items() if inspect.ismodule(each) and each.__name__ == "workbench"]
+    return *(name for name, each in named.items() if each is private.mark), *(f"{name}.mark" for name in packages)
+
+
+def _code_digest(function: Any, marked: bool) -> str:
     """Not cached: in a notebook, what a function names may be defined anew at any time."""
     # Triton's own cache key differs between processes, and changes with comments and line numbers.
-    parts = [_without_comments(private.source_of(function))]
+    marks = () if marked else _names_of_mark(private.wrapped_by(function))
+    parts = [_without_comments(private.source_of(function), marks), *["marked"] * marked]
     for value in named_by(private.wrapped_by(function)):
         if isinstance(value, triton.JITFunction) and value is not function:
-            parts.append(_code_digest(value))
+            parts.append(_code_digest(value, marked))
         elif isinstance(value, tl.constexpr | tl.dtype | int | float | str):
             parts.append(repr(value))
     return digest(parts)
@@ -103,7 +120,7 @@ _our_code_digest = cache(_code_digest)
 def identity(launch: Launch, machine: Machine) -> str:
     made = _specialize(launch)
     is_ours = launch.function.__module__.startswith("workbench.")
-    code = (_our_code_digest if is_ours else _code_digest)(launch.function)
+    code = (_our_code_digest if is_ours else _code_digest)(launch.function, launch.marked)
     return digest(code, made.signature, made.constants, made.hints, _options(launch), machine.arch)
 
 
@@ -117,7 +134,8 @@ def _request(launch: Launch) -> Request:
 
 
 def build(launch: Launch, machine: Machine) -> Binary:
-    return binary_of(_request(launch), machine, allow_scratch=False)
+    with private.marking() if launch.marked else nullcontext():
+        return binary_of(_request(launch), machine, allow_scratch=False)
 
 
 def listing(launch: Launch, machine: Machine) -> Listing:
@@ -140,8 +158,13 @@ def binary_of(request: Request, machine: Machine, allow_scratch: bool = True) ->
     made = private.compile_for(request, machine.arch)
     if made.scratch_bytes and not allow_scratch:
         raise CompileError("descriptors made on the device are not supported; sweep it with wb.sweep_function")
-    used = usage(made.cubin, made.name, machine)
-    return Binary(made.cubin, made.name, made.threads, made.shared_bytes, *used, made.boxes)
+    cubin, ptx, found = made.cubin, made.stages["ptx"], tuple[Mark, ...]()
+    if COMMENT in ptx:
+        ptx, found = instrumented(ptx, made.name)
+    if found or machine.card_arch:
+        cubin = private.assembled(ptx, request.options, machine.binary_arch)
+    used = usage(cubin, made.name, machine)
+    return Binary(cubin, made.name, made.threads, made.shared_bytes, *used, made.boxes, marks=found)
 
 
 def driver_args(launch: Launch, binary: Binary) -> list[Any]:

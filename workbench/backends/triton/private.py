@@ -10,6 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
@@ -30,6 +31,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 from ...core import CompileError, Machine
 from ...formats import STORAGE_NAMES
 from ..binary import digest
+from ..marks import COMMENT
 from ..reach import named_by
 
 TYPES = STORAGE_NAMES | {
@@ -198,6 +200,44 @@ def afresh() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
         yield
+
+
+def assembled(ptx: str, options: dict[str, Any], arch: int) -> bytes:
+    """By Triton's own ptxas, with its options."""
+    backend = triton.compiler.make_backend(GPUTarget("cuda", arch, 32))
+    try:
+        return bytes(backend.make_cubin(ptx, {}, backend.parse_options(FIXED_OPTIONS | options), arch))
+    except PTXASError as error:
+        raise CompileError(str(error)) from error
+
+
+# Marks
+
+_is_marking = ContextVar("is_marking", default=False)
+
+
+def mark(phase: str, role: str = "", _semantic: Any = None) -> None:
+    """In a Triton kernel: for `wb.timeline`, this warp is in `phase` from here on. In any other build it is nothing.
+
+    `role` names the warp's track, and need be given only once.
+    """
+    if _semantic is not None and _is_marking.get():
+        words = json.dumps([getattr(each, "value", each) for each in (phase, role)])[1:-1]
+        builder = _semantic.builder
+        builder.create_inline_asm(COMMENT + words.replace("$", "$$"), "=r", [], [builder.get_int32_ty()], False, 1)
+
+
+vars(mark)[tl.core.TRITON_BUILTIN] = True
+
+
+@contextmanager
+def marking() -> Iterator[None]:
+    token = _is_marking.set(True)
+    try:
+        with afresh():  # Triton's key would be that of the plain build
+            yield
+    finally:
+        _is_marking.reset(token)
 
 
 # Steering the launches that someone else's Python makes. These go through Triton's own JIT, as their author's would

@@ -18,7 +18,7 @@ def _power_of_two(exponents: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Minifloat(Element):
+class Minifloat(Element):
     """By arithmetic, and not by a table, whose copy to the GPU could not be captured in a graph."""
 
     mantissa: int = 0
@@ -28,7 +28,8 @@ class _Minifloat(Element):
         return ((scaled.view(torch.int32) >> 23 & 255) - 127).clamp_min(self.least_exponent)
 
     def encode(self, scaled: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
-        exponents = self._exponents(size := scaled.nan_to_num(0).abs().clamp_max(self.largest))
+        scaled = scaled.nan_to_num(0)  # whose sign would differ between machines
+        exponents = self._exponents(size := scaled.abs().clamp_max(self.largest))
         steps = (size * _power_of_two(self.mantissa - exponents)).round().int()  # with the hidden bit
         codes = (exponents - self.least_exponent << self.mantissa) + steps
         return (codes + scaled.signbit() * 2 ** (self.bits - 1)).to(torch.uint8)
@@ -50,7 +51,7 @@ class _Minifloat(Element):
         return (within / step).floor() * step, (within / step).ceil() * step
 
 
-class _Fp8(_Minifloat):
+class _Fp8(Minifloat):
     """One that torch has a dtype for."""
 
     def encode(self, scaled: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
@@ -61,7 +62,7 @@ class _Fp8(_Minifloat):
         return codes.float()
 
 
-def _minifloat(exponent: int, mantissa: int, kind: type[_Minifloat] = _Minifloat, **traits: Any) -> Element:
+def _minifloat(exponent: int, mantissa: int, kind: type[Minifloat] = Minifloat, **traits: Any) -> Element:
     largest = (2 - 2.0**-mantissa) * 2.0 ** (2 ** (exponent - 1))
     usual = {"dtype": torch.uint8, "largest": largest, "usual_blocks": (), "least_exponent": 2 - 2 ** (exponent - 1)}
     return kind(f"e{exponent}m{mantissa}", bits=1 + exponent + mantissa, mantissa=mantissa, **usual | traits)

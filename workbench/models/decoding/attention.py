@@ -24,11 +24,10 @@ QUERIES_AT_ONCE = 1024  # under a window's mask
 def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, window: int, sinks: Any) -> torch.Tensor:
     length, group = q.shape[2], q.shape[1] // k.shape[1]
     q, k, v = (each.float() if each.is_cpu else each for each in (q, k, v))
-    is_plain = length <= window and sinks is None
-    if is_plain and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
-        return attention(q, k, v, causal=True, scale=scale)
+    if sinks is None and (q.is_cpu or q.element_size() == 2) and q.shape[3] <= LARGEST_HEAD:
+        return attention(q, k, v, causal=True, window=window, scale=scale)
     k, v = (each.repeat_interleave(group, 1) for each in (k, v))  # not all of torch's quick kernels take groups
-    if is_plain:
+    if length <= window and sinks is None:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     pieces, places, step = [], torch.arange(length, device=q.device), QUERIES_AT_ONCE
     for start in range(0, length, step):

@@ -1,4 +1,4 @@
-// The scales of quantized operands, laid onto wgmma's accumulator registers (addends.cuh has the layout).
+// The scales of quantized operands, laid onto the accumulator registers (addends.cuh has the layout).
 #pragma once
 #include "addends.cuh"
 
@@ -26,6 +26,25 @@ template <Scaling Kind, bool Across> struct Scales {
     if constexpr (Kind == Scaling::tensor || Kind == Scaling::row)
       asm volatile("prefetch.global.L1 [%0];" ::"l"(at(strip, min(lane_index() * 8, Count - 1), 0)));
   }
+};
+
+// What the rows of a warp's strips still lack, where a loader has that in registers. The later half are the up projection's.
+template <int Strips> struct StripScales {
+  struct Rows {
+    float upper, lower;
+
+    DEVICE float after(const Strip&, int row) const { return row < 8 ? upper : lower; }
+  } rows[Strips];
+
+  template <class OfHalfStrip> static DEVICE StripScales of(OfHalfStrip factor) {
+    StripScales made;
+#pragma unroll
+    for (int i = 0; i < Strips; ++i) made.rows[i] = {factor(2 * i), factor(2 * i + 1)};
+    return made;
+  }
+
+  DEVICE const Rows& of_rows(int half, int strip) const { return rows[half * Strips / 2 + strip]; }
+  DEVICE Scales<Scaling::none, true> of_cols(int) const { return {}; }
 };
 
 // Feeds the main loop with the scales that change along K, for a thread's `Pairs` pairs of rows or columns.

@@ -5,7 +5,7 @@
 #include "tile.cuh"
 
 struct FusedEpilogue {
-  using Writer = StripWriter<OUT, CHUNK_COLS, CHUNK_SLOTS, OUT_TRANSPOSED, OUT_BY_TMA>;
+  using Writer = StripWriter<OUT, CHUNK_COLS, CHUNK_SLOTS, OUT_TRANSPOSED, OUT_ALIGNED>;
   static constexpr int kWarpBytes = Writer::kWarpBytes;
 
   struct Params {
@@ -18,7 +18,7 @@ struct FusedEpilogue {
     float alpha, beta;
 
     DEVICE void prefetch_maps() const {
-      if (OUT_BY_TMA) map.prefetch_self();
+      if (Writer::kByTma) map.prefetch_self();
     }
   };
 

@@ -1,10 +1,9 @@
-// How a block and its cluster divide the output. shell.py defines the macros.
+// How a block and its cluster divide the output, in either shell. parts.py defines the macros.
 //
 // Rows lie on wgmma's 64-row axis, and columns on its free one. Which of x and the weight gives the rows is the
 // host's business. A cluster is CLUSTER_ROWS by CLUSTER_COLS tiles, CLUSTER_K times over for as many parts of K.
 #pragma once
 #include "addends.cuh"
-#include "pipeline.cuh"
 #include "scheduler.cuh"
 
 constexpr int kSharers = CLUSTER_ROWS * CLUSTER_COLS;
@@ -12,14 +11,15 @@ constexpr int kClusterSize = kSharers * CLUSTER_K;
 constexpr int kConsumerWarps = 4 * CONSUMERS;
 constexpr int kOutStrips = TILE_ROWS / 64 / CONSUMERS;  // of 64 rows, for each warpgroup
 
-using Ring = Pipeline<STAGES, kSharers>;
-
 struct Shape { int rows, cols, k; };
 
 DEVICE bool is_first_producer() { return threadIdx.x == 32 * kConsumerWarps; }
 
 // Where a warp's 16 rows of a strip start within the tile.
 DEVICE int row_in_tile(int warp, int strip) { return (warp / 4 * kOutStrips + strip) * 64 + warp % 4 * 16; }
+
+// The same within a stage's weights, where the up projection's rows follow the gate's.
+DEVICE int staged_row(int warp, int strip) { return strip / kOutStrips * TILE_ROWS + row_in_tile(warp, strip % kOutStrips); }
 
 // A block's place in its cluster.
 struct Rank {

@@ -1,14 +1,15 @@
 // Writes accumulators to global memory, by way of shared memory so that whole lines leave together.
 //
 // Each warp has its own ring of `Slots` chunks, each 16 rows by `Cols`, so no warp waits for another.
-// With TMA the chunks drain while the next tile's main loop runs. An output that TMA cannot address
-// is copied out by the warp itself.
+// With TMA the chunks drain while the next tile's main loop runs. Otherwise the warp itself copies them out.
 #pragma once
 #include "addends.cuh"
 #include "tma.cuh"
 
 // `Transposed`: the output is contiguous along the rows of the accumulator, not its columns.
-template <class T, int Cols, int Slots, bool Transposed, bool ByTma> struct StripWriter {
+// `Aligned`: its lines start and end on 16 bytes.
+template <class T, int Cols, int Slots, bool Transposed, bool Aligned> struct StripWriter {
+  static constexpr bool kByTma = Aligned && kArch == 90;
   static constexpr int kLine = Transposed ? 16 : Cols;
   static constexpr int kLineBytes = kLine * sizeof(T);
   static constexpr int kChunkBytes = 16 * Cols * sizeof(T);
@@ -22,19 +23,20 @@ template <class T, int Cols, int Slots, bool Transposed, bool ByTma> struct Stri
   DEVICE void write(const float* sums, const Strip& strip) {
     u32 chunk = ring + slot * kChunkBytes;
     slot = slot + 1 == Slots ? 0 : slot + 1;
-    if (ByTma && lane_index() == 0) wait_for_stores<Slots - 1>();
+    if (kByTma && lane_index() == 0) wait_for_stores<Slots - 1>();
     __syncwarp();
     stage(sums, chunk);
-    if constexpr (ByTma) fence_async_proxy();
+    if constexpr (kByTma) fence_async_proxy();
     __syncwarp();
-    if constexpr (!ByTma) copy_out(chunk, strip);
+    if constexpr (!kByTma && Aligned && kLineBytes >= 16) copy_vectors(chunk, strip);
+    else if constexpr (!kByTma) copy_out(chunk, strip);
     else if (lane_index() == 0)
       map.store({Transposed ? strip.row : strip.col, Transposed ? strip.col : strip.row, strip.inner, strip.outer}, chunk);
   }
 
   // Shared memory must outlive the stores that read it.
   DEVICE void finish() const {
-    if (ByTma && lane_index() == 0) wait_for_stores<0>();
+    if (kByTma && lane_index() == 0) wait_for_stores<0>();
   }
 
  private:
@@ -63,14 +65,19 @@ template <class T, int Cols, int Slots, bool Transposed, bool ByTma> struct Stri
         }
       } else {
         // Two 8x8 blocks; each of the first 16 lanes names one 16-byte line of them.
-        u32 upper = pack<T>(four[0], four[1]), lower = pack<T>(four[2], four[3]);
-        if constexpr (Transposed)
-          asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
-                       ::"r"(chunk + offset(lane & 8, col + lane % 8)), "r"(upper), "r"(lower) : "memory");
-        else
-          asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
-                       ::"r"(chunk + offset(lane % 16, col)), "r"(upper), "r"(lower) : "memory");
+        u32 pairs[] = {pack<T>(four[0], four[1]), pack<T>(four[2], four[3])};
+        store_matrices<Transposed>(chunk + (Transposed ? offset(lane & 8, col + lane % 8) : offset(lane % 16, col)), pairs);
       }
+    }
+  }
+
+  DEVICE void copy_vectors(u32 chunk, const Strip& strip) const {
+#pragma unroll
+    for (int first = 0; first < kChunkBytes; first += 512) {
+      int byte = first + 16 * lane_index(), line = byte / kLineBytes, place = byte % kLineBytes / sizeof(T);
+      int row = strip.row + (Transposed ? place : line), col = strip.col + (Transposed ? line : place);
+      if (byte < kChunkBytes && row < strip.rows && col < strip.cols)
+        write_vector(out.at(strip.outer, strip.inner, row, col), read_vector(chunk + swizzled<kLineBytes>(byte)));
     }
   }
 

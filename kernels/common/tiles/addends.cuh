@@ -1,4 +1,4 @@
-// What is read beside the operands (bias, residual), laid onto wgmma's accumulator registers.
+// What is read beside the operands (bias, residual), laid onto the accumulator registers of wgmma and mma.
 //
 // A warp holds strips of 16 rows. Of every 8 columns, lane l holds columns 2 * (l % 4) and the
 // next, in row l / 4 (registers 0 and 1) and in row l / 4 + 8 (registers 2 and 3).
