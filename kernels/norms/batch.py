@@ -1,11 +1,13 @@
 """Batch norm, forward and backward, in any dense order.
 
-x is a matrix of `outer` rows, whose columns are each channel's `inner` places in turn. So loads are wide and aligned
-even for planes of 7 by 7, and channels-last is just the case of one place. One launch sums runs of rows, column by
-column; a small one joins those by channel; the last applies the result. It goes backwards, to meet what L2 still holds.
+A channel's `outer` times `inner` places are numbered in turn, and a block owns one run of them, for a few channels. It
+walks its run twice: to sum, and then backwards, to meet what L2 still holds, to apply the result. With channels enough
+to fill the card, a run is a whole channel, and that is one launch. Otherwise a first launch sums, and each block of a
+second joins the runs' sums for itself.
 
-block_rows, block_cols   what a block loads at once
-per_sm                   blocks for each SM, which decides how many runs the rows are cut into
+block_places, block_channels   what a block loads at once
+per_sm                         blocks for each SM, which decides how many runs there are
+num_stages                     tiles that a block keeps loading
 """
 
 import math
@@ -19,159 +21,207 @@ from workbench.core import Config, Launch, Machine, Problem, Refusal, Space, Til
 from ..common.operands import grid, require
 from ..common.triton_parts import follow_previous_grid
 
-POWERS = tuple(2**power for power in range(13))
-LEAST_JOINED, MOST_JOINED = 256, 1024  # partial sums that a block takes at once
+POWERS = tuple(2**power for power in range(15))
+MOST_JOINED = 8192  # sums of runs, over a block's channels
+WIDEST_LOAD = 8
 
 
 @triton.jit
-def find_tile(block: tl.tensor, rows: tl.tensor, cols: tl.tensor, run: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
-    """Its run, that run's first row and end, and its columns."""
-    across = tl.cdiv(cols, COLS)
-    first = (block // across).to(tl.int64) * run
-    return block // across, first, tl.minimum(first + run, rows), (block % across) * COLS + tl.arange(0, COLS)
-
-
-@triton.jit(do_not_specialize=["rows", "run", "inner"])
-def sum_columns(
-    x: tl.tensor, gradient: tl.tensor, mean: tl.tensor, firsts: tl.tensor, seconds: tl.tensor, rows: tl.tensor,
-    cols: tl.tensor, run: tl.tensor, inner: tl.tensor,
-    ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """Of each GROUP of columns: the mean, and the squares around it. With a gradient g: Σ g, and Σ g · (x - mean)."""
-    split, first, end, col = find_tile(tl.program_id(0), rows, cols, run, COLS)
-    follow_previous_grid(OVERLAP)
-    # Sums are taken around a value that is near, or a large mean would drown the squares.
-    near = tl.load(x + first * cols + col if gradient is None else mean + col // inner, col < cols, 0).to(tl.float32)
-    ones, twos = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.float32)
-    for start in range(first, end, ROWS):
-        row = start + tl.arange(0, ROWS)[:, None]
-        inside = (row < end) & (col < cols)
-        apart = tl.where(inside, tl.load(x + row * cols + col, inside).to(tl.float32) - near, 0)
-        factor = apart if gradient is None else tl.load(gradient + row * cols + col, inside, 0).to(tl.float32)
-        ones, twos = ones + factor, twos + factor * apart
-    one, two = tl.sum(ones, 0), tl.sum(twos, 0)
-    if gradient is None:
-        count = (end - first).to(tl.float32)
-        means, two = (near + one / count).reshape(COLS // GROUP, GROUP), tl.maximum(two - one * one / count, 0)
-        one = tl.sum(means, 1) / GROUP
-        two = tl.sum(two.reshape(means.shape) + count * (means - one[:, None]) * (means - one[:, None]), 1)
-    else:
-        one, two = tl.sum(one.reshape(COLS // GROUP, GROUP), 1), tl.sum(two.reshape(COLS // GROUP, GROUP), 1)
-    group = tl.program_id(0) % tl.cdiv(cols, COLS) * (COLS // GROUP) + tl.arange(0, COLS // GROUP)
-    place = split.to(tl.int64) * (cols // GROUP) + group
-    tl.store(firsts + place, one, group < cols // GROUP)
-    tl.store(seconds + place, two, group < cols // GROUP)
+def find_run(sizes: tl.tuple, PLACES: tl.constexpr, CHANNELS: tl.constexpr, PIECE: tl.constexpr) -> tl.tuple:
+    """Its number, its channels, and how to walk it. `inner` comes in pieces, which shows how wide a load can be."""
+    outer, channels, pieces, run_steps = sizes
+    inner, across = pieces * PIECE, tl.cdiv(channels, CHANNELS)
+    run, channel = tl.program_id(0) // across, tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)
+    steps = tl.minimum(run_steps, tl.cdiv(outer * inner, PLACES) - run * run_steps)
+    return run, channel, (run * run_steps, steps, outer * inner, channel, channels, inner)
 
 
 @triton.jit
-def load_parts(
-    parts: tl.tensor, start: tl.tensor, channel: tl.tensor, sizes: tl.tuple, PARTS: tl.constexpr
+def find_tile(walk: tl.tuple, step: tl.tensor, PLACES: tl.constexpr) -> tl.tuple:
+    """Offsets of [places, channels], and which are inside."""
+    first_step, _, count, channel, channels, inner = walk
+    place = (first_step + step) * PLACES + tl.arange(0, PLACES)[:, None]
+    row = tl.cast(place // inner, tl.int64) * (channels * inner)
+    return row + (channel[None, :] * inner + place % inner), (place < count) & (channel[None, :] < channels)
+
+
+@triton.jit
+def merged(means: tl.tensor, squares: tl.tensor, counts: tl.tensor) -> tl.tuple:
+    """Each channel's mean, and its squares around that, from those of parts with so many values."""
+    counts = counts.to(tl.float32)[:, None]
+    total = tl.sum(counts)
+    near = tl.sum(means * (counts / total), 0)
+    apart = tl.where(counts > 0, means - near[None, :], 0)
+    rest = tl.sum(apart * counts, 0)
+    return near + rest / total, tl.maximum(tl.sum(squares + apart * apart * counts, 0) - rest * rest / total, 0)
+
+
+@triton.jit
+def moments(x: tl.tensor, walk: tl.tuple, PLACES: tl.constexpr, STAGES: tl.constexpr) -> tl.tuple:
+    """By Welford's method, in each place of the tile. In plain sums, a large mean would drown the squares."""
+    first_step, steps, count, channel, _, _ = walk
+    means = tl.zeros((PLACES, channel.shape[0]), tl.float32)
+    squares = tl.zeros_like(means)
+    for step in tl.range(steps, num_stages=STAGES):
+        offsets, inside = find_tile(walk, step, PLACES)
+        values = tl.load(x + offsets, inside, 0).to(tl.float32)
+        apart = tl.where(inside, values - means, 0)
+        means += apart * (1.0 / (step + 1))
+        squares += apart * (values - means)
+    return merged(means, squares, tl.minimum(steps, tl.cdiv(count - tl.arange(0, PLACES), PLACES) - first_step))
+
+
+@triton.jit
+def pulls(
+    x: tl.tensor, gradient: tl.tensor, mean: tl.tensor, walk: tl.tuple, PLACES: tl.constexpr, STAGES: tl.constexpr
 ) -> tl.tuple:
-    """The next PARTS of each channel, and how many rows each stands for."""
-    rows, channels, run, pieces = sizes
-    part = start + tl.arange(0, PARTS)[None, :]
-    count = tl.minimum(tl.maximum(rows - (part // pieces).to(tl.int64) * run, 0), run)
-    place = ((part // pieces).to(tl.int64) * channels + channel[:, None]) * pieces + part % pieces
-    return tl.load(parts + place, (count > 0) & (channel[:, None] < channels), 0), count.to(tl.float32)
+    """Σ g, and Σ g · (x - mean)."""
+    ones = tl.zeros((PLACES, mean.shape[0]), tl.float32)
+    twos = tl.zeros_like(ones)
+    for step in tl.range(walk[1], num_stages=STAGES):
+        offsets, inside = find_tile(walk, step, PLACES)
+        pull = tl.load(gradient + offsets, inside, 0).to(tl.float32)
+        ones, twos = ones + pull, twos + pull * (tl.load(x + offsets, inside, 0).to(tl.float32) - mean[None, :])
+    return tl.sum(ones, 0), tl.sum(twos, 0)
 
 
 @triton.jit
-def move(old: tl.tensor, new: tl.tensor, value: tl.tensor, momentum: tl.tensor, there: tl.tensor) -> None:
-    tl.store(new, (1 - momentum) * tl.load(old, there).to(tl.float32) + momentum * value, there)
-
-
-@triton.jit(do_not_specialize=["rows", "channels", "run"])
-def join_channels(
-    firsts: tl.tensor, seconds: tl.tensor, first_out: tl.tensor, second_out: tl.tensor, inverse_std: tl.tensor,
-    running: tl.tuple, momentum: tl.tensor, eps: tl.tensor, rows: tl.tensor, channels: tl.tensor, run: tl.tensor,
-    pieces: tl.tensor,
-    CHANNELS: tl.constexpr, PARTS: tl.constexpr, GROUP: tl.constexpr, OVERLAP: tl.constexpr,
-) -> None:  # fmt: skip
-    """To the mean and the inverse deviation; or, given that, to the gradients of the bias and the weight."""
-    channel, sizes = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), (rows, channels, run, pieces)
-    there, parts, count = channel < channels, tl.cdiv(rows, run) * pieces, rows.to(tl.float32) * pieces * GROUP
-    ones, twos = tl.zeros((CHANNELS, PARTS), tl.float32), tl.zeros((CHANNELS, PARTS), tl.float32)
-    follow_previous_grid(OVERLAP)
-    if inverse_std is None:
-        near = tl.load(firsts + channel.to(tl.int64) * pieces, there, 0)[:, None]
-        for start in range(0, parts, PARTS):
-            means, weights = load_parts(firsts, start, channel, sizes, PARTS)
-            ones += (means - near) * weights
-        one = near + tl.sum(ones, 1, keep_dims=True) * GROUP / count
-        for start in range(0, parts, PARTS):
-            means, weights = load_parts(firsts, start, channel, sizes, PARTS)
-            twos += (
-                load_parts(seconds, start, channel, sizes, PARTS)[0] + (means - one) * (means - one) * weights * GROUP
-            )
-        mean, squares = one.reshape(CHANNELS), tl.sum(twos, 1)
-        tl.store(first_out + channel, mean, there)
-        tl.store(second_out + channel, 1 / tl.sqrt_rn(squares / count + eps), there)
-        if running[0] is not None:
-            move(running[0] + channel, running[1] + channel, mean, momentum, there)
-        if running[2] is not None:
-            move(running[2] + channel, running[3] + channel, squares / tl.maximum(count - 1, 1), momentum, there)
-    else:
-        for start in range(0, parts, PARTS):
-            ones += load_parts(firsts, start, channel, sizes, PARTS)[0]
-            twos += load_parts(seconds, start, channel, sizes, PARTS)[0]
-        tl.store(first_out + channel, tl.sum(ones, 1), there)
-        tl.store(second_out + channel, tl.sum(twos, 1) * tl.load(inverse_std + channel, there), there)
+def load_runs(parts: tl.tuple, walk: tl.tuple, run_places: tl.tensor, RUNS: tl.constexpr) -> tl.tuple:
+    """The two sums of each run, and its count of places."""
+    _, _, count, channel, channels, _ = walk
+    run = tl.arange(0, RUNS)
+    counts = tl.minimum(tl.maximum(count - run.to(tl.int64) * run_places, 0), run_places)
+    offsets, there = run[:, None] * channels + channel[None, :], (counts[:, None] > 0) & (channel[None, :] < channels)
+    return tl.load(parts[0] + offsets, there, 0), tl.load(parts[1] + offsets, there, 0), counts
 
 
 @triton.jit
 def of_channels(values: tl.tensor, channel: tl.tensor, there: tl.tensor, absent: tl.constexpr) -> tl.tensor:
-    return absent if values is None else tl.load(values + channel, there, 1).to(tl.float32)
+    if values is None:
+        return tl.full(channel.shape, absent, tl.float32)
+    else:
+        return tl.load(values + channel, there, absent).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows", "run", "inner"])
-def normalize(
-    x: tl.tensor, gradient: tl.tensor, out: tl.tensor, mean: tl.tensor, spread: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, weight_gradient: tl.tensor, eps: tl.tensor, rows: tl.tensor, cols: tl.tensor, run: tl.tensor,
-    inner: tl.tensor,
-    ROWS: tl.constexpr, COLS: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit
+def apply(
+    x: tl.tensor, gradient: tl.tensor, out: tl.tensor, factors: tl.tuple, walk: tl.tuple,
+    PLACES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`spread` is the variance if there is an `eps`, or else the inverse deviation. Backward, `bias` is Σ g."""
-    _, first, end, col = find_tile(tl.num_programs(0) - 1 - tl.program_id(0), rows, cols, run, COLS)
-    channel, there = col // inner, col < cols
-    follow_previous_grid(OVERLAP)
-    centre, inverse_std = of_channels(mean, channel, there, 0.0), of_channels(spread, channel, there, 1.0)
-    if eps is not None:
-        inverse_std = 1 / tl.sqrt_rn(inverse_std + eps)
-    scale, shift = inverse_std * of_channels(weight, channel, there, 1.0), of_channels(bias, channel, there, 0.0)
-    slope = scale
-    if gradient is not None:
-        share = -scale / (rows.to(tl.float32) * inner)
-        slope, shift = share * inverse_std * of_channels(weight_gradient, channel, there, 0.0), share * shift
-    steps = tl.cdiv(end - first, ROWS).to(tl.int32)
-    for step in range(steps):
-        row = first + (steps - 1 - step) * ROWS + tl.arange(0, ROWS)[:, None]
-        place, inside = row * cols + col, (row < end) & there
-        if gradient is None or weight_gradient is not None:
-            values = (tl.load(x + place, inside, eviction_policy="evict_first").to(tl.float32) - centre) * slope + shift
-        else:
-            values = tl.zeros((ROWS, COLS), tl.float32)
+    """(x - mean) · slope + shift, plus gradient · scale. Either tensor may be absent."""
+    mean, slope, shift, scale = factors
+    for step in tl.range(walk[1], num_stages=STAGES):
+        offsets, inside = find_tile(walk, walk[1] - 1 - step, PLACES)
+        values = tl.zeros(offsets.shape, tl.float32)
+        if x is not None:
+            values = tl.load(x + offsets, inside, eviction_policy="evict_first").to(tl.float32) - mean[None, :]
+            values = values * slope[None, :] + shift[None, :]
         if gradient is not None:
-            values += tl.load(gradient + place, inside, eviction_policy="evict_first").to(tl.float32) * scale
-        tl.store(out + place, values, inside)
+            values += tl.load(gradient + offsets, inside, eviction_policy="evict_first").to(tl.float32) * scale[None, :]
+        tl.store(out + offsets, values, inside, eviction_policy="evict_first")
+
+
+@triton.jit
+def sum_runs(
+    x: tl.tensor, gradient: tl.tensor, mean: tl.tensor, parts: tl.tuple, sizes: tl.tuple,
+    PLACES: tl.constexpr, CHANNELS: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    run, channel, walk = find_run(sizes, PLACES, CHANNELS, PIECE)
+    there = channel < sizes[1]
+    follow_previous_grid(OVERLAP)
+    if gradient is None:
+        one, two = moments(x, walk, PLACES, STAGES)
+    else:
+        one, two = pulls(x, gradient, of_channels(mean, channel, there, 0.0), walk, PLACES, STAGES)
+    tl.store(parts[0] + run * sizes[1] + channel, one, there)
+    tl.store(parts[1] + run * sizes[1] + channel, two, there)
+
+
+@triton.jit
+def normalize(
+    x: tl.tensor, out: tl.tensor, weight: tl.tensor, bias: tl.tensor, old: tl.tuple, new: tl.tuple, found: tl.tuple,
+    momentum: tl.tensor, eps: tl.tensor, parts: tl.tuple, sizes: tl.tuple,
+    PLACES: tl.constexpr, CHANNELS: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    RUNS: tl.constexpr, TRAINING: tl.constexpr,
+) -> None:  # fmt: skip
+    """`old` and `new` are the running mean and variance. `found` takes the batch's mean and inverse deviation."""
+    run, channel, walk = find_run(sizes, PLACES, CHANNELS, PIECE)
+    there, count = channel < sizes[1], tl.cast(walk[2], tl.float32)
+    follow_previous_grid(OVERLAP)
+    gain, shift = of_channels(weight, channel, there, 1.0), of_channels(bias, channel, there, 0.0)
+    if not TRAINING:
+        mean, variance = of_channels(old[0], channel, there, 0.0), of_channels(old[1], channel, there, 1.0)
+    else:
+        if parts is None:
+            mean, squares = moments(x, walk, PLACES, STAGES)
+        else:
+            means, parts_squares, counts = load_runs(parts, walk, sizes[3] * PLACES, RUNS)
+            mean, squares = merged(means, parts_squares, counts)
+        variance = squares / count
+    inverse_std = 1 / tl.sqrt_rn(variance + eps)
+    apply(x, None, out, (mean, inverse_std * gain, shift, gain), walk, PLACES, STAGES)
+    if TRAINING:
+        there &= run == 0
+        tl.store(found[0] + channel, mean, there)
+        tl.store(found[1] + channel, inverse_std, there)
+        batch = mean, squares / tl.maximum(count - 1, 1)
+        for i in tl.static_range(2):
+            if old[i] is not None:
+                moved = (1 - momentum) * of_channels(old[i], channel, there, 0.0) + momentum * batch[i]
+                tl.store(new[i] + channel, moved, there)
+
+
+@triton.jit
+def pull_back(
+    x: tl.tensor, gradient: tl.tensor, out: tl.tensor, weight: tl.tensor, found: tl.tuple, totals: tl.tuple,
+    parts: tl.tuple, sizes: tl.tuple,
+    PLACES: tl.constexpr, CHANNELS: tl.constexpr, PIECE: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    RUNS: tl.constexpr, TRAINING: tl.constexpr,
+) -> None:  # fmt: skip
+    """`totals` take the gradients of the bias and the weight."""
+    run, channel, walk = find_run(sizes, PLACES, CHANNELS, PIECE)
+    there = channel < sizes[1]
+    follow_previous_grid(OVERLAP)
+    mean, inverse_std = of_channels(found[0], channel, there, 0.0), of_channels(found[1], channel, there, 1.0)
+    scale = inverse_std * of_channels(weight, channel, there, 1.0)
+    if parts is None:
+        one, two = pulls(x, gradient, mean, walk, PLACES, STAGES)
+    else:
+        ones, twos, _ = load_runs(parts, walk, sizes[3] * PLACES, RUNS)
+        one, two = tl.sum(ones, 0), tl.sum(twos, 0)
+    two *= inverse_std
+    tl.store(totals[0] + channel, one, there & (run == 0))
+    tl.store(totals[1] + channel, two, there & (run == 0))
+    share = -scale / tl.cast(walk[2], tl.float32)
+    factors = mean, share * inverse_std * two, share * one, scale
+    if TRAINING:
+        apply(x, gradient, out, factors, walk, PLACES, STAGES)
+    else:
+        apply(None, gradient, out, factors, walk, PLACES, STAGES)
 
 
 def _space(problem: Problem, machine: Machine) -> Space:
-    rows, cols = problem.size("outer"), problem.size("channels") * problem.size("inner")
-    tiles = [(min(width, triton.next_power_of_2(cols)), area) for width in (128, 64, 256) for area in (4096, 8192)]
-    if rows < 32:  # too few to fill such a tile
-        tiles = [
-            (min(area // triton.next_power_of_2(rows), triton.next_power_of_2(cols)), area) for area in (2048, 1024)
-        ]
+    channels, inner = problem.size("channels"), problem.size("inner")
+    places = triton.next_power_of_2(problem.size("outer") * inner)
+    widths = (64, 32, 128, 16) if inner == 1 else (cdiv(32, triton.next_power_of_2(inner)),)
     return Space.of(
-        {"block_rows": min(area // width, triton.next_power_of_2(rows)), "block_cols": width}
-        | {"num_warps": 8 if area > 4096 else 4, "per_sm": per_sm}
-        for per_sm in (4, 2, 8)
-        for width, area in tiles
+        {"block_places": min(warps * 32 * each // width, places), "block_channels": width}
+        | {"num_warps": warps, "per_sm": per_sm, "num_stages": stages}
+        for width in (min(width, triton.next_power_of_2(channels)) for width in widths)
+        for warps, per_sm, each, stages in (
+            (8, 2, 16, 3),
+            (16, 1, 16, 4),
+            (4, 4, 16, 3),
+            (8, 2, 32, 1),
+            (8, 1, 16, 6),
+            (8, 2, 8, 6),
+        )
     )
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
-    return "a row has 2³⁰ places or more" if problem.size("channels") * problem.size("inner") >= 2**30 else ""
+    most = max(problem.size("outer"), problem.size("channels")) * problem.size("inner")
+    return "a channel or a sample has 2³⁰ places or more" if most >= 2**30 else ""
 
 
 @kernel(
@@ -183,40 +233,36 @@ def _declines(problem: Problem, machine: Machine) -> str:
     declines=_declines,
 )
 def triton_batch_norm(problem: Problem, args: Any, config: Config) -> list[Launch]:
-    require(config, block_rows=POWERS, block_cols=POWERS, num_warps=POWERS[:5], per_sm=range(1, 65))
+    require(config, block_places=POWERS, block_channels=POWERS[:9], num_warps=POWERS[:5])
+    require(config, per_sm=range(1, 65), num_stages=range(1, 9))
     if not all(each.is_contiguous() for each in args if hasattr(each, "stride")):
         raise Refusal("triton_batch_norm needs contiguous tensors")
-    (rows, channels, inner), training, overlap = args.x.shape, problem.option("training"), args.machine.arch >= 90
-    across = cdiv(cols := channels * inner, config.block_cols)
-    runs = max(1, config.per_sm * args.machine.sms // across)
-    run = cdiv(cdiv(rows, runs), config.block_rows) * config.block_rows
-    blocks, group = grid(across * cdiv(rows, run)), math.gcd(inner, config.block_cols)
-    tile = {"ROWS": config.block_rows, "COLS": config.block_cols, "OVERLAP": overlap, "num_warps": config.num_warps}
-    tiling = Tiling(blocks[0], 1 - cols / (across * config.block_cols), 0)
+    (outer, channels, inner), training, overlap = args.x.shape, problem.option("training"), args.machine.arch >= 90
+    across, steps = cdiv(channels, config.block_channels), cdiv(outer * inner, config.block_places)
+    most_runs = min(config.per_sm * args.machine.sms // across, MOST_JOINED // config.block_channels)
+    runs = cdiv(steps, run_steps := cdiv(steps, max(1, most_runs)))
+    sizes = outer, channels, inner // (piece := math.gcd(inner, WIDEST_LOAD)), run_steps
+    tile = {"PLACES": config.block_places, "CHANNELS": config.block_channels, "PIECE": piece}
+    tile |= {"STAGES": config.num_stages, "OVERLAP": overlap, "num_warps": config.num_warps}
+    blocks, is_backward = grid(across * runs), problem.op == "batch_norm_backward"
 
-    def summing(gradient: Any, mean: Any, *joined: Any) -> list[Launch]:
-        parts = [scratch((cdiv(rows, run), cols // group), args.mean.dtype) for _ in range(2)]
-        at_once = min(MOST_JOINED, triton.next_power_of_2(parts[0].numel() // channels))
-        shape = {"CHANNELS": cdiv(LEAST_JOINED, at_once), "PARTS": at_once, "GROUP": group, "OVERLAP": overlap}
-        sums = args.x, gradient, mean, *parts, rows, cols, run, inner
-        joining = *parts, *joined, rows, channels, run, inner // group
-        return [
-            Launch(sum_columns, blocks, sums, tile | {"GROUP": group}, overlap=overlap),
-            Launch(join_channels, grid(cdiv(channels, shape["CHANNELS"])), joining, shape, overlap=overlap),
-        ]
-
-    def applying(*values: Any) -> Launch:
-        return Launch(
-            normalize, blocks, (args.x, *values, rows, cols, run, inner), tile, overlap=overlap, tiling=tiling
-        )
-
-    if problem.op == "batch_norm_backward":
-        totals = args.bias_gradient, args.weight_gradient
-        first = summing(args.gradient, args.mean, *totals, args.inverse_std, (None,) * 4, None, None)
-        known = args.gradient, args.x_gradient, args.mean, args.inverse_std, args.weight
-        return [*first, applying(*known, *(totals if training else (None, None)), None)]
-    if not training:
-        return [applying(None, args.out, args.running_mean, args.running_var, args.weight, args.bias, None, args.eps)]
-    running = args.running_mean, args.new_mean, args.running_var, args.new_var
-    first = summing(None, None, args.mean, args.inverse_std, None, running, args.momentum, args.eps)
-    return [*first, applying(None, args.out, args.mean, args.inverse_std, args.weight, args.bias, None, None)]
+    first, parts = [], None
+    if runs > 1 and (training or is_backward):
+        parts = tuple(scratch((runs, channels), args.mean.dtype) for _ in range(2))
+        given = (args.gradient, args.mean) if is_backward else (None, None)
+        first = [Launch(sum_runs, blocks, (args.x, *given, parts, sizes), tile, overlap=overlap)]
+    found, values = (args.mean, args.inverse_std), tuple[Any, ...]()
+    if is_backward:
+        values = args.gradient, args.x_gradient, args.weight, found, (args.bias_gradient, args.weight_gradient)
+    else:
+        running = (args.running_mean, args.running_var), (args.new_mean, args.new_var)
+        values = args.out, args.weight, args.bias, *running, found, args.momentum, args.eps
+    last = Launch(
+        pull_back if is_backward else normalize,
+        blocks,
+        (args.x, *values, parts, sizes),
+        tile | {"RUNS": triton.next_power_of_2(runs) if parts else 1, "TRAINING": training},
+        overlap=overlap,
+        tiling=Tiling(blocks[0], 1 - outer * inner / (steps * config.block_places), 0),
+    )
+    return [*first, last]

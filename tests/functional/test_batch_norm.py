@@ -8,7 +8,7 @@ from tests.support.targets import targets
 from workbench.ops import OPS
 
 PASSES = "batch_norm", "batch_norm_backward"
-SHAPES = [(1, 1, 2), (3, 5, 49), (300, 70, 1), (2, 3, 1088), (70, 2, 12)]
+SHAPES = [(1, 1, 2), (3, 5, 49), (300, 70, 1), (2, 3, 1088), (70, 2, 12), (9, 2, 1001), (5000, 3, 1)]
 
 
 @pytest.mark.parametrize("target", targets(OPS["batch_norm"].problem(outer=8, channels=8, inner=8)))
@@ -20,7 +20,7 @@ def test_every_kernel_on_awkward_shapes(target, op, place, shape):
 
 
 @pytest.mark.parametrize("target", targets(OPS["batch_norm"].problem(outer=8, channels=8, inner=8)))
-@pytest.mark.parametrize("shape", [(64, 3, 7, 7), (3000, 3)])
+@pytest.mark.parametrize("shape", [(64, 3, 7, 7), (3000, 3), (20, 3, 24, 24)])
 def test_statistics_stay_right_when_the_mean_is_1000_times_the_spread(target, shape):
     kernel, device = target
     x = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 1000).to(device)
