@@ -8,6 +8,7 @@ template <> struct Whole<8> { using Type = i64; };
 using Word = Whole<sizeof(REAL)>::Type;
 constexpr Word kUnsolved = -1;  // as a float it is a NaN, which `publish` exchanges for another
 constexpr int kAtOnce = 4;      // entries of a row whose loads are in flight together
+constexpr int kNeighbours = 8;  // words of a sector
 
 struct Value {
   REAL real, imaginary;
@@ -62,10 +63,10 @@ DEVICE void walk_row(const Params& p, int row, bool is_done, const volatile Word
   // Held in bounds, whatever the indices are.
   i64 first = is_done ? 0 : min(max(i64(p.starts[row]), 0ll), p.entries);
   i64 end = is_done ? 0 : min(max(i64(p.starts[row + 1]), first), p.entries);
-  int columns[kAtOnce];  // -1 for an entry that is ignored
+  int columns[kAtOnce] = {};  // -1 for an entry that is ignored
   Value values[kAtOnce];
   Word words[kAtOnce][Words];
-  for (bool has_entries = false; __any_sync(~0u, !is_done);) {
+  for (bool has_entries = false, polls_one = false; __any_sync(~0u, !is_done);) {
     bool is_ready = !is_done;
     if (!is_done) {
 #pragma unroll
@@ -76,9 +77,12 @@ DEVICE void walk_row(const Params& p, int row, bool is_done, const volatile Word
 #pragma unroll
         for (int word = 0; word < Words; ++word) words[i][word] = columns[i] < 0 || columns[i] == row ? 0 : kUnsolved;
       }
+      bool may_poll = true;
 #pragma unroll
-      for (int i = 0; i < kAtOnce * Words; ++i)
-        if (Word& word = words[i / Words][i % Words]; word == kUnsolved) word = solved[columns[i / Words] * step + i % Words];
+      for (int i = kAtOnce * Words - 1; i >= 0; --i) {
+        Word& word = words[i / Words][i % Words];
+        if (may_poll && word == kUnsolved) word = solved[columns[i / Words] * step + i % Words], may_poll = !polls_one;
+      }
 #pragma unroll
       for (int i = 0; i < kAtOnce * Words; ++i) is_ready &= words[i / Words][i % Words] != kUnsolved;
       has_entries = !is_ready;
@@ -91,7 +95,12 @@ DEVICE void walk_row(const Params& p, int row, bool is_done, const volatile Word
       else first += kAtOnce;
       if ((is_done = first >= end)) finish();
     }
-    if (PAUSE && !__any_sync(~0u, is_ready)) __nanosleep(PAUSE);  // spinning warps would take all of L2's time
+    polls_one = false;
+    if (__any_sync(~0u, is_ready)) continue;
+    // Where lanes wait for scattered rows, every poll is a request of its own to L2. So each polls its nearest alone.
+    bool is_apart = !is_done & abs(columns[0] - __shfl_up_sync(~0u, columns[0], 1)) > kNeighbours;
+    polls_one = __popc(__ballot_sync(~0u, is_apart)) > kNeighbours;
+    if (PAUSE) __nanosleep(PAUSE);  // spinning warps would take all of L2's time
   }
 }
 

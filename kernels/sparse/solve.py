@@ -28,7 +28,7 @@ def _space(problem: Problem, machine: Machine) -> Space:
     k = problem.size("k")
     is_crowded = k > 1 and problem.size("rows") * k > machine.sms * machine.architecture.threads
     lanes = min(32, triton.next_power_of_2(k))
-    return Space(lanes=lanes, ordered=[int(is_crowded), int(not is_crowded)], pause=[100, 0, 400])
+    return Space(lanes=lanes, ordered=[int(is_crowded), int(not is_crowded)], pause=[400, 100, 1000])
 
 
 def _declines(problem: Problem, machine: Machine) -> str:

@@ -1,5 +1,6 @@
 """wb.solve_triangular against torch's, as whole calls: both wait for the card, and neither keeps an analysis."""
 
+import warnings
 from functools import partial
 from itertools import product
 from statistics import geometric_mean, median
@@ -32,7 +33,9 @@ def _row(pattern: str, k: int) -> dict[str, object]:
 
 
 def solves() -> Sheet:
-    rows = [_row(*each) for each in product(ROWS, (1, 32))]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse")  # torch's, on its first CSR tensor
+        rows = [_row(*each) for each in product(ROWS, (1, 32))]
     ratios = [float(row["speedup"]) for row in rows]  # type: ignore[arg-type]
     columns = [Column("pattern", "Matrix"), Column("k", "Right-hand sides", "{}")]
     columns += [Column("time_us", "Ours, µs", "{:,.0f}"), Column("peer_us", "torch.triangular_solve, µs", "{:,.0f}")]
