@@ -11,7 +11,7 @@ num_stages                     tiles that a block keeps loading
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -24,6 +24,7 @@ from ..common.triton_parts import follow_previous_grid
 POWERS = tuple(2**power for power in range(15))
 MOST_JOINED = 8192  # sums of runs, over a block's channels
 WIDEST_LOAD = 8
+SIZES = "outer", "channels", "inner"
 
 
 @triton.jit
@@ -200,22 +201,43 @@ def pull_back(
         apply(None, gradient, out, factors, walk, PLACES, STAGES)
 
 
+class Pace(NamedTuple):
+    warps: int
+    per_sm: int
+    values: int  # of each thread, in a step
+    stages: int
+
+
+TWO_BLOCKS, ONE_BLOCK, FOUR_BLOCKS, UNSTAGED = (
+    Pace(8, 2, 16, 3),
+    Pace(16, 1, 16, 4),
+    Pace(4, 4, 16, 4),
+    Pace(8, 2, 32, 1),
+)
+
+
+def _favourite(problem: Problem, machine: Machine) -> tuple[int, Pace]:
+    """And its block_channels, from sweeps on an H100. Narrow tiles leave few sums to join; wide ones load faster."""
+    (outer, channels, inner), is_backward = map(problem.size, SIZES), problem.op == "batch_norm_backward"
+    if inner > 1:
+        width = cdiv(32, triton.next_power_of_2(inner))
+        if (blocks := cdiv(channels, width)) < 0.9 * machine.sms:
+            return width, TWO_BLOCKS
+        warps = min(max(triton.next_power_of_2(8 * machine.sms // blocks), 2), 16)  # up to 16 on each SM
+        return width, Pace(warps, 1, 32, 1) if is_backward else Pace(warps, 1, 8, 5)
+    if is_backward:
+        return 64, ONE_BLOCK if channels <= 128 else FOUR_BLOCKS if outer < 64 * machine.sms else UNSTAGED
+    return 64 if channels >= 1024 else 32, ONE_BLOCK if channels <= 128 else TWO_BLOCKS
+
+
 def _space(problem: Problem, machine: Machine) -> Space:
-    channels, inner = problem.size("channels"), problem.size("inner")
-    places = triton.next_power_of_2(problem.size("outer") * inner)
-    widths = (64, 32, 128, 16) if inner == 1 else (cdiv(32, triton.next_power_of_2(inner)),)
+    (outer, channels, inner), (usual, favourite) = map(problem.size, SIZES), _favourite(problem, machine)
+    widths = (usual, 32, 64, 128) if inner == 1 else (usual,)
     return Space.of(
-        {"block_places": min(warps * 32 * each // width, places), "block_channels": width}
-        | {"num_warps": warps, "per_sm": per_sm, "num_stages": stages}
+        {"block_places": min(32 * pace.warps * pace.values // width, triton.next_power_of_2(outer * inner))}
+        | {"block_channels": width, "num_warps": pace.warps, "per_sm": pace.per_sm, "num_stages": pace.stages}
         for width in (min(width, triton.next_power_of_2(channels)) for width in widths)
-        for warps, per_sm, each, stages in (
-            (8, 2, 16, 3),
-            (16, 1, 16, 4),
-            (4, 4, 16, 3),
-            (8, 2, 32, 1),
-            (8, 1, 16, 6),
-            (8, 2, 8, 6),
-        )
+        for pace in (favourite, TWO_BLOCKS, ONE_BLOCK, FOUR_BLOCKS, UNSTAGED, Pace(2, 8, 16, 1))
     )
 
 
