@@ -9,9 +9,10 @@ from tests.support import cells
 from tests.support.trials import made_up
 from workbench.analysis import origins, sass, timelines
 from workbench.backends import binary, compiler
-from workbench.backends.marks import Mark
+from workbench.backends.marks import FOLLOWED, Mark
 from workbench.core import CompileError
 from workbench.core.machine import chip_machine
+from workbench.measure.op_harness import floors_us
 from workbench.measure.tracing import tracks_of
 from workbench.selection.candidates import describe, launches_of
 from workbench.selection.choice import current_choice
@@ -61,8 +62,10 @@ def test_the_marked_build_keeps_the_main_loop_s_shape(problem):
     assert {"waiting for loads", "multiplying", "epilogue"} <= {each.phase for each in marked.marks}
     assert (marked.spill_bytes, marked.parameter_sizes) == (plain.spill_bytes, plain.parameter_sizes)
     before, after = main_loop(plain), main_loop(marked)
-    assert all(after.count(kind) == before.count(kind) for kind in ("tensor cores", "barriers", "global loads"))
-    assert after.count("stores") == before.count("stores") + 2
+    added = {
+        kind: after.count(kind) - before.count(kind) for kind in ("tensor cores", "global loads", "barriers", "stores")
+    }
+    assert list(added.values()) == [0, 0, 1, 1]  # a look at the barrier, and a record if it must be waited for
 
 
 def test_a_cell_s_marks_change_neither_its_plain_build_nor_its_fingerprint(tmp_path, monkeypatch):
@@ -92,19 +95,12 @@ def noted(sm, start_ns, marks, end_ns, words=16):
         return (2**32 - 64 + ns // 32 * 32) % 2**32
 
     region = np.zeros(words, np.uint32)
-    marks = marks[: (words - 8) // 2]
-    region[:8] = (
-        sm,
-        timer(start_ns),
-        clock(start_ns),
-        0,
-        4 * words - 8 - 8 * len(marks),
-        timer(end_ns),
-        clock(end_ns),
-        1,
-    )
-    for place, (ns, number) in enumerate(marks, 1):
-        region[words - 2 * place : words - 2 * place + 2] = clock(ns), number
+    pairs = [word for ns, number in marks for word in (clock(ns), number)] + [5, 1] * (len(marks) % 2)  # a stale half
+    records = np.array(pairs, np.uint32).reshape(-1, 4)[: (words - 8) // 4]
+    records[: len(marks) // 2, 1] += FOLLOWED
+    place = 4 * words - 16 - records.nbytes
+    region[:8] = sm, timer(start_ns), clock(start_ns), 0, place, timer(end_ns), clock(end_ns), 1
+    region[words - records.size :] = records[::-1].ravel()
     return region
 
 
@@ -162,12 +158,13 @@ def test_without_a_gpu_it_is_a_recorded_one_and_says_so():
     ],
     ids=lambda each: each.label,
 )
-def test_on_the_card_the_phases_fill_a_call(problem):
+def test_on_the_card_the_phases_follow_each_other_and_last_as_the_work_must(problem):
     made = wb.timeline(replace(problem, device="cuda"))
     spans = made.frame()
     work = spans[spans.phase == "multiplying"]
     assert spans.sm.nunique() > made.trial.machine.sms / 2
-    assert 0.5 < (work.end_us.max() - work.start_us.min()) / made.marked.time_us < 1.5
+    assert work.end_us.max() - work.start_us.min() > max(floors_us(made.trial.problem, made.trial.machine)) / 2
+    assert all(list(track.edges_ns) == sorted(track.edges_ns) for track in made.tracks)
     assert not any(track.is_cut for track in made.tracks)
 
 

@@ -20,6 +20,11 @@ SHIPPED = [
 MIDDLE = [on_gpu(m, n, k, *formats) for formats in FORMATS for n, k in LLAMA_3_8B[:2] for m in (64, 256, 1024)]
 
 
+def _drawn_us(made: timelines.Timeline) -> float:
+    spans = made.frame()
+    return float(spans.end_us.max() - spans.start_us[spans.phase == "multiplying"].min())
+
+
 def overheads(folder: Path | None) -> Sheet:
     """With a folder, it records those that ship."""
     card, made = machine_of("cuda"), list[timelines.Timeline]()
@@ -34,9 +39,10 @@ def overheads(folder: Path | None) -> Sheet:
         timelines.write(folder / (recordings.stem_of(card) + timelines.RECORDED_SUFFIX), made[: len(SHIPPED)])
     rows = [
         {"problem": each.trial.problem.label, "kernel": each.trial.kernel, "time_us": each.trial.time_us}
-        | {"marked_us": each.marked.time_us, "slowdown": each.slowdown}
+        | {"marked_us": each.marked.time_us, "slowdown": each.slowdown, "drawn_us": _drawn_us(each)}
         for each in made
     ]
     columns = [Column("problem", "Problem"), Column("kernel", "Kernel"), Column("time_us", "Plain, µs", "{:.1f}")]
     columns += [Column("marked_us", "Marked, µs", "{:.1f}"), Column("slowdown", "Change", "{:+.1%}")]
+    columns += [Column("drawn_us", "Drawn, from the first product on, µs", "{:.1f}")]
     return Sheet(f"What a timeline's marks cost: at most {max(each.slowdown for each in made):.1%}", columns, rows)

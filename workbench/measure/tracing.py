@@ -74,6 +74,13 @@ def _clocks(headers: Array, origin_ns: int, usual_mhz: float) -> dict[int, tuple
     return found
 
 
+def _noted(records: Array) -> tuple[Array, Array]:
+    """The clock and the number of each mark."""
+    is_followed = records[:, 0, 1] >= marks.FOLLOWED
+    ticks, numbers = records[np.stack([np.ones_like(is_followed), is_followed], 1)].T
+    return ticks, numbers % marks.FOLLOWED
+
+
 def tracks_of(name: str, regions: Array, known: Sequence[Mark], origin_ns: int, usual_mhz: float) -> list[Track]:
     """`regions` is [blocks, warps, words]. Of a warpgroup's warps that have one role, the first speaks for all."""
     clocks, region_bytes = _clocks(regions[..., :8][regions[..., 7] == 1], origin_ns, usual_mhz), regions[0, 0].nbytes
@@ -83,7 +90,7 @@ def tracks_of(name: str, regions: Array, known: Sequence[Mark], origin_ns: int, 
         for warp in np.flatnonzero(regions[block, :, 7]).tolist():
             words = regions[block, warp]
             place = int(words[4]) % region_bytes + marks.RECORD_BYTES
-            ticks, numbers = words[place // 4 :].reshape(-1, 2)[::-1].T
+            ticks, numbers = _noted(words[place // 4 :].reshape(-1, 2, 2)[::-1])
             role = next((known[number].role for number in numbers if known[number].role), "")
             if len(numbers) and (role, warp // 4) not in speakers:
                 start, offset, tick = clocks[int(words[0])]
