@@ -34,6 +34,7 @@ struct DecodingLoader : CopyingLoader {
         } else {
           sum_in_place<WEIGHT>(sums, weights, ring.stages + stage, byte);
         }
+        if (start == 0) ring.advance();
       }
     }
     if constexpr (kBytes) of_x.apply(sums, sums);

@@ -47,6 +47,8 @@ struct CopyingLoader {
       for (int i = 0; GATHERS && i < x.kCopies; ++i) x.gathered[i] = token(p, shape, tile, x.own_row(threadIdx.x, i));
     }
 
+    DEVICE void stop() { x.rows_left = weights[0].rows_left = weights[GATED].rows_left = 0; }
+
     DEVICE void load(int k, u32 stage) const {
 #pragma unroll
       for (int half = 0; half <= GATED; ++half) weights[half].copy(stage + kWeightAt + half * TILE_ROWS * kLineBytes, k / 8 * BITS);

@@ -40,6 +40,7 @@ struct PlainLoader : CopyingLoader {
                            stage + (own ^ byte + i / kStrips * 32) + staged_row(0, i % kStrips) * 128);
         if constexpr (!PROMOTED) sum_in_place<WEIGHT>(whole, weights, stage, byte);
         else sum_and_promote<WEIGHT>(sums, weights, stage, byte, of_rows, [&](int col) { return of_x.of_pair(col); });
+        if (byte == 0) ring.advance();
       }
       if (PROMOTED && ALONG_K) load_scales(min(k + TILE_K, shape.k - 1));
     }

@@ -22,17 +22,29 @@ template <class Producer, int StageBytes> struct CopyRing {
     WB_MARK("waiting for loads");
     wait_for_groups<STAGES - 2>();
     __syncthreads();
-    WB_MARK("loading");
-    u32 landed = stage;
-    load(landed == 0 ? STAGES - 1 : landed - 1);
-    stage = landed + 1 == STAGES ? 0 : landed + 1;
+    if constexpr (!kLate) {
+      WB_MARK("loading");
+      load(previous());
+    }
     WB_MARK("multiplying");
-    return landed * StageBytes;
+    return stage * StageBytes;
+  }
+
+  // Once in each stage, after its first products.
+  DEVICE void advance() {
+    if (kLate) load(previous());
+    stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
 
  private:
+  // Where decoding and products take the time, and not memory, the copies issue among a stage's first products.
+  static constexpr bool kLate = DECODED && TILE_COLS >= 64;
+
+  DEVICE u32 previous() const { return stage == 0 ? STAGES - 1 : stage - 1; }
+
   DEVICE void load(u32 slot) {
-    if (k < k_end) producer.load(k, stages + slot * StageBytes), k += TILE_K;
+    if (k >= k_end) producer.stop();  // a branch around the copies would keep products from issuing among them
+    producer.load(k, stages + slot * StageBytes), k += TILE_K;
     commit_copies();  // even if empty, since a wait counts groups
   }
 };
