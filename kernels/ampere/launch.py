@@ -23,7 +23,7 @@ def _decoded(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
     x = parse(problem.x)
     macros = {"WEIGHT": "e4m3" if x.is_fp8 else x.element.name, "BATCH": batch(problem, knobs)}
     macros["READER"] = "ByteReader" if problem.w4a8 else "SharedReader"
-    return Part(blocks_of(problem, a), format_macros(problem, a) | macros)
+    return Part(blocks_of(problem, a), format_macros(problem, a, fed=not promoted(problem, knobs)) | macros)
 
 
 def _plain(problem: Problem, a: LinearArgs) -> Part:

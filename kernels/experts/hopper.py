@@ -44,14 +44,14 @@ from .parts import declines, grouped_scheduler, grouped_tiling, layer_declines, 
 from .sort import Sorted, cuda_sort
 
 FOLDERS = (Path(__file__).parents[1] / "weight_only",)
+MOST_INTERLEAVED = 48  # block_m, up to which cheaper decoding in the down product repays the gated one's narrow stores
 WARM_BYTES = 12 << 20  # of the weights, fetched into L2 while the previous grid ends
 
 
-def _interleaves(problem: Problem, args: LinearArgs) -> bool:
-    """It pays for the gated product, whose x has a row for each token and not for each slot."""
+def _takes_words(problem: Problem) -> bool:
+    """Whether `WordReader` can decode these weights."""
     form = parse(problem.weight)
-    by_arithmetic = form.is_integer or form.element.name == "e2m1"
-    return args.up is not None and form.bits == 4 and by_arithmetic and form.block_cols % UNIT == 0
+    return form.bits == 4 and (form.is_integer or form.element.name == "e2m1") and form.block_cols % UNIT == 0
 
 
 def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
@@ -59,7 +59,8 @@ def _decoded_weights(problem: Problem, a: LinearArgs, knobs: Knobs) -> Part:
     line = knobs.block_k * parse(problem.weight).bits // 8
     codes, up = code_maps(a, knobs.block_n, line, 256 if knobs.block_m <= 32 else 128)
     params = {"codes": codes, "up_codes": up, **blocks_of(problem, a), "code_steps": steps(codes.tensor)}
-    macros = format_macros(problem, a) | {"BATCH": mixed_block.batch(problem, knobs.as_mixed)}
+    macros = format_macros(problem, a, fed=not promoted(problem, knobs))
+    macros["BATCH"] = mixed_block.batch(problem, knobs.as_mixed)
     return Part(params, macros, (register_instruction_header(problem.x, *widths(knobs.block_m)),))
 
 
@@ -87,16 +88,21 @@ def _gathered_x(a: LinearArgs, tokens: torch.Tensor | None) -> dict[str, Any]:
     return found | dict(zip(("x_stride", "scale_stride", "scale_step"), strides, strict=True))
 
 
-def _product(problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None) -> list[Launch]:
+def _product(
+    problem: Problem, args: LinearArgs, config: Config, slots: Sorted | None = None, inner_interleaved: bool = False
+) -> list[Launch]:
+    """An interleaved copy of x pays for the gated product, which has a row for each token and not for each slot."""
     (m, n, k), gated, groups = problem.mnk, args.up is not None, problem.batch + (slots is None)
-    args, first = interleaved(args) if (interleaves := _interleaves(problem, args)) else (args, [])
+    interleaves = _takes_words(problem) if gated else inner_interleaved
+    args, first = interleaved(args) if gated and interleaves else (args, [])
     knobs, k_major = checked(problem, gated, config), check_in_place(a := stacked_axes(args))
     a, before = realigned(a, "x")
     cols = widths(knobs.block_m, unswapped := unswaps(problem, gated, knobs))
     weights = (
         _decoded_weights(problem, a, knobs) if problem.weight_only else _plain_weights(problem, a, knobs, k_major, cols)
     )
-    epilogue, loaded = ragged_epilogue(a, knobs.block_m), weight_bytes(problem, gated, knobs)
+    epilogue = ragged_epilogue(a, knobs.block_m, interleaves=gated and inner_interleaved)
+    loaded = weight_bytes(problem, gated, knobs)
     tiling = grouped_tiling(problem, knobs[:3], col_step(knobs.block_m), loaded)
     if unswapped and not epilogue.macros["IN_VECTORS"]:
         raise Refusal("with block_m=128, the output's rows must be contiguous, and start on multiples of 16 bytes")
@@ -146,7 +152,10 @@ def _moe_space(problem: Problem, machine: Machine) -> Space:
 
 @kernel("moe", _moe_space, declines=layer_declines, priority=30, archs=(90,), needs="an sm_90 GPU", **FORMATS)
 def cuda_moe(problem: Problem, args: MoeArgs, config: Config) -> list[Launch]:
+    configs = of_products(config)
+    inner_interleaved = _takes_words(problem) and configs[0].get("block_m", 0) <= MOST_INTERLEAVED
+
     def product(step: Problem, given: LinearArgs, slots: Sorted) -> list[Launch]:
-        return _product(step, given, of_products(config)[given.up is None], slots)
+        return _product(step, given, configs[given.up is None], slots, inner_interleaved)
 
     return layer(problem, args, cuda_sort, cuda_groups, product)

@@ -29,8 +29,9 @@ def _favourite(problem: Problem, gated: bool, rows: float) -> tuple[int, int, in
         return (64, 256, 1, 1) if is_narrow else (128, 256, 2, 1) if rows <= BOUND_BY_MEMORY else (widest, 128, 2, 1)
     if rows <= 16 and problem.k <= 2048:  # another block fills the pause between two short tiles
         return 64, 128, 1, 2 if gated else 3
-    if rows <= 16:
-        return (64, 128, 1, 1) if gated else (128, 128, 2, 1)
+    if rows <= 16:  # floats take longer to decode than to load, and need a second block to keep the SM busy
+        per_sm = 1 if parse(problem.weight).is_integer else 2
+        return (64, 128, 1, per_sm) if gated else (128, 128, 2, per_sm)
     line = 128 if rows <= 48 else 16 * parse(problem.weight).bits
     return (192, line, 3, 1) if rows > 768 and not gated else (widest, line, 2, 1)
 

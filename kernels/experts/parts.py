@@ -34,14 +34,15 @@ def layer_declines(problem: Problem, machine: Machine) -> str:
     return next(filter(None, (declines(each, machine) for each in moe.products(problem))), "")
 
 
-def ragged_epilogue(a: LinearArgs, block_m: int) -> Part:
+def ragged_epilogue(a: LinearArgs, block_m: int, interleaves: bool = False) -> Part:
     """ragged_epilogue.cuh."""
     if type_name(a.bias) != type_name(a.up_bias if a.up is not None else a.bias):
         raise Refusal("the biases of gate and up differ in dtype")
     tensors = {name: each.mT for name in ("out", "bias", "up_bias") if (each := getattr(a, name)) is not None}
     in_vectors = a.out.element_size() == 2 and block_m > 8 and storable(a.out) is not None
     macros = {"OUT": type_name(a.out), "BIAS": type_name(a.bias), "BIASED": a.bias is not None}
-    macros |= {"IN_VECTORS": in_vectors, "GATED": a.up is not None, "ACTIVATION": a.activation or "none"}
+    macros |= {"IN_VECTORS": in_vectors and not interleaves, "INTERLEAVES_OUT": interleaves}
+    macros |= {"GATED": a.up is not None, "ACTIVATION": a.activation or "none"}
     return Part({name: matrices(each) for name, each in tensors.items()}, macros)
 
 

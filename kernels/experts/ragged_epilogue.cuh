@@ -1,7 +1,7 @@
 // The epilogue of a grouped product: scales, its group's bias, and the activation or the gate.
 //
 // A tile ends where another group's begins, so TMA cannot store it. If IN_VECTORS, a warp turns 16 columns at a time
-// in shared memory, and each lane stores 16 bytes.
+// in shared memory, and each lane stores 16 bytes. INTERLEAVES_OUT orders each 32 outputs as interleave.py does.
 #pragma once
 #include "activation.cuh"
 #include "grouped_scheduler.cuh"
@@ -68,12 +68,14 @@ struct RaggedEpilogue {
 
   template <int Cols, class Value> DEVICE void store_elements(Value value, const Strip& strip, int cols) const {
     int first_row = strip.row + lane_index() / 4, first_col = lane_index() % 4 * 2;
-    OUT* first = p.out.at(0, 0, first_row, strip.col + first_col);
+    int place = !INTERLEAVES_OUT ? first_row : first_row & -32 | (first_row & 4) * 4 | (first_row & 1) * 8 |
+                                                   (first_row & 16) / 4 | (first_row & 2) / 2;
+    OUT* first = p.out.at(0, 0, place, strip.col + first_col);
 #pragma unroll
     for (int i = 0; i < Cols / 2; ++i) {
       int row = i / 2 % 2 * 8, col = i / 4 * 8 + i % 2;
       if (first_row + row < strip.rows && first_col + col < cols)
-        first[row * p.out.row_stride + col * p.out.col_stride] = from_float<OUT>(value(i));
+        first[(INTERLEAVES_OUT ? row / 4 : row) * p.out.row_stride + col * p.out.col_stride] = from_float<OUT>(value(i));
     }
   }
 

@@ -44,7 +44,7 @@ struct SharedReader {
   }
 };
 
-// For two strips of 4-bit codes, where x's terms were INTERLEAVED to match: each lane reads one word of the four, and
+// For 4-bit codes, where x's terms were INTERLEAVED to match: each lane reads one word of the four, and
 // decodes all of it. That takes a quarter of the loads and of the permutes.
 struct WordReader {
   u32 own_row;  // that this lane names to ldmatrix
@@ -53,13 +53,14 @@ struct WordReader {
       : own_row(kept(kCodesAt + swizzled<kLineBytes>((staged_row(warp, lane_index() / 16) + lane_index() % 16) * kLineBytes))) {}
 
   DEVICE void read(Codes* codes, const u8* stage, int term) const {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(codes[0].words[0]), "=r"(codes[1].words[0]), "=r"(codes[2].words[0]), "=r"(codes[3].words[0])
-                 : "r"(u32(__cvta_generic_to_shared(stage)) + (own_row ^ term / 2)) : "memory");
+    int words[2 * kStrips];
+    load_matrices<2 * kStrips>(words, u32(__cvta_generic_to_shared(stage)) + (own_row ^ term / 2));
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) codes[i].words[0] = words[i];
   }
 
   DEVICE u32 decoded(const Codes& codes, int octet, const Group& group) const {
-    return decode<kScaled, kFolded>(codes, 0, {octet, Pairing::apart}, group);
+    return decode<kScaled, kFolded>(codes, octet / 4 * 4, {octet % 4, Pairing::apart}, group);
   }
 };
 
@@ -79,7 +80,7 @@ struct ByteReader {
   }
 
   DEVICE u32 decoded(const Codes& codes, int half, const Group& group) const {
-    return decode_bytes(codes.words[half], nibble, group);
+    return decode_bytes(codes.words[half % 2], nibble, group);
   }
 };
 
@@ -94,9 +95,10 @@ DEVICE void decode_batch(int (&weights)[kStrips][BATCH / kStepTerms][4], Codes (
     for (int i = 0; i < 2 * kStrips; ++i) {
 #pragma unroll
       for (int own = 0; own < 2 * sizeof(ELEMENT); ++own)
-        weights[i / 2][term / kStepTerms + own / 2][own % 2 * 2 + i % 2] = reader.decoded(codes[i], own, feed.now[i]);
+        weights[i / 2][term / kStepTerms + own / 2][own % 2 * 2 + i % 2] =
+            reader.decoded(codes[i], (start + term) / 8 + own, feed.now[i]);
     }
     if (start + term + 32 < TILE_K) reader.read(codes, stage, start + term + 32);
   }
-  feed.scale_late(weights);
+  feed.scale_late(weights, start);
 }

@@ -23,7 +23,7 @@ struct Codes {
 
 enum class Pairing {
   neighbours,
-  apart,   // the codes of each four pair up as 0 with 2, and 1 with 3, for which integers need fewer permutes
+  apart,   // the codes of each four pair up as 0 with 2, and 1 with 3, which takes fewer instructions
   by_lane  // neighbours, of which a lane takes the same pair in every octet
 };
 
@@ -81,9 +81,15 @@ template <bool Folded> DEVICE u32 integers(Picked picked, const Pair& pair, cons
 
 // With its exponent at the bottom of x's, e2m1 is the same number times a power of two, subnormals and all.
 template <bool Folded> DEVICE u32 fp4s(const Codes& codes, int octet, const Pair& pair, const Group& group) {
-  u32 signed_bytes = permute(codes.words[octet % BITS] * pair.lift, 0, pair.selector);
-  u32 tiny = kBf16 ? signed_bytes * 4 & 0x81c081c0 : signed_bytes * 32 & 0x8e008e00;
-  return fma_pair(tiny, Folded ? group.high_at(octet) : pair_of_powers(kBf16 ? 126 : 14));
+  u32 word = codes.words[octet % BITS], placed;
+  if (kBf16 && pair.pairing == Pairing::apart) {
+    // One select sets the signs of both nibbles of a byte as far from their other bits as bf16 has them.
+    u32 spread = pair.index % 2 ? select_bits(0x01dc01dc, word >> 6, word) : select_bits(0x01dc01dc, word << 2, word << 8);
+    placed = spread * pair.lift;
+  } else {
+    placed = permute(word * pair.lift, 0, pair.selector) * (kBf16 ? 4 : 32);
+  }
+  return fma_pair(placed & (kBf16 ? 0x81c081c0 : 0x8e008e00), Folded ? twin_at(group.high, octet) : pair_of_powers(kBf16 ? 126 : 14));
 }
 
 DEVICE u32 looked_up(const Codes& codes, int octet, const Pair& pair) {
@@ -107,12 +113,13 @@ template <bool Scaled> DEVICE u32 fp8s(Picked picked, const Group& group) {
 }
 
 // A pair of the codes from 8 * octet on, less the zero point. If `Scaled`, they are the weights themselves.
+// Only twins need octets to count on past the 32 codes.
 // Otherwise their sums still lack `group.scale`. If `Folded`, so is the group. `octet` must be known at compile time.
 template <bool Scaled, bool Folded> DEVICE u32 decode(const Codes& codes, int octet, const Pair& pair, const Group& group) {
-  if constexpr (kFp8) return fp8s<Scaled>({codes, octet, pair}, group);
-  u32 values = kTable ? looked_up(codes, octet, pair)
+  if constexpr (kFp8) return fp8s<Scaled>({codes, octet % 4, pair}, group);
+  u32 values = kTable ? looked_up(codes, octet % 4, pair)
                : kFp4 ? fp4s<Folded>(codes, octet, pair, group)
-                      : integers<Folded>({codes, octet, pair}, pair, group);
+                      : integers<Folded>({codes, octet % 4, pair}, pair, group);
   if (Folded || !Scaled) return values;
-  return fma_pair(values, group.high_at(octet), kTwoPartScale ? fma_pair(values, group.low) : kSigns);
+  return fma_pair(values, twin_at(group.high, octet), kTwoPartScale ? fma_pair(values, group.low) : kSigns);
 }

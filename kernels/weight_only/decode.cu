@@ -16,6 +16,7 @@ constexpr int kLaneTerms = kDense ? 8 : 32, kOctetTerms = kDense ? 32 : 8;  // f
 constexpr int kPasses = (TOKENS + 1) / 2;
 // Where the 128 terms of a quarter share a scale, it can wait for their exact sum.
 constexpr bool kScaled = GROUP % 128 != 0;
+constexpr Pairing kPairing = kInteger || (kFp4 && kBf16) ? Pairing::apart : Pairing::neighbours;
 
 // A layer's down product adds up the SLOTS of a token, each with its weight. The warps take them in turn.
 constexpr bool kSumsSlots = ROUTED && !GATED;
@@ -159,11 +160,11 @@ struct Inputs {
     }
   }
 
-  // With x's terms paired as the integers are.
+  // With x's terms paired as the codes are.
   DEVICE Inputs paired() const {
     Inputs made = *this;
 #pragma unroll
-    for (int i = 0; kInteger && i < 4 * kPasses; ++i) {
+    for (int i = 0; kPairing == Pairing::apart && i < 4 * kPasses; ++i) {
       const uint4& from = x[i / 4][i % 4];
       made.x[i / 4][i % 4] = {__byte_perm(from.x, from.y, 0x5410), __byte_perm(from.x, from.y, 0x7632),
                               __byte_perm(from.z, from.w, 0x5410), __byte_perm(from.z, from.w, 0x7632)};
@@ -206,7 +207,6 @@ struct Inputs {
 using Sums = float[STRIPS][kPasses][4];
 
 template <bool Folded> DEVICE void multiply(Sums& sums, const u8* stage, const Sources& from, const Inputs& inputs) {
-  constexpr Pairing kPairing = kInteger ? Pairing::apart : Pairing::neighbours;
   Range ranges[STRIPS][2];
 #pragma unroll
   for (int i = 0; i < 2 * STRIPS; ++i) ranges[i / 2][i % 2] = inputs.range(i);

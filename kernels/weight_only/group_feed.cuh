@@ -11,7 +11,7 @@ constexpr bool kRanged = kScaled && Range::kNeeded, kFolded = kScaled && kFoldab
 // shuffle.
 struct GroupFeed {
   static constexpr int kLongest = kBytes ? 128 : TILE_K;  // so many terms of an FP8 sum keep enough bits
-  static constexpr int kSpan = GROUP % kLongest == 0 ? kLongest : kTwinScales ? 32 : GROUP & -GROUP;
+  static constexpr int kSpan = GROUP % kLongest == 0 ? kLongest : kTwinScales ? 2 * GROUP : GROUP & -GROUP;
 
   Blocks blocks[1 + GATED];
   StoredGroup next[2 * kStrips];
@@ -98,7 +98,7 @@ struct GroupFeed {
   }
 
   // Where the scales could not be folded, the batch that ends with this span was decoded without them.
-  template <int Count> DEVICE void scale_late(int (&weights)[kStrips][Count][4]) const {
+  template <int Count> DEVICE void scale_late(int (&weights)[kStrips][Count][4], int start) const {
     if (!kFolded || __builtin_expect(!too_large, 1)) return;
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
@@ -109,7 +109,7 @@ struct GroupFeed {
           if (kSame<SCALE, e8m0>) scale = fma_pair(scale, 0, scale);  // its last code is NaN, and not infinity
         }
         int& pair = weights[i / 2][octet / 2][octet % 2 * 2 + i % 2];
-        pair = fma_pair(pair, scale);
+        pair = fma_pair(pair, twin_at(scale, start / 8 + octet));
       }
     }
   }

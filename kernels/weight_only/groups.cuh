@@ -4,6 +4,7 @@
 // Table for codes that are looked up. MAGNITUDE and SHRINK are those of levels.py.
 #pragma once
 #include "numbers.cuh"
+#include "registers.cuh"
 
 struct e2m1;
 struct Table;
@@ -19,8 +20,9 @@ constexpr bool kInteger = kSame<CODE, int8>, kFp4 = kSame<CODE, e2m1>, kTable = 
 constexpr bool kFp8 = kSame<CODE, e4m3> || kSame<CODE, e5m2>;
 constexpr u32 kSigns = 0x80008000;
 
-// NVFP4's shape: the 32 terms that are decoded together have two scales, and every weight is within fp16's range.
-constexpr bool kTwinScales = GROUP == 16, kBounded = kFp4 && kSame<SCALE, e4m3>;
+// TWINS are neighbouring scales of one byte, which are loaded together and share a register: NVFP4's, of which the 32
+// terms that are decoded together have two, and MXFP4's where that halves the work. NVFP4's weights all fit fp16.
+constexpr bool kTwinScales = TWINS, kBounded = kFp4 && kSame<SCALE, e4m3>;
 
 // Scales that x's type cannot hold are applied as a sum of two, so that they add no rounding.
 constexpr bool kTwoPartScale = !kFp8 && !kSame<SCALE, ELEMENT> && sizeof(SCALE) > 1;
@@ -60,7 +62,16 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c = kSigns) {
 }
 
 // Of bf16 scales, which may have been or-ed together.
-DEVICE bool is_too_large_to_fold(u32 pairs) { return !kBounded && __any_sync(~0u, pairs & 0x4000); }
+DEVICE bool is_too_large_to_fold(u32 pairs) { return !kBounded && __any_sync(~0u, pairs & (TWINS ? 0x40004000 : 0x4000)); }
+
+// The twin that this octet of K has, in both halves. Written as moves, that costs no instruction.
+DEVICE u32 twin_at(u32 pair, int octet) {
+  if constexpr (kTwinScales) {
+    if (8 * octet / GROUP % 2) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(pair));
+    else asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(pair));
+  }
+  return pair;
+}
 
 // Weights need not lie within fp16's range. So before a row's are rounded to it, a power of two takes the largest that
 // its scales allow to just below 2^15, and another takes its sums back.
@@ -93,14 +104,6 @@ struct Group {
 
   DEVICE void fold(u32 scales) { high = kFp4 ? fma_pair(scales, pair_of_powers(126 + kFoldedShrink)) : scales; }
 
-  // In both halves. Written as moves, that costs no instruction.
-  DEVICE u32 high_at(int octet) const {
-    u32 own = high;
-    if (kTwinScales && octet < 2) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(own));
-    else if (kTwinScales) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(own));
-    return own;
-  }
-
   // That of another lane among the four that share a row. Shuffles are never dropped, so only what is used is sent.
   template <bool Scaled> DEVICE Group from_neighbour(int which) const {
     Group sent = *this;
@@ -126,6 +129,7 @@ struct StoredGroup {
 
   // In bf16, for folding.
   DEVICE u32 pair() const {
+    if constexpr (kTwinScales && kSame<SCALE, e8m0>) return permute(bits, 0, 0x4140) << 7;
     if constexpr (!kSame<SCALE, e4m3>) return bits * (kSame<SCALE, e8m0> ? 0x800080u : 0x10001u);
     u32 halves = widen_e4m3(bits);
     return pair_of(to_float(fp16{u16(halves)}), to_float(fp16{u16(halves >> 16 * kTwinScales)}));

@@ -91,7 +91,8 @@ def cuda_mixed(problem: Problem, args: LinearArgs, config: Config) -> list[Launc
         "warm_terms": (knobs.prefetch << 20) // (at_once * cluster_size * code_bytes) * knobs.block_k,
         "loaded_bytes": x_bytes + code_bytes,
     }
-    macros = format_macros(problem, args) | {"PROMOTED": promoted(problem, knobs), "BATCH": batch(problem, knobs)}
+    macros = format_macros(problem, args, fed=not (is_promoted := promoted(problem, knobs)))
+    macros |= {"PROMOTED": is_promoted, "BATCH": batch(problem, knobs)}
     macros |= {"READ_ONCE": problem.option("chained"), "WIDTHS": knobs.block_m}
     macros["READER"] = "ByteReader" if problem.w4a8 else "SharedReader"
     product = shell_launch(

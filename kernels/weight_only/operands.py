@@ -84,9 +84,13 @@ def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
     return 2 + {2: permutes / 2, 3: permutes + 0.75 * permutes**0.5, 4: permutes, 8: permutes**0.5}[form.bits] + scaled
 
 
-def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
-    """For groups.cuh and blocks.cuh. A block that spans its axis is the same code whatever its length."""
+def format_macros(problem: Problem, args: LinearArgs, fed: bool = False) -> dict[str, Any]:
+    """For groups.cuh and blocks.cuh. A block that spans its axis is the same code whatever its length.
+
+    `fed` says that group_feed.cuh brings the scales, and that they meet the weights and not their sums.
+    """
     form, x = parse(problem.weight), parse(problem.x)
+    has_pairs = form.name == "mxfp4" and problem.k % 64 == 0 and _is_in_pairs(args, form)
     own = levels(form, _is_looked_up(form))
     table = torch.tensor(own.table, dtype=x.dtype, device="cpu").view(torch.uint16).tolist() if own.table else [0]
     return {
@@ -99,6 +103,7 @@ def format_macros(problem: Problem, args: LinearArgs) -> dict[str, Any]:
         "SHRINK": own.shrink,
         "ZEROS": form.asym,
         "SCALE": scale_type(args),
+        "TWINS": form.name == "nvfp4" or (fed and has_pairs and problem.x == "bf16"),
         "BLOCK_ROWS": form.block_rows if form.block_rows < 2**31 else 0,
         "GROUP": form.block_cols if 0 < form.block_cols < problem.k else WHOLE_ROW * problem.w4a8,
         "GATED": args.up is not None,
@@ -157,9 +162,13 @@ def with_whole_words(problem: Problem, args: LinearArgs) -> tuple[LinearArgs, li
     return (args, []) if whole else realigned(args, "weight", "up")
 
 
-def _is_in_pairs(scales: torch.Tensor) -> bool:
-    _, *strides, step = matrices(scales) or ()
-    return scales.dtype == torch.float8_e4m3fn and step == 1 and math.gcd(scales.data_ptr(), *strides) % 2 == 0
+def _is_in_pairs(args: LinearArgs, form: Format) -> bool:
+    """Whether the scales have the format's own type, and lie along K in aligned pairs."""
+    given = [found for each in (args.weight_scales, args.up_scales) if (found := matrices(each))]
+    return all(
+        scales.dtype == form.rule.dtype and step == 1 and math.gcd(scales.data_ptr(), *strides) % 2 == 0
+        for scales, *strides, step in given
+    )
 
 
 def blocks_of(problem: Problem, args: LinearArgs) -> dict[str, dict[str, Any]]:
@@ -168,8 +177,7 @@ def blocks_of(problem: Problem, args: LinearArgs) -> dict[str, dict[str, Any]]:
         blocks: {part: matrices(getattr(args, f"{name}_{part}")) for part in ("scales", "zeros", "factors")}
         for blocks, name in (("blocks", "weight"), ("up_blocks", "up"))
     }
-    given = [each for each in (args.weight_scales, args.up_scales) if each is not None]
-    if parse(problem.weight).name == "nvfp4" and not all(map(_is_in_pairs, given)):
+    if (form := parse(problem.weight)).name == "nvfp4" and not _is_in_pairs(args, form):
         raise Refusal("nvfp4's scales must be e4m3, and lie along K in aligned pairs")
     if any(max(each[-2:]) >= 2**32 for blocks in found.values() for each in blocks.values() if each):
         raise Refusal("neighbouring scales or zero points lie 2³² elements or more apart")

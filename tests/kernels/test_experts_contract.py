@@ -83,6 +83,7 @@ ALIGNED = [
     layer(2, 192, 320, 64, 2, "bf16", "mxfp4", bias=True, options={"clamped": True}),
     layer(20, 160, 256, 4, 2, "fp16", "nf4/g64"),
     layer(20, 128, 256, 4, 2, "int8/row", "int4/g128/asym"),
+    layer(60, 160, 320, 4, 2, "bf16", "mxfp4", bias=True),
 ]
 
 

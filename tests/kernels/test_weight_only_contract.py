@@ -100,6 +100,8 @@ def other_cases():
     ):
         for x in ("int8/row", ("e4m3/row", "e5m2/tensor")[place % 3 == 2]):
             yield at_random(chance, {"m": (3, 70, 150)[place % 3], "n": 75, "k": (1240, 1089)[place % 2]}, weight, x)
+    for m, k in ((12, 1216), (40, 64), (150, 1088)):  # MXFP4's scales then go in pairs
+        yield at_random(chance, {"m": m, "n": 75, "k": k}, "mxfp4", "bf16")
 
 
 @pytest.mark.parametrize(("target", "case"), by_case(other_cases()))
@@ -264,7 +266,8 @@ def test_weights_near_the_ends_of_x_s_range_lose_no_more_than_their_rounding(tar
 def test_a_few_large_scales_among_small_ones_round_each_weight_once(form):
     """Scales from 2 up cannot be folded into the decoding."""
     torch.manual_seed(0)
-    sizes = torch.where(torch.rand(256, 8) < 0.01, 3e3, 0.02).repeat_interleave(128, 1)
+    group = parse(form).block_cols
+    sizes = torch.where(torch.rand(256, 1024 // group) < 0.01, 3e3, 0.02).repeat_interleave(group, 1)
     weight = wb.quantize((torch.randn(256, 1024) * sizes).to("cuda", torch.bfloat16), form)
     rows, right = torch.eye(1024).to("cuda", torch.bfloat16), weight.dequantize().T.bfloat16()
     mixed = "cuda_mixed" if machine_of("cuda").arch == 90 else "cuda_ampere_mixed"
