@@ -41,6 +41,7 @@ def quantized(capsys, *options, out="out", model="original"):
     return run(capsys, "quantize", model, "--out", out, "--tune", "0", *options)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def test_the_folder_can_be_handed_on_and_is_what_was_measured(capsys, folder, home, device):
     options = "--format", "int4/g32", "--method", "awq,best", "--text", "text.txt", "--device", device
     figures = quantized(capsys, *options, model=str(folder / "original"))

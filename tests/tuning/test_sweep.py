@@ -180,6 +180,7 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_an_illegal_access_and_a_hung_gpu_kernel_cost_one_trial_each():
     results = wb.sweep(wb.Problem(64, 1024, 1024), faulty_on_gpu, wb.Space(mode=[1, 2, 0]), timeout=4)
@@ -187,6 +188,7 @@ def test_an_illegal_access_and_a_hung_gpu_kernel_cost_one_trial_each():
     assert torch.ones(4, device="cuda").sum() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_slow_gpu_kernel_is_not_taken_for_a_hung_one():
     (trial,) = wb.sweep(wb.Problem(8192, 8192, 8192), faulty_on_gpu, wb.Space(mode=3), timeout=4)
