@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from .page import BLOCK
 
 # Their ratios are not of times, or not to the strongest peer.
-LEFT_OUT = ("widths", "autotune", "model", "cpu-model", "cpu-decoder", "Other formats")
+LEFT_OUT = ("widths", "nf4", "experts-mxfp4", "autotune", "model", "cpu-model", "cpu-decoder", "Other formats")
 WIDTH, LINE, LEFT, RIGHT, TOP = 900, 24, 350, 870, 52
 TICKS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6)
 WON, LOST, INK, FAINT = "#2a78b5", "#d1492e", "#222", "#ddd"
