@@ -8,6 +8,7 @@ import workbench as wb
 from tests.support import cells
 from tests.support.trials import made_up
 from workbench.analysis import origins, sass, timelines
+from workbench.analysis.swimlanes import window_of
 from workbench.backends import binary, compiler
 from workbench.backends.marks import FOLLOWED, Mark
 from workbench.core import CompileError
@@ -144,6 +145,8 @@ def test_without_a_gpu_it_is_a_recorded_one_and_says_so():
     found = wb.timeline(wb.Problem(256, 4096, 4096, device="cpu"))
     assert "recorded on NVIDIA H100" in found._repr_html_()
     assert found.frame().sm.nunique() > 100
+    first_us, last_us = window_of(found.frame())
+    assert last_us - first_us == pytest.approx(found.marked.time_us, rel=0.15)  # without the wait of the first blocks
     with pytest.raises(ValueError, match=r"needs a GPU, or one of the recorded problems.*m=256, n=4096"):
         wb.timeline(wb.Problem(8, 8, 8, device="cpu"))
 

@@ -45,6 +45,16 @@ def test_without_a_gpu_recorded_trials_show_at_once_and_say_so():
     assert explorer.code.layout.display == "none"
 
 
+def test_a_click_shows_a_recorded_timeline_for_just_the_configuration_that_it_is_of():
+    problem = wb.Problem(256, 4096, 4096, device="cpu")
+    explorer, config = wb.explore.tiles(problem), wb.timeline(problem).trial.config
+    explorer.pick(config.block_n, config.block_m)
+    assert "on every SM" in explorer.timeline.value
+    explorer.pick(2 * config.block_n, config.block_m)
+    assert f"block_n={2 * config.block_n}" in explorer.details.value
+    assert not explorer.timeline.value
+
+
 @pytest.mark.parametrize(("options", "display"), [({}, "none"), ({"chained": True}, None)])
 def test_the_decoder_s_options_show_only_for_one_of_its_problems(options, display):
     controls = wb.explore.tiles(wb.Problem(1, 64, 64, options=options)).shape

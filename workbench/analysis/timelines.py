@@ -88,10 +88,11 @@ class Timeline:
     @property
     def heading(self) -> str:
         trial = self.trial
+        knobs = " ".join(f"{knob}={value}" for knob, value in trial.config.items())
         where = f"recorded on {trial.machine.name}, not measured here" if self.recorded else f"on {trial.machine.name}"
         cut = " Some warps ran out of room for marks, so their last phase is too long."
         return (
-            f"{trial.kernel} {trial.config}, for {trial.problem.label}, {where}. A call takes {trial.time_us:.1f} µs, "
+            f"{trial.kernel} {knobs}, for {trial.problem.label}, {where}. A call takes {trial.time_us:.1f} µs, "
             f"and the marks change that by {self.slowdown:+.1%}." + (cut if any(t.is_cut for t in self.tracks) else "")
         )
 
