@@ -159,7 +159,7 @@ def test_the_shapes_are_sorted_and_can_be_searched():
     explorer = wb.explore.tiles(RECORDED)
     sizes = [problem.mnk for _, problem in explorer.recording.options]
     assert sizes == sorted(sizes)
-    explorer.find.value = "INT4 256x6144"
+    explorer.find.value = "INT4 256x6144 bf16"
     assert [label for label, _ in explorer.recording.options] == ["256×6144×4096 bf16 by int4/g128"]
     assert title(explorer).startswith("256×6144×4096 bf16 by int4/g128")
     explorer.find.value = "nothing"

@@ -180,7 +180,7 @@ def test_other_shapes_and_formats_are_scaled_from_the_recorded_ones():
         ({"bits": 5, "formats": []}, "must have a quantized format"),
         ({"bits": 5, "formats": ["int9"]}, "formats is 'int9'"),
         ({"bits": 5, "card": "A100"}, "recorded cards: NVIDIA H100"),
-        ({"bits": 5, "card": "H100", "formats": ["nvfp4"]}, "nothing like it was recorded"),
+        ({"bits": 5, "card": "H100", "formats": ["e2m0/g64"]}, "nothing like it was recorded"),
     ],
 )
 def test_bad_input_is_named(options, words):

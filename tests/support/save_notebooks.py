@@ -33,7 +33,8 @@ def _stored(output, shown, as_text):
     if WIDGET in output.get("data", {}):
         output.data = {"image/png": b64encode(shown.screenshot()).decode(), "text/plain": STORED}
     elif "<svg" in output.get("data", {}).get("text/html", ""):  # which an untrusted notebook does not show
-        output.data = {"image/png": b64encode(shown.screenshot()).decode(), "text/plain": output.data["text/plain"]}
+        text = f"A stored picture: {output.data['text/plain']}"
+        output.data = {"image/png": b64encode(shown.screenshot()).decode(), "text/plain": text}
     elif as_text and "data" in output:
         return nbformat.v4.new_output("stream", name="stdout", text=output.data["text/plain"])
     return output
