@@ -50,9 +50,7 @@ def microseconds(problem: Problem, machine: Machine, gated: bool, knobs: Knobs) 
     blocks, steps = matrices * across * cdiv(n, knobs.block_n) * knobs.split_k, cdiv(k, knobs.block_k * knobs.split_k)
     each = cdiv(blocks, machine.sms)
     together = min(each, blocks_per_sm(problem, machine, gated, knobs))
-    alone = (
-        1 + (0.3 + 0.2 / knobs.warpgroups) / together
-    )  # a block's warps mostly stall together, until another's fill in
+    alone = 1 + (0.3 + 0.2 / knobs.warpgroups) / together  # a block's warps mostly stall together
     stage = _stage_clocks(problem, machine, gated, knobs, cols) * alone + BARRIER_CLOCKS / together
     busy = each * (steps * stage + knobs.block_n * cols / 8) / mhz
     rounds = cdiv(each, together)
