@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..core import Candidate, Kernel, Problem, Trial
 from ..core.files import replace_file
 from ..core.machine import machine_of
+from ..core.space import knobs_text
 from ..measure.tracing import Track
 from ..selection.catalog import find
 from ..selection.choice import current_choice
@@ -88,7 +89,7 @@ class Timeline:
     @property
     def heading(self) -> str:
         trial = self.trial
-        knobs = " ".join(f"{knob}={value}" for knob, value in trial.config.items())
+        knobs = knobs_text(trial.config)
         where = f"recorded on {trial.machine.name}, not measured here" if self.recorded else f"on {trial.machine.name}"
         cut = " Some warps ran out of room for marks, so their last phase is too long."
         return (
@@ -173,7 +174,5 @@ def timeline(problem: Problem, kernel: str | Kernel | None = None, config: Mappi
             return found
         offered = "; ".join(f"wb.Problem({each.trial.problem.arguments})" for each in shipped())
         raise ValueError(f"a timeline needs a GPU, or one of the recorded problems with its usual kernel: {offered}")
-    candidate, made = current_choice(problem, machine_of(problem.device), kernel, config), list[Timeline]()
-    if Session().run(lambda session: made.append(traced(session, problem, candidate))).interrupted:
-        raise KeyboardInterrupt
-    return made[0]
+    candidate = current_choice(problem, machine_of(problem.device), kernel, config)
+    return Session().finish(lambda session: traced(session, problem, candidate))

@@ -1,6 +1,6 @@
 """The speed tables of the docs, and the trials that ship with the package."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -169,16 +169,9 @@ def _compare(session: Session, tables: Sequence[Table]) -> list[Comparisons]:
     return [session.compare(table.problems, table.kernel, table.peer) for table in tables]
 
 
-def _finished(work: Callable[[Session], list[Comparisons]]) -> list[Comparisons]:
-    found: list[Comparisons] = []
-    if Session().run(lambda session: found.extend(work(session))).interrupted:
-        raise KeyboardInterrupt
-    return found
-
-
 def measure(tables: Sequence[Table]) -> list[Comparisons]:
     """Each table's trials, all from one worker."""
-    return _finished(lambda session: _compare(session, tables))
+    return Session().finish(lambda session: _compare(session, tables))
 
 
 def recorded_problems(tables: Sequence[Table]) -> list[Problem]:
@@ -213,4 +206,4 @@ def record(folder: Path, tables: Sequence[Table]) -> list[Comparisons]:
         merge(folder, card, problems, session.trials)
         return found
 
-    return _finished(work)
+    return Session().finish(work)

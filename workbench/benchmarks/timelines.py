@@ -27,14 +27,9 @@ def _drawn_us(made: timelines.Timeline) -> float:
 
 def overheads(folder: Path | None) -> Sheet:
     """With a folder, it records those that ship."""
-    card, made = machine_of("cuda"), list[timelines.Timeline]()
+    card = machine_of("cuda")
     chosen = {problem: current_choice(problem, card) for problem in (*SHIPPED, *MIDDLE)}
-    if (
-        Session()
-        .run(lambda session: made.extend(timelines.traced(session, *each) for each in chosen.items()))
-        .interrupted
-    ):
-        raise KeyboardInterrupt
+    made = Session().finish(lambda session: [timelines.traced(session, *each) for each in chosen.items()])
     if folder:
         timelines.write(folder / (recordings.stem_of(card) + timelines.RECORDED_SUFFIX), made[: len(SHIPPED)])
     rows = [

@@ -30,12 +30,9 @@ EXTRAS = {
 
 def _product(problem: Problem) -> Finding:
     """In a worker, so that a broken driver or kernel is reported, not suffered."""
-    machine, trials = machine_of(problem.device), []
+    machine = machine_of(problem.device)
     candidate = current_choice(problem, machine)
-    session = Session(fresh=True)
-    if session.run(lambda _: trials.append(session.check(problem, candidate))).interrupted:
-        raise KeyboardInterrupt
-    (trial,) = trials
+    trial = Session(fresh=True).finish(lambda session: session.check(problem, candidate))
     if not trial.ok:
         return "failed", f"{trial.kernel} on {machine.name}: {trial.status}: {trial.reason}"
     return "ok" if trial.ours else "absent", f"{trial.kernel} multiplies rightly on {machine.name}"

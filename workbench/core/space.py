@@ -44,6 +44,10 @@ class Config(Mapping[str, int]):
         return repr(self._values)
 
 
+def knobs_text(config: Mapping[str, int]) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in config.items())
+
+
 def _check_count(count: int, more: str = "") -> None:
     if count > MOST_CONFIGS:
         raise ValueError(f"the space has {count:,}{more} configurations; it may have {MOST_CONFIGS:,} at most")

@@ -6,6 +6,7 @@ from html import escape
 from typing import Any, NamedTuple
 
 from ..core import Trial
+from ..core.space import knobs_text
 from .charts import INK, Figure, axis, figure
 from .standings import Standing
 
@@ -59,7 +60,7 @@ def cells_of(ranked: Sequence[Standing], across: str, down: str) -> Cells:
 
 
 def _hover(trial: Trial) -> str:
-    knobs = " ".join(f"{knob}={value}" for knob, value in trial.config.items())
+    knobs = knobs_text(trial.config)
     lines = [trial.kernel, *textwrap.wrap(knobs, 56), *textwrap.wrap(trial.limit[:300], 56)]
     return "<br>".join(escape(line, quote=False) for line in lines)
 

@@ -12,6 +12,7 @@ from ..analysis.code import CODE_STYLE, MAIN_LOOP, machine_for, source_of_trial
 from ..analysis.pairs import Side
 from ..core import Candidate, Config, Kernel, Machine, Problem, Trial
 from ..core.machine import ARCHITECTURES, chip_machine, machine_of
+from ..core.space import knobs_text
 from ..measure.worker import Cancelled
 from ..selection.catalog import find, known_kernels, user_kernels
 from ..selection.choice import current_choice
@@ -112,7 +113,7 @@ class PairExplorer(Explorer[Sides]):
         self.source = self.asks("source", menu("Source", [("this machine", LIVE), *chips], value=source))
         self.kernels, self.configs = [], []
         for letter, (name, config) in zip(LETTERS, chosen, strict=True):
-            knobs = " ".join(f"{knob}={value}" for knob, value in config.items())
+            knobs = knobs_text(config)
             self.kernels.append(self.asks(f"kernel_{letter}", menu(letter, self._names(), value=name)))
             hint = {"placeholder": "those that a call would use", "layout": {"width": "640px", "max_width": "99%"}}
             self.configs.append(self.asks(f"config_{letter}", text(f"{letter}'s knobs", knobs, **hint)))

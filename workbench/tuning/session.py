@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ..backends import compiler
 from ..core import Candidate, Kernel, Key, Machine, Problem, Task, Trial
@@ -24,6 +24,8 @@ from .results import Results
 
 if TYPE_CHECKING:
     from .cluster import Cluster
+
+Made = TypeVar("Made")
 
 FINALISTS = 6
 USUAL_CHIP = "sm_90"
@@ -87,6 +89,13 @@ class Session:
                     closing.callback(idle_workers.dismiss)
                 for runner in (runner for runners in self._runners.values() for runner in runners):
                     closing.callback(runner.close, finished)
+
+    def finish(self, work: Callable[["Session"], Made]) -> Made:
+        """As `run`, where a part is of no use: it gives the work's own result, and passes an interrupt on."""
+        made: list[Made] = []
+        if self.run(lambda session: made.append(work(session))).interrupted:
+            raise KeyboardInterrupt
+        return made[0]
 
     def _start(self, device: str) -> Sequence[Runner]:
         if not self._address:

@@ -83,8 +83,7 @@ def import_tuned(path: str | os.PathLike[str]) -> Results:
             with naming(f"{path}: entry {place}, {final[0].problem.label}"):
                 new.extend(_validated(session, final))
 
-    if Session().run(validate).interrupted:
-        raise KeyboardInterrupt
+    Session().finish(validate)
     user_store().add(new)
     choice.forget()
     return Results((final[0] for final in finals), recorded=True)
