@@ -22,7 +22,7 @@ def examples_of(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem.startswith("from-a")))
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem.startswith(("from-a", "models"))))
         for page in filter(examples_of, PAGES)
     ],
 )

@@ -70,6 +70,7 @@ def run(folder, *command):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.slow
 def test_a_cells_kernel_an_element_and_an_op_each_need_only_their_own_files(copy):
     pytest.importorskip("ipywidgets")
     cell = cells.IMPORTS + cells.TRITON.replace("return [wb.Launch", "return wb.Launch").replace("config)]", "config)")

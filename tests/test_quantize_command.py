@@ -69,6 +69,7 @@ def test_the_folder_can_be_handed_on_and_is_what_was_measured(capsys, folder, ho
 
 
 @pytest.mark.parametrize("budget", [("--bits", "5"), ("--max-kl", "0.01")])
+@pytest.mark.one_in(2)
 def test_an_interrupted_run_goes_on_to_the_same_checkpoint(budget, capsys, monkeypatch):
     monkeypatch.setattr(study, "times_us", by_bits)
     monkeypatch.setattr(study, "obstacle", lambda model: "not timed here")

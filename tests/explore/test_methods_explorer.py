@@ -14,6 +14,7 @@ from tests.support.explorers import error, figure, press
 IDS = torch.randint(12, (10, 32), generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 def test_each_method_is_judged_on_what_it_has_not_seen(device):
     model = small_model(initializer_range=0.1).to(device)
     right = logits(model)

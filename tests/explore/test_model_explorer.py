@@ -118,6 +118,7 @@ def test_the_status_gives_the_stage_and_the_time_left():
     assert status_of(Progress("Running", "Loading gpt2")) == "Loading gpt2…"
 
 
+@pytest.mark.slow
 def test_a_speech_model_is_planned_on_its_inputs_and_measured_by_a_metric(monkeypatch, tmp_path):
     monkeypatch.setattr(study, "times_us", by_bits)
     model, inputs = models.other_model("speech")

@@ -7,7 +7,7 @@ from tests.support.models import first_blocks
 from workbench.models.texts import USUAL_MODEL
 
 # They tune, wait out a hang, or run a real model. The first also runs in test_in_browser.py, short of its whole sweep.
-SLOW = ("00-start", "04-cpu", "05-your-kernel", "06-model", "08-token", "11-your-op")
+SLOW = ("00-start", "03-precision", "04-cpu", "05-your-kernel", "06-model", "08-token", "10-why-slow", "11-your-op")
 EVERY = sorted(NOTEBOOKS.glob("*.ipynb"))
 
 # A last cell: presses Run on each explorer that the notebook showed, and looks at what came of it.

@@ -33,6 +33,7 @@ def test_without_a_gpu_it_shows_each_recorded_format_and_says_whose_they_are():
     assert explorer.frame().recorded.all()
 
 
+@pytest.mark.slow
 def test_it_measures_each_format_live_against_the_unquantized_weight(device):
     explorer = wb.explore.throughput(wb.Problem(2, 1024, 1024, device=device), weights=["INT4/g128", "int8/row"])
     explorer.run_now()

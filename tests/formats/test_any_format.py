@@ -135,6 +135,7 @@ def test_stochastic_rounding_is_right_on_average(device, name):
 
 
 @pytest.mark.parametrize("name", ["mine/g32", "e3m2/g32/scale:e8m0", "int5/g32/asym/scale:fp16", "nvfp4"])
+@pytest.mark.one_in(4)
 def test_they_compile_whole_and_pass_gradients_to_x(device, name):
     def layer(x, weight):
         return wb.linear(x, wb.quantize(weight, name))

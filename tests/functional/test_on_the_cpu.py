@@ -49,6 +49,7 @@ assert threads() == before + 1
 
 
 @pytest.mark.parametrize("compiler", ["", "/no/such/compiler"])
+@pytest.mark.one_in(2)
 def test_no_call_holds_a_whole_dequantized_weight(compiler):
     """It would take 512 MiB."""
     run_alone(

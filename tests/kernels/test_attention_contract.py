@@ -43,6 +43,7 @@ def is_for_gluon(shape):
     ],
 )
 @pytest.mark.parametrize("draw", range(2))
+@pytest.mark.one_in(2)
 def test_awkward_shapes_and_layouts(target, shape, draw):
     kernel, device = target
     chance = random.Random(str(shape))

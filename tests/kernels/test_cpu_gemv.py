@@ -20,6 +20,7 @@ CASES = [
 
 @pytest.mark.parametrize("vector_bits", VECTOR_BITS)
 @pytest.mark.parametrize("problem", CASES, ids=lambda problem: problem.label)
+@pytest.mark.sampled
 def test_each_width_in_each_instruction_set(problem, vector_bits):
     problem, kernel = wb.Problem(**problem.key.to_record(), device="cpu"), find("cpu_gemv")
     check_op(problem, kernel, Config(space_of(problem, kernel)[0], vector_bits=vector_bits), {"x": "padded"})

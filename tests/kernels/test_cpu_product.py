@@ -30,20 +30,17 @@ WEIGHTS = {
 
 
 def designs():
-    """Each pair of formats on each instruction set, by turns decoded in registers and beforehand.
-
-    The narrower sets share the pairs out, and meet the rest in slow tests.
-    """
+    """Each pair of formats on each instruction set, by turns decoded in registers and beforehand."""
     tiles = [(1, 1, 0), (4, 2, 1), (3, 2, 0), (6, 1, 1), (2, 1, 0)]
     pairs = [(x, weight) for x, weights in WEIGHTS.items() for weight in weights]
     for (turn, bits), (place, pair) in product(enumerate(VECTOR_BITS), enumerate(pairs)):
         rows, vectors, predecode = tiles[(place + 2 * turn) % len(tiles)]
         config = {"vector_bits": bits, "tile_m": rows, "tile_n": vectors * bits // 32, "predecode": predecode}
-        marks = [pytest.mark.slow] * (turn > 0 and (place + turn) % 2)
-        yield pytest.param(*pair, config, marks=marks, id="-".join(map(str, (*pair, *config.values()))))
+        yield pytest.param(*pair, config, id="-".join(map(str, (*pair, *config.values()))))
 
 
 @pytest.mark.parametrize(("x", "weight", "config"), list(designs()))
+@pytest.mark.one_in(3)
 def test_ragged_shapes_layouts_epilogues_and_act_order(x, weight, config):
     for case in list(ragged(x, weight, config))[1:]:
         case.check()
@@ -70,6 +67,7 @@ def test_float_sums_stay_under_1e_5_for_long_rows_of_one_sign(m, size):
 
 @pytest.mark.parametrize("vector_bits", VECTOR_BITS)
 @pytest.mark.parametrize(("name", "m"), [("int8/row", 1), ("int8/row/asym", 5), ("int4/row/asym", 1), ("int2/row", 2)])
+@pytest.mark.sampled
 def test_integer_sums_are_exact_at_the_ends_of_both_ranges(vector_bits, name, m):
     """Without VNNI, x86 adds pairs of products in 16 bits, and saturates."""
     bits, asym = int(name[3]), name.endswith("asym")

@@ -31,6 +31,7 @@ AWKWARD = [
 
 
 @pytest.mark.parametrize(("target", "case"), targets_by_case(AWKWARD))
+@pytest.mark.one_in(2)
 def test_awkward_shapes_and_formats(target, case):
     check_op(replace(case.problem, device=target[1]), target[0], layouts={"x": case.layout}, repeats=2)
 
@@ -88,6 +89,7 @@ ALIGNED = [
 
 
 @pytest.mark.parametrize(("target", "case"), targets_by_case([Case(each) for each in ALIGNED]))
+@pytest.mark.one_in(3)
 def test_layers_in_every_kind_of_format(target, case):
     check_op(replace(case.problem, device=target[1]), target[0], repeats=2)
 
@@ -111,6 +113,7 @@ MANY_ROWS = [
 @pytest.mark.parametrize(
     ("target", "case"), [each for each in targets_by_case(map(Case, MANY_ROWS)) if each.id.startswith("cuda_")]
 )
+@pytest.mark.one_in(2)
 def test_tiles_of_every_width_and_blocks_that_take_several(target, case):
     problem, kernel = replace(case.problem, device="cuda"), target[0]
     space = space_of(problem, kernel)

@@ -109,6 +109,7 @@ def test_experts_fit_other_chips(chip, problem):
     [experts(1), experts(300, "e4m3/g128", "e4m3/128x128"), experts(4096, weight="int4/g128")],
     ids=lambda each: each.label,
 )
+@pytest.mark.one_in(3)
 def test_hopper_s_experts_keep_several_products_in_flight(problem):
     """With too few registers, ptxas waits after each wgmma."""
     products = [

@@ -34,11 +34,9 @@ def targets(problem):
 
 
 def by_case(cases):
-    """The two interpreted kernels share their decoding, so they take turns, and each meets the rest in slow tests."""
-    resting = "triton_mixed-interpreted", "dequantize_first-interpreted"
     return [
-        pytest.param(target, case, id=f"{name}-{case}", marks=pytest.mark.slow if name == resting[turn % 2] else marks)
-        for turn, case in enumerate(cases)
+        pytest.param(target, case, id=f"{name}-{case}", marks=marks)
+        for case in cases
         for name, target, marks in gpu_targets(case.problem)
     ]
 
@@ -60,11 +58,13 @@ def shape_cases():
 
 
 @pytest.mark.parametrize(("target", "case"), by_case(format_cases()))
+@pytest.mark.one_in(3)
 def test_every_width_block_and_zero_point_mode(target, case):
     case.check(*target)
 
 
 @pytest.mark.parametrize(("target", "case"), by_case(shape_cases()))
+@pytest.mark.one_in(2)
 def test_awkward_shapes_and_layouts(target, case):
     case.check(*target)
 
@@ -105,6 +105,7 @@ def other_cases():
 
 
 @pytest.mark.parametrize(("target", "case"), by_case(other_cases()))
+@pytest.mark.one_in(3)
 def test_fp4_tables_scales_of_one_byte_and_8_bit_x(target, case):
     case.check(*target)
 

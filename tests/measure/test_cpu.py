@@ -75,6 +75,7 @@ def test_contenders_never_meet_a_copy_twice_running_and_pools_get_a_rest(monkeyp
 
 
 @needs_onnx
+@pytest.mark.slow
 def test_the_tables_check_what_they_time(monkeypatch):
     monkeypatch.setattr(cpu, "copies_wanted", lambda *_: 2)
     monkeypatch.setattr(cpu, "COMPARE", timer.Method("test", 1, 1, 0))

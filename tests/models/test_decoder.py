@@ -103,6 +103,7 @@ def test_rotary_scalings_also_past_the_trained_length(device, scaling):
     ],
     ids=["integers", "emulated", "w4a8", "w8a8"],
 )
+@pytest.mark.one_in(2)
 def test_any_mix_of_formats(device, recipe, bound):
     model = wb.convert(language_model("llama", device), recipe)
     assert_same_logits(model, wb.decoder(model, batch=2, length=40), some_ids(2, 40, device=device), bound)

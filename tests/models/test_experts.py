@@ -221,6 +221,7 @@ def test_the_decoder_routes_as_the_model_does(device, family, recipe):
     ],
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_a_16_bit_token_with_experts_is_all_ours(device, family, batch, recipe):
     """A near tie can send a token to another expert, in either code, so it is the usual step that is compared."""
     model, ids = language_model(family, device, torch.bfloat16), some_ids(batch, 80, device=device)

@@ -58,6 +58,7 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert stored(Store(store.path)) == [TRIAL, TRIAL]
 
 
+@pytest.mark.slow
 def test_writers_at_once_lose_nothing_even_if_one_is_killed(path):
     victim, others = writer(path, "victim", 10**6), [writer(path, name, 40) for name in "abc"]
     confirmed = [victim.stdout.readline() for _ in range(25)]

@@ -1,4 +1,4 @@
-"""The `sampled` marker, for a cross product that is too slow to run whole every time."""
+"""The `sampled` and `one_in` markers, for tests whose cases are too slow to run whole every time."""
 
 import random
 
@@ -17,13 +17,25 @@ def spare_cases(cases):
     return spare
 
 
+def left_out(cases, stride):
+    """All but one in `stride` of each kernel's cases. Kernels start at different ones, so that few go unmet."""
+    by_kernel = {}
+    for place, case in enumerate(cases):
+        by_kernel.setdefault(repr(case.get("target")), []).append(place)
+    kept = {
+        place for turn, own in enumerate(by_kernel.values()) for place in own[turn % min(stride, len(own)) :: stride]
+    }
+    return [place for place in range(len(cases)) if place not in kept]
+
+
 def mark_spare_cases_slow(items):
-    """Those on a GPU all stay, since a card has the cores for them."""
+    """Those on a GPU are sampled apart, since only one kind may run here."""
     tests = {}
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
-        if "sampled" in marks and not marks & {"gpu", "hopper", "slow"}:
-            tests.setdefault(item.function, []).append(item)
-    for cases in tests.values():
-        for place in spare_cases([each.callspec.params for each in cases]):
-            cases[place].add_marker(pytest.mark.slow)
+        if marks & {"sampled", "one_in"} and "slow" not in marks:
+            tests.setdefault((item.function, bool(marks & {"gpu", "hopper"})), []).append(item)
+    for own in tests.values():
+        cases, stride = [each.callspec.params for each in own], own[0].get_closest_marker("one_in")
+        for place in left_out(cases, *stride.args) if stride else spare_cases(cases):
+            own[place].add_marker(pytest.mark.slow)
