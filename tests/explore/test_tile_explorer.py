@@ -55,6 +55,19 @@ def test_a_click_shows_a_recorded_timeline_for_just_the_configuration_that_it_is
     assert not explorer.timeline.value
 
 
+@pytest.mark.hopper
+def test_on_the_card_the_button_draws_the_timeline_of_the_trial_that_was_clicked(monkeypatch):
+    problem = wb.Problem(256, 4096, 4096)
+    best = current_choice(problem, machine_of("cuda"))
+    monkeypatch.setattr("workbench.explore.tile_explorer.candidates_of", lambda *_: [best])
+    explorer = press(wb.explore.tiles(problem, "cuda_hopper"))
+    explorer.across.value, explorer.down.value = "block_n", "block_m"
+    explorer.pick(best.config.block_n, best.config.block_m)
+    assert not explorer.timeline.value
+    assert not error(press(explorer, explorer.timeline_button))
+    assert "waiting for loads" in explorer.timeline.value
+
+
 @pytest.mark.parametrize(("options", "display"), [({}, "none"), ({"chained": True}, None)])
 def test_the_decoder_s_options_show_only_for_one_of_its_problems(options, display):
     controls = wb.explore.tiles(wb.Problem(1, 64, 64, options=options)).shape

@@ -130,8 +130,9 @@ class TileExplorer(TrialExplorer):
             self.chart,
             self.caption,
             self.details,
-            row(self.stage, self.timeline_button),
+            row(self.timeline_button),
             self.timeline,
+            row(self.stage),
             self.code,
         ]
         source = LIVE
