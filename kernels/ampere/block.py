@@ -11,7 +11,7 @@ from workbench.formats import parse
 from ..common.operands import require
 from ..common.split_k import SPLITS
 from ..weight_only import mixed_block
-from ..weight_only.operands import is_grouped
+from ..weight_only.operands import is_grouped, is_looked_up
 
 HEIGHTS = (8, *range(16, 129, 16))
 MOST_REGISTERS = 255
@@ -91,7 +91,10 @@ def shared_bytes(problem: Problem, gated: bool, knobs: Knobs) -> int:
 
 def registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
     """That a thread needs so as not to spill."""
-    for_strip = knobs.block_m // 2 + (36 if is_decoded(problem) else 20)
+    weight = parse(problem.weight)
+    for_strip = knobs.block_m // 2 + (
+        36 + 12 * (weight.bits == 8 or is_looked_up(weight)) if is_decoded(problem) else 20
+    )
     for_strip += promoted(problem, knobs) * (24 + 8 * (problem.w4a8 and knobs.block_k > 128))
     return 64 + 24 * (problem.op == "grouped_linear") + knobs.strips(gated) * for_strip
 

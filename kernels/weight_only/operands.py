@@ -61,7 +61,7 @@ def _has_whole_units(problem: Problem) -> bool:
     return problem.k % UNIT == 0 and (problem.op != "moe" or problem.n % UNIT == 0)
 
 
-def _is_looked_up(form: Format) -> bool:
+def is_looked_up(form: Format) -> bool:
     return form.by_table and not form.is_integer and form.element.name != "e2m1"
 
 
@@ -80,7 +80,7 @@ def decoding_steps(problem: Problem, permutes: float, scaled: bool) -> float:
     if form.is_fp8:
         return 2 + 3 * (scaled or problem.x == "bf16") + 2 * scaled
     if not form.is_integer:
-        return (7 if _is_looked_up(form) else 4) + permutes + scaled
+        return (7 if is_looked_up(form) else 4) + permutes + scaled
     return 2 + {2: permutes / 2, 3: permutes + 0.75 * permutes**0.5, 4: permutes, 8: permutes**0.5}[form.bits] + scaled
 
 
@@ -91,7 +91,7 @@ def format_macros(problem: Problem, args: LinearArgs, fed: bool = False) -> dict
     """
     form, x = parse(problem.weight), parse(problem.x)
     has_pairs = form.name == "mxfp4" and problem.k % 64 == 0 and _is_in_pairs(args, form)
-    own = levels(form, _is_looked_up(form))
+    own = levels(form, is_looked_up(form))
     table = torch.tensor(own.table, dtype=x.dtype, device="cpu").view(torch.uint16).tolist() if own.table else [0]
     return {
         "ELEMENT": x.element.name,

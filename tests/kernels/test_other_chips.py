@@ -28,6 +28,7 @@ def layer(m, *formats):
     [
         ("sm_80", wb.Problem(1, 4096, 4096, "bf16", "e4m3/row"), "cuda_decode", "HMMA"),
         ("sm_86", wb.Problem(4096, 4096, 4096, "bf16", "int4/g128"), "cuda_ampere_mixed", "HMMA"),
+        ("sm_80", wb.Problem(4096, 14336, 4096, "bf16", "int8/row", op="gated_linear"), "cuda_ampere_mixed", "HMMA"),
         ("sm_89", wb.Problem(64, 4096, 4096, "e4m3/row", "int4/g128"), "cuda_ampere_mixed", "QMMA"),
         ("sm_120", layer(1024, "int8/row"), "cuda_ampere_moe", "IMMA"),
     ],
