@@ -4,14 +4,16 @@ Projections are merged, the steps between them are compiled by torch, and attent
 Weights are random and the length is fixed, so it is for timing only.
 """
 
+import json
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..core.machine import machine_of
 from ..measure.harness import side_stream
 from ..measure.timer import Turn, captured
 
@@ -30,11 +32,16 @@ def cublas(n: int, k: int) -> Layer:
 def humming(n: int, k: int) -> Layer:
     from humming.layer import HummingLayer
 
+    from ..kernels.peers.weight_only import humming_choice
+
     form = {"dtype": "int4", "group_size": 128}
     layer: Any = HummingLayer(shape_n=n, shape_k=k, weight_config=form, torch_dtype=torch.bfloat16).cuda()
     layer.load_from_unquantized(_random(n, k))
     layer.transform()
-    return layer
+    if not (machine := machine_of("cuda")).card_arch:
+        return layer
+    for_older_chip = cache(lambda rows: json.dumps(humming_choice(layer, rows, machine)))
+    return lambda x: layer(x, tuning_config=for_older_chip(len(x)))
 
 
 @compiled
@@ -75,10 +82,10 @@ class ServerStep:
     def _token(self, tokens: torch.Tensor, caches: torch.Tensor, table: torch.Tensor, appended: torch.Tensor) -> None:
         stream = self._embedding[tokens]
         change = torch.zeros_like(stream)
-        for (qkv, out, gate_up, down), cache in zip(self._blocks, caches, strict=True):
+        for (qkv, out, gate_up, down), (keys, values) in zip(self._blocks, caches, strict=True):
             stream, x = _added_and_normed(stream, change, self._norm)
             queries = _rotated(qkv(x).unflatten(1, (-1, self._size)), table, appended)
-            mixed = F.scaled_dot_product_attention(queries, cache[0], cache[1])
+            mixed = F.scaled_dot_product_attention(queries, keys, values)
             stream, x = _added_and_normed(stream, out(mixed.flatten(1)), self._norm)
             change = down(_gated(gate_up(x)))
         torch.argmax(self._head(_added_and_normed(stream, change, self._norm)[1]), 1, out=tokens)
