@@ -15,7 +15,7 @@ struct DecodingLoader : CopyingLoader {
     ColumnScales<2 * Count> of_x;
     feed.aim(p.blocks, p.up_blocks, tile, warp), feed.load(shape, tile.k_begin), feed.warm(shape, tile);
     if constexpr (kRanged) feed.find_ranges(shape);
-    if constexpr (kBytes) of_x.load(p, shape, tile, 0);
+    if constexpr (kBytes) load_x_scales(of_x, p, shape, tile, 0);
     feed.load_factors(shape);
 #pragma unroll 1
     for (int k = tile.k_begin; k < tile.k_end; k += TILE_K) {

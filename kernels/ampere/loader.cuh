@@ -57,32 +57,11 @@ struct CopyingLoader {
     }
   };
 
-  // The scales of x for 128 terms. Each lane loads those of one column in 32, and they trade by shuffle.
-  template <int Cols> struct ColumnScales {
-    float own[ceil_div(Cols, 32)];
-
-    template <class Tile> DEVICE void load(const Params& p, const Shape& shape, const Tile& tile, int k) {
-#pragma unroll
-      for (int i = 0; i < ceil_div(Cols, 32); ++i)
-        own[i] = *p.x_scales.at(tile.outer, tile.inner, token(p, shape, tile, 32 * i + lane_index()), k / 128);
-    }
-
-    // Of the two that this lane has among the eight from `col` on.
-    DEVICE float2 of_pair(int col) const {
-      int first = col % 32 + lane_index() % 4 * 2;
-      return {__shfl_sync(~0u, own[col / 32], first), __shfl_sync(~0u, own[col / 32], first + 1)};
-    }
-
-    template <class Sum> DEVICE void apply(float (&sums)[kStrips][Cols / 2], const Sum (&unscaled)[kStrips][Cols / 2]) const {
-#pragma unroll
-      for (int col = 0; col < Cols; col += 8) {
-        float2 pair = of_pair(col);
-#pragma unroll
-        for (int i = 0; i < 4 * kStrips; ++i)
-          sums[i / 4][col / 2 + i % 4] = unscaled[i / 4][col / 2 + i % 4] * (i % 2 ? pair.y : pair.x);
-      }
-    }
-  };
+  // Those of x, for the 128 terms from `k` on.
+  template <int Cols, class Tile>
+  static DEVICE void load_x_scales(ColumnScales<Cols>& scales, const Params& p, const Shape& shape, const Tile& tile, int k) {
+    scales.load([&](int col) { return p.x_scales.at(tile.outer, tile.inner, token(p, shape, tile, col), k / 128); });
+  }
 
   // Weights of type `A` meet eight columns of x, from this byte of its rows on. `sums(strip)` names four sums.
   template <class A, int Steps, class Sums>

@@ -20,7 +20,7 @@ struct PlainLoader : CopyingLoader {
         Strip strip = tile.strip(shape, warp, i / 2 % kOutStrips);
         of_rows[i] = Scaling::SCALING == Scaling::none ? 1.f : *scales.at(strip, lane_index() / 4 + i % 2 * 8, k / 128);
       }
-      if (kScaledX) of_x.load(p, shape, tile, k);
+      if (kScaledX) load_x_scales(of_x, p, shape, tile, k);
     };
     if (tile.k_begin == tile.k_end) return {};
     load_scales(tile.k_begin);

@@ -16,13 +16,12 @@ from typing import Any
 from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
 from workbench.core.kernel import W4A8
 from workbench.core.problem import PRODUCTS
-from workbench.formats import parse
 from workbench.formats.names import BYTES
 from workbench.ops.linear import LinearArgs
 
 from ..common.operands import check_chip, check_whole_sums, four_axes, tiling
 from ..common.split_k import split_k
-from ..common.tiles.parts import fused_epilogue, scaling
+from ..common.tiles.parts import check_scales, fused_epilogue
 from ..common.tma import check_extents
 from ..weight_only.operands import WEIGHTS, aligned, declines_narrow
 from .block import checked
@@ -57,10 +56,7 @@ def _product(problem: Problem, args: LinearArgs, config: Config) -> list[Launch]
 
 
 def _declines(problem: Problem, machine: Machine) -> str:
-    x, weight = parse(problem.x), parse(problem.weight)
-    if scaling(x) in ("", "block") or not scaling(weight):
-        return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
-    return check_chip(problem, machine) or check_whole_sums(problem)
+    return check_scales(problem) or check_chip(problem, machine) or check_whole_sums(problem)
 
 
 @kernel(PRODUCTS, _space, formats=("fp16", "bf16", *BYTES), priority=5, declines=_declines, estimate=estimate, **CHIPS)

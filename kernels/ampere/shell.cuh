@@ -50,14 +50,7 @@ template <class Producer, int StageBytes> struct CopyRing {
 };
 
 template <class Scheduler, class Loader, class Epilogue> struct AmpereShell {
-  // launch.py fills these by name.
-  struct Params {
-    typename Loader::Params operands;
-    typename Epilogue::Params output;
-    Shape shape;
-    typename Scheduler::Params schedule;
-  };
-
+  using Params = ShellParams<Scheduler, Loader, Epilogue>;
   using Tile = typename Scheduler::Tile;
   using Ring = CopyRing<typename Loader::Producer, Loader::kStageBytes>;
 

@@ -14,7 +14,7 @@ split_k                     splits K through a workspace, for more splits than a
 
 from pathlib import Path
 
-from workbench.core import Config, Launch, OutOfResources, Problem, kernel
+from workbench.core import Config, Launch, Problem, kernel
 from workbench.core.problem import PRODUCTS
 from workbench.formats import parse
 from workbench.formats.names import BYTES
@@ -61,9 +61,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
     order, sharers = -1 if config.swap else 1, (config.cluster_m, config.cluster_n)
     (a, b), (rows, cols), (cluster_rows, cluster_cols) = (x, weight)[::order], (m, n)[::order], sharers[::order]
     tile = tile._replace(cols_k_major=b.k_major)
-    block = plan_block(tile, config.stages, config.block_k * width)
-    if (inbox := tile.inbox_bytes(config.cluster_k)) > config.stages * tile.stage_bytes(config.block_k * width):
-        raise OutOfResources(f"the cluster's partial sums need {inbox:,} bytes, more than its stages hold")
+    block = plan_block(tile, config.stages, config.block_k * width, config.cluster_k)
     geometry = Geometry(
         tile.rows, tile.out_cols, config.block_k, config.stages, cluster_rows, cluster_cols, config.cluster_k
     )

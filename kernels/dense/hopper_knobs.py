@@ -59,8 +59,8 @@ def tile_fault(problem: Problem, tile: Tile, swap: int) -> str:
         return f"the tile's {tile.cols} columns are more than 256, or its output rows no multiple of 16 bytes"
     if along_cols.is_integer and tile.cols > 32 and tile.cols % 16:
         return f"the tile has {tile.cols} columns; for int8, more than 32 must be a multiple of 16"
-    if scaling(along_cols) == "block" and 128 % tile.out_cols and tile.out_cols != 256:
-        return f"tiles of {tile.out_cols} columns would straddle the blocks of 128 that share a scale"
+    if scaling(along_cols) == "block" and 128 % tile.out_cols and tile.out_cols % 32:
+        return f"tiles of {tile.out_cols} columns would cut the blocks of 128 that share a scale into runs under 32"
     return ""
 
 

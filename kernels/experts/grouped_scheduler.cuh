@@ -30,6 +30,7 @@ struct GroupedScheduler {
   struct alignas(8) Start { int col, tile; };
   static constexpr int kGroups = GROUPS + FILLS, kClaims = 16, kBytes = (kGroups + 1) * sizeof(Start) + 4 * kClaims;
   static_assert(STAGES + 2 <= kClaims);
+  static constexpr u32 kBand = 16;  // tiles of a group's columns that are walked together
   static constexpr int kEach = ceil_div(kGroups, 32);  // groups, of a lane
 
   static DEVICE Start* starts() {
@@ -61,7 +62,7 @@ struct GroupedScheduler {
 
   // Before the counts are known.
   template <class Loader> static DEVICE void warm_likely_tile(const Params& p, const typename Loader::Params& operands) {
-    GroupedUnit likely{{int(blockIdx.x % p.rows), 0, int(blockIdx.x / p.rows), 0, 0, 1}};
+    GroupedUnit likely{{int(blockIdx.x % p.rows), 0, int(blockIdx.x / p.rows)}};
     if (!SETTLED && p.guesses && likely.inner < GROUPS) Loader::warm(operands, RaggedTile(likely, p, {}));
   }
 
@@ -102,13 +103,12 @@ struct GroupedScheduler {
     for (int i = 0; i < kEach; ++i) group += starts()[min(32 * i + lane_index() + 1, kGroups)].tile * p.rows <= index;
     group = __reduce_add_sync(~0u, group);
     Start start = starts()[group], end = starts()[group + 1];
-    if (end.tile == start.tile + 1) return {{index - start.tile * p.rows, 0, group, 0, 0, 1}, start.col, end.col - start.col};
+    if (end.tile == start.tile + 1) return {{index - start.tile * p.rows, 0, group}, start.col, end.col - start.col};
     // Tiles that share rows of the weight run together.
-    Schedule own{0, end.tile - start.tile, p.rows, 1, 1, 1, 0, p.group};
-    Unit found = DenseScheduler<false>::unit(own, index - start.tile * p.rows);
-    u32 steps = u32(end.col - start.col + COL_STEP - 1) / COL_STEP;
-    int first = start.col + COL_STEP * first_of_run(found.row, own.rows, steps);
-    int last = start.col + COL_STEP * first_of_run(found.row + 1, own.rows, steps);
-    return {{found.col, 0, group, 0, 0, 1}, first, min(last, end.col) - first};
+    u32 tiles = end.tile - start.tile, steps = u32(end.col - start.col + COL_STEP - 1) / COL_STEP;
+    Unit found = Bands<u32>{kBand * p.rows, kBand, tiles % kBand}.unit(index - start.tile * p.rows, tiles, p.rows);
+    Runs widths{steps / tiles, steps % tiles};
+    int first = start.col + COL_STEP * widths.first(found.row), last = start.col + COL_STEP * widths.first(found.row + 1);
+    return {{found.col, 0, group}, first, min(last, end.col) - first};
   }
 };

@@ -7,7 +7,7 @@ from workbench.ops.grouped_linear import groups_met
 from workbench.ops.linear import LinearArgs
 
 from ..common.operands import check_chip, check_whole_sums, matrices, type_name
-from ..common.tiles.parts import Part, scaling
+from ..common.tiles.parts import Part, check_scales
 from ..common.tma import storable
 from ..weight_only.operands import declines_narrow
 from .layer import too_many
@@ -16,18 +16,15 @@ from .sort import Sorted
 
 MOST_GROUPS = 1024  # that one warp counts
 NEARLY_ALL = 0.9
-BAND = 16  # tiles of a group's rows that are walked together
 
 
 def declines(problem: Problem, machine: Machine) -> str:
-    x, weight = parse(problem.x), parse(problem.weight)
     if problem.batch > MOST_GROUPS or max(problem.n, problem.k) >= 2**28:
         return f"it takes up to {MOST_GROUPS} groups, of fewer than 2²⁸ rows and terms"
     if problem.weight_only:
         return declines_narrow(problem, machine) or unaligned(problem) or too_many(problem)
-    if scaling(x) in ("", "block") or not scaling(weight) or (x.quantized and not weight.is_plain_byte):
-        return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
-    return check_chip(problem, machine) or check_whole_sums(problem) or unaligned(problem) or too_many(problem)
+    of_formats = check_scales(problem) or check_chip(problem, machine) or check_whole_sums(problem)
+    return of_formats or unaligned(problem) or too_many(problem)
 
 
 def layer_declines(problem: Problem, machine: Machine) -> str:
@@ -49,7 +46,7 @@ def ragged_epilogue(a: LinearArgs, block_m: int, interleaves: bool = False) -> P
 def grouped_scheduler(problem: Problem, a: LinearArgs, col_step: int, slots: Sorted | None) -> Part:
     """grouped_scheduler.cuh. The counts are settled unless the sort may still be running when the grid starts."""
     gated, guesses = a.up is not None, groups_met(problem, problem.m) > NEARLY_ALL * problem.batch
-    params = {"counts": a.counts, "cols": problem.m, "group": BAND, "guesses": guesses}
+    params = {"counts": a.counts, "cols": problem.m, "guesses": guesses}
     macros = {"GROUPS": problem.batch, "FILLS": slots is None, "COL_STEP": col_step}
     macros["SETTLED"] = slots is not None and (not gated or a.x_scales is not None)
     return Part(params | {"tickets": slots and slots.tickets[int(gated) :]}, macros)

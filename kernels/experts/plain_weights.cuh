@@ -97,8 +97,8 @@ struct PlainWeights {
     }
 
    private:
-    template <bool Add, class Sums> DEVICE void issue(Sums& sums, const u8* stage, int strip, int term) const {
-      u32 x = __cvta_generic_to_shared(stage), weight = x + TileX::kBytes + strip / kOutStrips * TileWeight::kBytes;
+    template <bool Add, class Sums> DEVICE void issue(Sums& sums, u32 x, int strip, int term) const {
+      u32 weight = x + TileX::kBytes + strip / kOutStrips * TileWeight::kBytes;
       u64 rows = TileWeight::descriptor(weight, (warp / 4 * kOutStrips + strip % kOutStrips) * 64, term);
       wgmma<Add, !K_MAJOR, false>(sums, rows, TileX::descriptor(x, 0, term));
     }
@@ -122,11 +122,12 @@ struct PlainWeights {
     template <int Count>
     DEVICE void sum_in_place(float (&sums)[kStrips][Count], const Tile& tile, Ring& ring, const u8* shared) const {
       if (FILLS && tile.k_end == 0) return;
+      const u32 stages = operand_address(shared);
       SUM exact[kStrips][Count] = {};
       sum_stages(exact, tile, ring, [&] {
 #pragma unroll
         for (int i = 0; i < TILE_K / kTerms * kStrips; ++i)
-          issue<true>(exact[i % kStrips], shared + ring.stage * kStageBytes, i % kStrips, i / kStrips * kTerms);
+          issue<true>(exact[i % kStrips], stages + ring.stage * kStageBytes, i % kStrips, i / kStrips * kTerms);
       });
       ColScales<Count> cols;
       cols.load(shared + ring.previous() * kStageBytes, 0);
@@ -141,10 +142,11 @@ struct PlainWeights {
     DEVICE void sum_and_promote(Sums& sums, const LastScales& scales, const Tile& tile, Ring& ring, const u8* shared) const {
       constexpr int kCount = sizeof(sums[0]) / 4, kLapTerms = RowScales::kAlongK ? 512 : TILE_K;
       const int last_k_block = u32(shape.k - 1) / 128;
+      const u32 stages = operand_address(shared);
       Strip corner = tile.strip(shape, warp, 0);
       ScaleFeed<Scaling::SCALING, false, kOutStrips> feeds[kHalves];
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) feeds[half].load(scales.halves[half], corner, 0, last_k_block);
+      for (int half = 0; half < kHalves; ++half) feeds[half].aim(scales.halves[half], corner), feeds[half].load(0, last_k_block);
 #pragma unroll 1
       for (int lap = 0; lap < tile.k_end; lap += kLapTerms) {
 #pragma unroll
@@ -153,18 +155,18 @@ struct PlainWeights {
           if (term == 0 && lap + step * 128 >= tile.k_end) break;
           if (term == 0) ring.wait_until_full();
           const u8* stage = shared + ring.stage * kStageBytes;
+          const u32 x = stages + ring.stage * kStageBytes;
           ColScales<kCount> cols;
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             SUM part[kCount];
             wgmma_fence();
-            issue<false>(part, stage, strip, term);
+            issue<false>(part, x, strip, term);
 #pragma unroll
-            for (int later = kTerms; later < 128; later += kTerms) issue<true>(part, stage, strip, term + later);
+            for (int later = kTerms; later < 128; later += kTerms) issue<true>(part, x, strip, term + later);
             wgmma_commit();
             auto& feed = feeds[strip / kOutStrips];
-            if (strip % kOutStrips == 0)  // in the shadow of the products
-              feed.advance(scales.halves[strip / kOutStrips], corner, step, u32(lap) / 128, last_k_block);
+            if (strip % kOutStrips == 0) feed.advance(step, u32(lap) / 128, last_k_block);  // while the products run
             if (strip == 0) cols.load(stage, term);
             wgmma_wait<0>();
             pin(part);
@@ -182,10 +184,11 @@ struct PlainWeights {
       const float* of_weight[2] = {p.first_scale(tile, 0), p.first_scale(tile, 1)};
       float next[2] = {*of_weight[0], *of_weight[1]};
       const int step = p.scales.matrices.col_stride, of_x = scale_at(0, 16 * warp + lane_index() / 4);
+      const u32 stages = operand_address(shared);
 #pragma unroll 1
       for (int left = tile.k_end; left > 0; left -= 128, ring.advance()) {
         const u8* stage = shared + ring.stage * kStageBytes;
-        u32 x = __cvta_generic_to_shared(stage);
+        u32 x = stages + ring.stage * kStageBytes;
         ring.wait_until_full();
         float upper = *reinterpret_cast<const float*>(stage + of_x);
         float lower = *reinterpret_cast<const float*>(stage + of_x + scale_at(0, 8) - scale_at(0, 0));

@@ -35,7 +35,7 @@ struct Blocks {
   }
 
   DEVICE StoredGroup load(int row, int term) const {
-    if constexpr (kTwinScales) return {*reinterpret_cast<const u16*>(find(scales, row, term & -2 * GROUP))};
+    if constexpr (TWINS) return {*reinterpret_cast<const u16*>(find(scales, row, term & -2 * GROUP))};
     return {*find(scales, row, term), ZEROS ? *find(zeros, row, term) : u8(0)};
   }
 

@@ -49,11 +49,12 @@ DEVICE void decode_and_sum(float (&sums)[kStrips][Count], GroupFeed& feed, const
   SUM part[kStrips][Count] = {};
   auto& target = PROMOTED ? part : reinterpret_cast<decltype(part)&>(sums);  // integer sums are always promoted
   float part_scales[2 * kStrips] = {};
+  const u32 stages = operand_address(shared);
   pin(target);
 #pragma unroll 1
   for (int k = tile.k_begin; k < tile.k_end; k += TILE_K, ring.advance()) {
     const u8* stage = shared + ring.stage * kStageBytes;
-    u64 x_tile = TileX::descriptor(__cvta_generic_to_shared(stage), 0, 0);
+    u64 x_tile = TileX::descriptor(stages + ring.stage * kStageBytes, 0, 0);
     Codes codes[2 * kStrips];
     ring.wait_until_full();
     reader.read(codes, stage, 0);
@@ -86,20 +87,6 @@ DEVICE void decode_and_sum(float (&sums)[kStrips][Count], GroupFeed& feed, const
   if constexpr (PROMOTED) promote(sums, part, part_scales);
   else pin(sums);
   if (!kDrains && tile.k_end > tile.k_begin) ring.release(ring.previous());
-}
-
-// All at once, with lanes that share the loads. The epilogue would wait for those of each chunk in turn.
-template <int Count>
-DEVICE void scale_columns(float (&sums)[kStrips][Count], const Scales<Scaling::row, true>& scales, const Strip& strip) {
-  float own[ceil_div(Count, 16)];
-#pragma unroll
-  for (int i = 0; i < ceil_div(Count, 16); ++i) own[i] = *scales.at(strip, 32 * i + lane_index(), 0);
-#pragma unroll
-  for (int i = 0; i < Count / 2; ++i) {
-    float scale = __shfl_sync(~0u, own[i / 8], i % 8 / 2 * 8 + lane_index() % 4 * 2 + i % 2);
-#pragma unroll
-    for (int row = 0; row < 2 * kStrips; ++row) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= scale;
-  }
 }
 
 struct DecodedWeights {
@@ -150,7 +137,11 @@ struct DecodedWeights {
       if constexpr (kBytes) p.of_x.prefetch<TILE_COLS>(tile.strip(shape, warp, 0));
       feed.load_factors(shape);
       decode_and_sum(sums, feed, reader, shape, tile, ring, shared);
-      if constexpr (kBytes) scale_columns(sums, p.of_x, tile.strip(shape, warp, 0));
+      if constexpr (kBytes) {  // all at once: the epilogue would wait for those of each chunk in turn
+        ColumnScales<sizeof(sums[0]) / 2> of_x;
+        of_x.load([&](int col) { return p.of_x.at(tile.strip(shape, warp, 0), col, 0); });
+        of_x.apply(sums, sums);
+      }
       return StripScales<kStrips>::of([&](int i) { return feed.last_factor(i); });
     }
   };

@@ -11,7 +11,7 @@ constexpr bool kRanged = kScaled && Range::kNeeded, kFolded = kScaled && kFoldab
 // shuffle.
 struct GroupFeed {
   static constexpr int kLongest = kBytes ? 128 : TILE_K;  // so many terms of an FP8 sum keep enough bits
-  static constexpr int kSpan = GROUP % kLongest == 0 ? kLongest : kTwinScales ? 2 * GROUP : GROUP & -GROUP;
+  static constexpr int kSpan = GROUP % kLongest == 0 ? kLongest : TWINS ? 2 * GROUP : GROUP & -GROUP;
 
   Blocks blocks[1 + GATED];
   StoredGroup next[2 * kStrips];

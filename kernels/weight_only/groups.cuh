@@ -22,7 +22,7 @@ constexpr u32 kSigns = 0x80008000;
 
 // TWINS are neighbouring scales of one byte, which are loaded together and share a register: NVFP4's, of which the 32
 // terms that are decoded together have two, and MXFP4's where that halves the work. NVFP4's weights all fit fp16.
-constexpr bool kTwinScales = TWINS, kBounded = kFp4 && kSame<SCALE, e4m3>;
+constexpr bool kBounded = kFp4 && kSame<SCALE, e4m3>;
 
 // Scales that x's type cannot hold are applied as a sum of two, so that they add no rounding.
 constexpr bool kTwoPartScale = !kFp8 && !kSame<SCALE, ELEMENT> && sizeof(SCALE) > 1;
@@ -66,7 +66,7 @@ DEVICE bool is_too_large_to_fold(u32 pairs) { return !kBounded && __any_sync(~0u
 
 // The twin that this octet of K has, in both halves. Written as moves, that costs no instruction.
 DEVICE u32 twin_at(u32 pair, int octet) {
-  if constexpr (kTwinScales) {
+  if constexpr (TWINS) {
     if (8 * octet / GROUP % 2) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(pair));
     else asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(pair));
   }
@@ -121,7 +121,7 @@ struct StoredGroup {
   u8 zero;
 
   template <int Twin = 0> DEVICE float scale() const {
-    u32 own = bits >> 8 * (Twin && kTwinScales);
+    u32 own = bits >> 8 * (Twin && TWINS);
     return to_float(reinterpret_cast<const SCALE&>(own));
   }
   DEVICE Group ready(Range range = {}) const { return {scale<0>() * range.down, scale<1>() * range.down, zero}; }
@@ -129,9 +129,9 @@ struct StoredGroup {
 
   // In bf16, for folding.
   DEVICE u32 pair() const {
-    if constexpr (kTwinScales && kSame<SCALE, e8m0>) return permute(bits, 0, 0x4140) << 7;
+    if constexpr (TWINS && kSame<SCALE, e8m0>) return permute(bits, 0, 0x4140) << 7;
     if constexpr (!kSame<SCALE, e4m3>) return bits * (kSame<SCALE, e8m0> ? 0x800080u : 0x10001u);
     u32 halves = widen_e4m3(bits);
-    return pair_of(to_float(fp16{u16(halves)}), to_float(fp16{u16(halves >> 16 * kTwinScales)}));
+    return pair_of(to_float(fp16{u16(halves)}), to_float(fp16{u16(halves >> 16 * TWINS)}));
   }
 };

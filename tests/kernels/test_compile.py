@@ -109,7 +109,7 @@ def test_the_quantizers_compile(kernel, chip):
     ("kernel", "config", "message"),
     [
         ("triton_portable", {"block_k": 256}, "block_k is 256; it must be one of 32, 64, 128"),
-        ("cuda_hopper", {"block_m": 128, "block_n": 96, "swap": 0}, "straddle the blocks of 128"),
+        ("cuda_hopper", {"block_m": 128, "block_n": 80, "swap": 0}, "cut the blocks of 128"),
     ],
 )
 def test_a_tile_that_would_cross_a_scale_is_refused(kernel, config, message):

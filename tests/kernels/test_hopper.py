@@ -1,12 +1,15 @@
 """Each mechanism of the Hopper kernel, with each of the others that it meets."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support.cases import Case
 from workbench.backends import compiler
 from workbench.core import Candidate, Config
 from workbench.core.machine import machine_of
+from workbench.kernels.common.tiles.parts import divisor
 from workbench.selection.candidates import launches_of
 from workbench.selection.catalog import find
 
@@ -42,6 +45,14 @@ CALLS = [
 @pytest.mark.parametrize("case", [Case(**call, config=config) for config in CONFIGS for call in CALLS], ids=str)
 def test_every_mechanism_is_right(case):
     case.check("cuda_hopper", "cuda")
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_a_scheduler_s_factor_divides_exactly(value, dividend):
+    made = divisor(value)
+    assert -(2**31) <= made["factor"] < 0
+    for each in (dividend, 2**31 - 1, max(0, 2**31 // value * value - 1)):
+        assert 2 * each * (made["factor"] + 2**32) >> 32 >> made["shift"] == each // value
 
 
 @pytest.mark.hopper

@@ -69,6 +69,8 @@ def hopper_cases():
     for formats in (FORMATS[1], BLOCK, FORMATS[5]):
         for config in shared + [knobs(64, 32, split_k=4, **deep)] * (formats != FORMATS[5]):
             yield ScaledCase(wb.Problem(1100, 4136, 1296, *formats, bias=True), config=config)
+    for width in (96, 160, 192):  # tiles that start within a block of scales
+        yield ScaledCase(wb.Problem(1100, 4136, 1296, *BLOCK), config=knobs(128, width, **deep))
     for formats, out in ((("fp16", "fp16"), "fp16"), (FORMATS[0], "e4m3"), (BLOCK, "bf16")):
         problem = wb.Problem(1100, 2064, 640, *formats, op="gated_linear", activation="silu", bias=True, out=out)
         for config in (knobs(256, 64, cluster_m=2, **deep), knobs(64, 32, cluster_k=2, **deep)):

@@ -5,9 +5,11 @@
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the value is the same across the warp, so whatever is
-// computed from it can stay in uniform registers.
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that the value is the same across the warp, so whatever is computed from it can stay in uniform
+// registers. It also hides how the value was made: ptxas would work a shared address out afresh in each lap of a loop.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Every lane gets the same bits. With `First` above 1, only lanes that are a multiple of it apart take part.
 template <int First = 1> DEVICE float sum_over_lanes(float value) {
@@ -62,6 +64,12 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  DEVICE bool has_passed(u32 phase) const {
+    u32 done;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(done) : "r"(address), "r"(phase) : "memory");
+    return done;
+  }
   DEVICE void wait(u32 phase) const {
     asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
                  ::"r"(address), "r"(phase) : "memory");
@@ -114,6 +122,7 @@ DEVICE void warm(const void* address, u32 bytes) {
 // Stops the compiler from moving uses of the accumulators across a wait.
 DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+DEVICE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 template <class T, int Count> DEVICE void pin(T (&sums)[Count]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) pin(sums[i]);

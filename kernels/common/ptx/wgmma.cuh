@@ -9,6 +9,9 @@ template <int Pending> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+// An address as descriptors take it: without the block's rank in its cluster.
+DEVICE u32 operand_address(const u8* shared) { return uniform(__cvta_generic_to_shared(shared) & 0x3ffff); }
+
 // One stage of an operand: `Extent` rows by `Depth` terms of K, kept as panels of swizzled 128-byte
 // lines. Lines run along K if `KMajor`, else along the rows, as they do in global memory.
 // Each of the `Sharers` blocks that need this tile loads its share of every panel for all of them.
@@ -46,12 +49,17 @@ template <class T, int Extent, int Depth, bool KMajor, int Sharers, int Halves =
     }
   }
 
-  // Names the part of the tile that starts at `row` (a multiple of 64) and term `k`. In units of 16
-  // bytes: its address, the step between panels, the step between groups of 8 lines; then the swizzle.
-  static DEVICE u64 descriptor(u32 tile, int row, int k) {
-    int along = KMajor ? k : row, line = KMajor ? row : k;
-    u32 offset = along / kLine * kPanelBytes + line * 128 + along % kLine * sizeof(T);
-    u32 low = ((tile & 0x3ffff) >> 4) + (offset >> 4) + ((KMajor ? 1 : kPanelBytes >> 4) << 16);
-    return low | u64(1024 >> 4 | 1u << 30) << 32;
+  // A descriptor's low word, for the part from `row` (a multiple of 64) on of the tile at that `operand_address`. In
+  // units of 16 bytes: its address, and the step between panels.
+  struct Start { u32 word; };
+  static DEVICE Start start(u32 tile, int row) { return {(tile >> 4) + offset(row, 0) + ((KMajor ? 1 : kPanelBytes >> 4) << 16)}; }
+
+  // So many rows and terms further on. The high word has the step between groups of 8 lines, and the swizzle.
+  static DEVICE u64 descriptor(Start start, int row, int k) { return start.word + offset(row, k) | u64(1024 >> 4 | 1u << 30) << 32; }
+  static DEVICE u64 descriptor(u32 tile, int row, int k) { return descriptor(start(tile, 0), row, k); }
+
+  static DEVICE u32 offset(int row, int k) {
+    u32 along = KMajor ? k : row, line = KMajor ? row : k;
+    return along / kLine * (kPanelBytes >> 4) + line * 8 + along % kLine * sizeof(T) / 16;
   }
 };

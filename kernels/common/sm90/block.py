@@ -78,11 +78,13 @@ class Block(NamedTuple):
 
 
 @cache
-def plan_block(tile: Tile, stages: int, depth_bytes: int) -> Block:
+def plan_block(tile: Tile, stages: int, depth_bytes: int, cluster_k: int = 1) -> Block:
     """Two blocks share an SM where they can. What the stages leave of shared memory buffers the output."""
     consumers = CONSUMERS[tile.rows]
     if not tile.fits_registers(1):
         raise OutOfResources(f"the sums of a {tile.rows}×{tile.cols} tile do not fit in the registers")
+    if (inbox := tile.inbox_bytes(cluster_k)) > stages * tile.stage_bytes(depth_bytes):
+        raise OutOfResources(f"the cluster's partial sums need {inbox:,} bytes, more than its stages hold")
     chunk_cols = tile.chunk_line_bytes // tile.out_width
     fixed = stages * (tile.stage_bytes(depth_bytes) + 16) + 8
     for per_sm in (2, 1):

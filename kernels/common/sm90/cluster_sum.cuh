@@ -2,7 +2,7 @@
 //
 // Every block holds partial sums of the same tile. Warp w of block w % Blocks owns that warp's
 // rows; the same warp of each other block sends its registers to the owner's shared memory. The owner
-// adds them in a fixed order, so the result repeats bit for bit, and goes on to the epilogue.
+// adds them in the order of K, so equal terms give equal bits in any row, and goes on to the epilogue.
 #pragma once
 #include "sync.cuh"
 
@@ -39,15 +39,25 @@ template <class T, int Blocks, int Warps, int Strips, int Count> struct ClusterS
       return false;
     }
     landed.wait(0);
-    for (int sender = 0; sender < Blocks - 1; ++sender) {
 #pragma unroll
-      for (int i = 0; i < Strips * Count; i += 4) {
-        T sent[4];
+    for (int i = 0; i < Strips * Count; i += 4) {
+      T sent[Blocks][4];
+#pragma unroll
+      for (int sender = 0; sender < Blocks - 1; ++sender) {
+        T* four = sent[sender];
         asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(as_word(sent[0])), "=f"(as_word(sent[1])), "=f"(as_word(sent[2])), "=f"(as_word(sent[3]))
+                     : "=f"(as_word(four[0])), "=f"(as_word(four[1])), "=f"(as_word(four[2])), "=f"(as_word(four[3]))
                      : "r"(slots + sender * kWarpBytes + i * 128) : "memory");
+      }
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i / Count][i % Count + j] += sent[j];
+      for (int j = 0; j < 4; ++j) {
+        T &own = sums[i / Count][i % Count + j], total = sent[0][j];
+#pragma unroll
+        for (int place = 1; place < Blocks; ++place) {
+          if (Blocks == 2 || place == max(part, 1)) total += own;  // the first two commute
+          if (place < Blocks - 1) total += sent[place][j];
+        }
+        pin(own = total);
       }
     }
     return true;

@@ -12,7 +12,6 @@ struct DirectLoader {
   static constexpr int kStrips = kOutStrips, kSumCols = TILE_COLS * (1 + GATED);
   static constexpr int kTerms = 32 / sizeof(ELEMENT);  // of K, in one wgmma
   static constexpr int kLastTerms = 0, kCopiers = 0;
-  static constexpr bool kLooksAhead = false;
 
   using Sums = Sum[kStrips][kSumCols / 2];
   using TileA = OperandTile<ELEMENT, TILE_ROWS, TILE_K, A_K_MAJOR, CLUSTER_COLS>;
@@ -59,41 +58,102 @@ struct DirectLoader {
 
   // The scales that wait for the epilogue.
   struct LastScales {
-    ScalesA a;
-    ScalesB b, up;
+    ScalesAtHand<Scaling::A_SCALING, false> a;
+    ScalesAtHand<Scaling::B_SCALING, true> b[2];
 
-    DEVICE const ScalesA& of_rows(int, int) const { return a; }
-    DEVICE const ScalesB& of_cols(int half) const { return half ? up : b; }
+    DEVICE const auto& of_rows(int, int) const { return a; }
+    DEVICE const auto& of_cols(int half) const { return b[half]; }
   };
+
+  // The products of the scales that change along K. Where columns share theirs, each lane multiplies those of its own
+  // step before they trade: a multiplication that waited for a shuffle would hold up the next wgmma.
+  struct Factors {
+    using Rows = ScaleFeed<Scaling::A_SCALING, false, kStrips>;
+    using Cols = ScaleFeed<Scaling::B_SCALING, true, TILE_COLS / 8>;
+    static constexpr bool kActive = Rows::kActive || Cols::kActive;
+    static constexpr int kRuns = Cols::kActive ? Cols::kCount : 1, kRowsApart = 1 + (Scaling::A_SCALING == Scaling::group);
+
+    Rows rows;
+    Cols cols[1 + GATED];
+    float now[1 + GATED][kRuns][kRowsApart];
+
+    DEVICE void aim(const ScalesA& a, const ScalesB (&b)[2], const Strip& corner) {
+      rows.aim(a, corner), cols[0].aim(b[0], corner);
+      if (GATED) cols[GATED].aim(b[1], corner);
+    }
+
+    DEVICE void load(int k_block, int last_k_block) {
+      rows.load(k_block, last_k_block), cols[0].load(k_block, last_k_block);
+      if (GATED) cols[GATED].load(k_block, last_k_block);
+    }
+
+    DEVICE void begin_round() { rows.begin_round(), cols[0].begin_round(), cols[GATED].begin_round(); }
+
+    DEVICE void trade(int step, int strip) {
+      if constexpr (Cols::kByColumn) {
+        if (strip == 0) rows.trade(step), cols[0].trade(step);
+        if (strip == 0 && GATED) cols[GATED].trade(step);
+      } else if constexpr (kActive) {
+#pragma unroll
+        for (int i = 0; i < (1 + GATED) * kRuns * kRowsApart; ++i) {
+          int row = i % kRowsApart, run = i / kRowsApart % kRuns, half = i / kRowsApart / kRuns;
+          now[half][run][row] = Rows::of_step(rows.own(2 * strip + row) * cols[half].own(run * Cols::kShare), step);
+        }
+      }
+    }
+
+    DEVICE float of_sum(int strip, int i) const {
+      int half = i / (TILE_COLS / 2), pair = i % (TILE_COLS / 2) / 4, row = i / 2 % 2;
+      if constexpr (Cols::kByColumn) return rows.factor(strip, row) * cols[half].factor(pair, i % 2);
+      else return kActive ? now[half][2 * pair / Cols::kShare % kRuns][row % kRowsApart] : 1.f;
+    }
+  };
+
+  static constexpr bool kLooksAhead = Factors::kActive;  // the next tile's first scales load during the epilogue
 
   struct Consumer {
     // Copies: the compiler hoists nothing out of a loop that reads the parameters, once TMA has had their address.
-    const LastScales scales;
+    const ScalesA a_scales;
+    const ScalesB b_scales[2];
     const Shape shape;
-    int last_k_block, warp, first_row;
+    int last_k_block, warp;
+    Factors factors;
 
     DEVICE Consumer(const Params& p, const Shape& shape, const Tile&, int warp)
-        : scales{p.a_scales, p.b_scales, p.up_scales}, shape(shape), last_k_block(p.last_k_block), warp(warp),
-          first_row(warp / 4 * 64 * kStrips) {}
+        : a_scales(p.a_scales), b_scales{p.b_scales, GATED ? p.up_scales : p.b_scales}, shape(shape),
+          last_k_block(p.last_k_block), warp(warp) {}
 
-    DEVICE void start(const Tile&) const {}
+    DEVICE void start(const Tile& tile) {
+      factors.aim(a_scales, b_scales, tile.strip(shape, warp, 0)), factors.load(tile.k_begin / 128, last_k_block);
+    }
+    DEVICE void look_ahead(const Tile& tile) { start(tile); }
 
-    DEVICE LastScales multiply(Sums& sums, const Tile& tile, Ring& ring, const u8* shared) const {
+    DEVICE LastScales multiply(Sums& sums, const Tile& tile, Ring& ring, const u8* shared) {
+      Strip corner = tile.strip(shape, warp, 0);
+      LastScales scales{{a_scales, corner}, {{b_scales[0], corner}, {b_scales[1], corner}}};
 #pragma unroll
-      for (int half = 0; half <= GATED; ++half) scales.of_cols(half).prefetch<TILE_COLS>(tile.strip(shape, warp, 0));
-      for (int strip = 0; strip < kStrips; ++strip) scales.a.prefetch<16>(tile.strip(shape, warp, strip));
-      if constexpr (PROMOTED) sum_and_promote(sums, tile, ring, __cvta_generic_to_shared(shared));
-      else sum_in_place(sums, tile, ring, __cvta_generic_to_shared(shared));
+      for (int half = 0; half <= GATED; ++half) b_scales[half].prefetch<TILE_COLS>(corner);
+      for (int strip = 0; strip < kStrips; ++strip) a_scales.prefetch<16>(tile.strip(shape, warp, strip));
+      if constexpr (PROMOTED) sum_and_promote(sums, tile, ring, operand_address(shared));
+      else sum_in_place(sums, tile, ring, operand_address(shared));
       return scales;
     }
 
    private:
+    struct Operands { TileA::Start a; TileB::Start b; };
+
+    // This warpgroup's, in the ring's present stage.
+    DEVICE Operands operands(u32 stages, const Ring& ring) const {
+      u32 stage = stages + ring.stage * kStageBytes;
+      return {TileA::start(stage, warp / 4 * 64 * kStrips), TileB::start(stage + TileA::kBytes, 0)};
+    }
+
     // sums (+)= `Terms` terms of the stage, from `first_term` on.
-    template <int Terms, bool Add> DEVICE void issue(Sum (&sums)[kSumCols / 2], u32 stage, int strip, int first_term) const {
+    template <int Terms, bool Add>
+    static DEVICE void issue(Sum (&sums)[kSumCols / 2], Operands stage, int strip, int first_term) {
 #pragma unroll
       for (int term = 0; term < Terms; term += kTerms) {
-        u64 a = TileA::descriptor(stage, first_row + 64 * strip, first_term + term);
-        u64 b = TileB::descriptor(stage + TileA::kBytes, 0, first_term + term);
+        u64 a = TileA::descriptor(stage.a, 64 * strip, first_term + term), b = TileB::descriptor(stage.b, 0, first_term + term);
         if (Add || term > 0) wgmma<true, !A_K_MAJOR, !B_K_MAJOR>(sums, a, b);
         else wgmma<false, !A_K_MAJOR, !B_K_MAJOR>(sums, a, b);
       }
@@ -104,55 +164,54 @@ struct DirectLoader {
 #pragma unroll
         for (int term = 0; term < TILE_K; term += kTerms) {
 #pragma unroll
-          for (int strip = 0; strip < kStrips; ++strip)
-            issue<kTerms, true>(sums[strip], stages + ring.stage * kStageBytes, strip, term);
+          for (int strip = 0; strip < kStrips; ++strip) issue<kTerms, true>(sums[strip], operands(stages, ring), strip, term);
         }
       });
       if (tile.k_end > tile.k_begin) ring.release(ring.previous());
     }
 
-    // The tensor cores sum 128 terms at a time, and one multiply-add scales that part and adds it in fp32.
-    // While one warpgroup adds, the tensor cores work for another.
-    template <class Total>
-    DEVICE void sum_and_promote(Total& sums, const Tile& tile, Ring& ring, u32 stages) const {
-      Sum part[kSumCols / 2];
-      Strip corner = tile.strip(shape, warp, 0);
-      ScaleFeed<Scaling::A_SCALING, false, kStrips> row_feed;
-      ScaleFeed<Scaling::B_SCALING, true, TILE_COLS / 8> col_feeds[1 + GATED];
-      row_feed.load(scales.a, corner, tile.k_begin / 128, last_k_block);
-#pragma unroll
-      for (int half = 0; half <= GATED; ++half)
-        col_feeds[half].load(scales.of_cols(half), corner, tile.k_begin / 128, last_k_block);
+    // The tensor cores sum 128 terms at a time, and one multiply-add scales that part and adds it in fp32. Meanwhile
+    // they work for another warpgroup, whose products last just about as long. So all else that the next step needs
+    // is done while this warpgroup's own products run.
+    template <class Total> DEVICE void sum_and_promote(Total& sums, const Tile& tile, Ring& ring, u32 stages) {
       // A lap is the feeds' round of four steps, if there are any, so that each step knows its place in it.
-      constexpr int kLapTerms = ScalesA::kAlongK || ScalesB::kAlongK ? 512 : TILE_K;
+      constexpr int kLapTerms = Factors::kActive ? 512 : TILE_K;
+      Sum part[kSumCols / 2];
+      Operands stage = operands(stages, ring);
+      if (tile.k_begin == tile.k_end) return;
+      ring.wait_until_full();
 #pragma unroll 1
-      for (int lap = tile.k_begin; lap < tile.k_end; lap += kLapTerms) {
+      for (int lap = tile.k_begin;; lap += kLapTerms) {
 #pragma unroll
         for (int step = 0; step < kLapTerms / 128; ++step) {
-          int term = step * 128 % TILE_K;
-          if (term == 0 && lap + step * 128 >= tile.k_end) break;
-          if (term == 0) ring.wait_until_full();
+          int next_k = lap + step * 128 + 128, term = step * 128 % TILE_K;
+          bool goes_on = true;
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             pin(part);
             wgmma_fence();
-            issue<128, false>(part, stages + ring.stage * kStageBytes, strip, term);
+            issue<128, false>(part, stage, strip, term);
             wgmma_commit();
-            if (strip == 0) {  // in the shadow of the products
-              row_feed.advance(scales.a, corner, step, u32(lap) / 128, last_k_block);
-#pragma unroll
-              for (int half = 0; half <= GATED; ++half)
-                col_feeds[half].advance(scales.of_cols(half), corner, step, u32(lap) / 128, last_k_block);
+            if (step == 0 && strip == 0) factors.begin_round();
+            factors.trade(step, strip);
+            // The branch keeps the addresses' arithmetic from coming between the products.
+            if (step == 0 && strip == 0 && lap + kLapTerms < tile.k_end) factors.load(u32(lap) / 128 + 4, last_k_block);
+            bool ends_stage = term + 128 == TILE_K && strip == kStrips - 1;
+            u32 used = ring.stage;
+            if (ends_stage) {
+              ring.advance();
+              stage = operands(stages, ring), pin(stage.a.word), pin(stage.b.word);
+              goes_on = ring.is_full() & (next_k < tile.k_end);
             }
             wgmma_wait<0>();
             pin(part);
-            if (term + 128 == TILE_K && strip == kStrips - 1) ring.release(ring.stage), ring.advance();
+            if (ends_stage) ring.release(used);
 #pragma unroll
-            for (int i = 0; i < kSumCols / 2; ++i) {
-              float col_factor = col_feeds[i / (TILE_COLS / 2)].factor(i % (TILE_COLS / 2) / 4, i % 2);
-              sums[strip][i] += part[i] * (row_feed.factor(strip, i / 2 % 2) * col_factor);
-            }
+            for (int i = 0; i < kSumCols / 2; ++i) sums[strip][i] += part[i] * factors.of_sum(strip, i);
           }
+          if (__builtin_expect(goes_on, true)) continue;
+          if (next_k >= tile.k_end) return;
+          ring.wait_until_full();
         }
       }
     }

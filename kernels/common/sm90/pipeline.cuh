@@ -41,6 +41,8 @@ template <int Stages, int Sharers> struct Pipeline {
     WB_MARK("multiplying");
   }
 
+  DEVICE bool is_full() const { return full(stage).has_passed(phase); }
+
   DEVICE u32 previous() const { return stage == 0 ? Stages - 1 : stage - 1; }
 
   DEVICE void release(u32 index) const {

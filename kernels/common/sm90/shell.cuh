@@ -11,14 +11,7 @@
 #include "wgmma.cuh"
 
 template <class Scheduler, class Loader, class Epilogue> struct Shell {
-  // shell.py fills these by name.
-  struct Params {
-    typename Loader::Params operands;
-    typename Epilogue::Params output;
-    Shape shape;
-    typename Scheduler::Params schedule;
-  };
-
+  using Params = ShellParams<Scheduler, Loader, Epilogue>;
   using Tile = typename Scheduler::Tile;
   using Walk = typename Scheduler::Walk;
   using Sum = ClusterSum<typename Loader::Sum, CLUSTER_K, kConsumerWarps, Loader::kStrips, Loader::kSumCols / 2>;
@@ -101,7 +94,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
 
   static DEVICE void run(const Params& p) {
     extern __shared__ __align__(1024) u8 shared[];
-    u32 stages = __cvta_generic_to_shared(shared);
+    u32 stages = uniform(__cvta_generic_to_shared(shared));
     int warp = warp_index();
     Rank rank{int(blockIdx.x % kClusterSize)};
     Ring ring{stages + kBarriersAt, u32(rank.value - rank.value % kSharers)};
@@ -125,7 +118,7 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
 
     if (warp >= kConsumerWarps) {
       if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-      if (Loader::kCopiers || is_first_producer()) produce(p, ring, stages, rank);
+      if (Loader::kCopiers || (warp == kConsumerWarps && is_elected())) produce(p, ring, stages, rank);
       if constexpr (kClusterSize > 1) cluster_sync();
     } else {
       if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();

@@ -54,7 +54,7 @@ struct FusedEpilogue {
 #pragma unroll
         for (int i = 0; i < CHUNK_COLS / 2; ++i)
           values[i] = for_output<OUT>(activate<Activation::ACTIVATION>(values[i]) * (GATED ? up[i] : 1.f), p.out_scale);
-        place.outer += tile.split * schedule.outer_batch;  // where this split's partial sums go
+        place.outer += tile.split * schedule.outer_batch.value;  // where this split's partial sums go
         writer.write(values, place);
       }
     }

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workbench.core import TensorMap, cdiv
-from workbench.formats import Format
+from workbench.core import Problem, TensorMap, cdiv
+from workbench.formats import Format, parse
 from workbench.ops.linear import LinearArgs
 
 from ..operands import ABSENT, matrices, type_name
@@ -46,6 +46,14 @@ class Geometry(NamedTuple):
 def scaling(form: Format) -> str:
     """The device code's `Scaling`; empty if it has none for this format."""
     return SCALINGS.get((form.block_rows, form.block_cols), "") if form.quantized or form.block_rows else "none"
+
+
+def check_scales(problem: Problem) -> str:
+    """For a loader that makes x's rows the columns."""
+    x, weight = parse(problem.x), parse(problem.weight)
+    if scaling(x) in ("", "block") or not scaling(weight) or (x.quantized and not weight.is_plain_byte):
+        return f"it takes scales per tensor, row and g128, and for the weight 128x128; not {x.name} by {weight.name}"
+    return ""
 
 
 def _access(addend: torch.Tensor | None) -> str:
@@ -89,6 +97,13 @@ def fused_epilogue(args: LinearArgs, chunk_cols: int, transposed: bool) -> Part:
     )
 
 
+def divisor(value: int) -> dict[str, int]:
+    """A `Divisor`, by Granlund and Montgomery's method. Nothing is divided by one of 0."""
+    shift = (max(value, 1) - 1).bit_length()
+    factor = cdiv(2 ** (31 + shift), max(value, 1))
+    return {"value": value, "factor": factor - 2**32, "shift": shift}  # integers are packed as signed
+
+
 def parameters(
     geometry: Geometry,
     loader: Part,
@@ -103,9 +118,12 @@ def parameters(
     `shape` is the output's outer and inner batch, rows and columns, and then K. `units` are down and across.
     """
     (outer, inner, rows, cols, k), (down, across) = shape, units
-    schedule = {"units": down * across * inner * outer * splits, "rows": down, "cols": across}
-    schedule |= {"inner_batch": inner, "outer_batch": outer, "splits": splits, "k_tiles": cdiv(k, geometry.tile_k)}
-    schedule["group"] = min(down, cdiv(GROUP_ROWS, geometry.tile_rows * geometry.cluster_rows))
+    band = max(1, min(down, cdiv(GROUP_ROWS, geometry.tile_rows * geometry.cluster_rows)))
+    each, longer = divmod(cdiv(k, geometry.tile_k), splits * geometry.cluster_k)
+    schedule: dict[str, Any] = {"units": down * across * inner * outer * splits, "rows": down, "cols": across}
+    schedule |= {"per_matrix": divisor(down * across), "inner_batch": divisor(inner), "outer_batch": divisor(outer)}
+    schedule["bands"] = {"units": divisor(band * across), "rows": divisor(band), "last_rows": divisor(down % band)}
+    schedule["k_tiles"] = {"each": each, "longer": longer}
     params = {"operands": loader.params, "output": epilogue.params, "schedule": {**schedule, **scheduler.params}}
     macros = {knob.upper(): value for knob, value in geometry._asdict().items()}
     return params | {"shape": {"rows": rows, "cols": cols, "k": k}}, {

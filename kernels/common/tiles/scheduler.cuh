@@ -2,15 +2,42 @@
 #pragma once
 #include "numbers.cuh"
 
-// A unit of work is one cluster's tiles, for one matrix of the batch and one of so many splits of K.
-struct Unit { int row, col, inner, outer, split, splits; };
+// A unit of work is one cluster's tiles, for one matrix of the batch and one split of K.
+struct Unit { int row, col, inner, outer, split; };
 
-// Where one of so many near-equal runs of `count` things begins. A run may be empty.
-DEVICE int first_of_run(u32 run, u32 runs, u32 count) { return count / runs * run + min(run, count % runs); }
+// The host has turned it into a factor, for dividends under 2^31. A division would idle the tensor cores for 100 clocks.
+struct Divisor {
+  u32 value, factor, shift;
+
+  DEVICE operator u32() const { return value; }
+  friend DEVICE u32 operator/(u32 dividend, Divisor by) { return __umulhi(2 * dividend, by.factor) >> by.shift; }
+};
+
+// Rows of units are walked in bands, so that the units in flight form a square that L2 can hold.
+template <class By> struct Bands {
+  By units, rows, last_rows;  // of a band
+
+  DEVICE Unit unit(u32 place, u32 all_rows, u32 cols) const {
+    u32 band = place / units, within = place - band * u32(units), first = band * u32(rows);
+    By height = first + u32(rows) <= all_rows ? rows : last_rows;
+    u32 col = within / height;
+    // Odd bands run backwards, and so start on the columns that are still in L2.
+    return {int(first + within - col * u32(height)), int(band % 2 ? cols - 1 - col : col)};
+  }
+};
+
+// Near-equal runs of things, of which the first `longer` have one more than `each`. A run may be empty.
+struct Runs {
+  u32 each, longer;
+
+  DEVICE int first(u32 run) const { return each * run + min(run, longer); }
+};
 
 struct Schedule {
-  int units, rows, cols, inner_batch, outer_batch, splits, k_tiles;
-  int group;  // rows walked together, so that the units in flight form a square that L2 can hold
+  int units, rows, cols;
+  Divisor per_matrix, inner_batch, outer_batch;
+  Bands<Divisor> bands;
+  Runs k_tiles;  // of each part of K
 };
 
 struct Tile;
@@ -46,14 +73,9 @@ struct StaticScheduler {
 // `Splits`: K may be split through a workspace.
 template <bool Splits> struct DenseScheduler : StaticScheduler {
   static DEVICE Unit unit(const Schedule& s, u32 index) {
-    u32 per_matrix = s.rows * s.cols, per_group = s.group * s.cols;
-    u32 matrix = index / per_matrix, place = index % per_matrix;
-    u32 band = place / per_group, within = place % per_group;
-    u32 height = min(s.group, s.rows - int(band) * s.group);
-    u32 col = within / height, slab = matrix / s.inner_batch;
-    // Odd bands run backwards, and so start on the columns that are still in L2.
-    return {int(band * s.group + within % height), int(band % 2 ? s.cols - 1 - col : col), int(matrix % s.inner_batch),
-            int(slab % s.outer_batch), Splits ? int(slab / s.outer_batch) : 0, Splits ? s.splits : 1};
+    u32 matrix = index / s.per_matrix, slab = matrix / s.inner_batch, split = Splits ? slab / s.outer_batch : 0;
+    Unit unit = s.bands.unit(index - matrix * s.per_matrix.value, s.rows, s.cols);
+    return {unit.row, unit.col, int(matrix - slab * s.inner_batch.value), int(slab - split * s.outer_batch.value), int(split)};
   }
 };
 

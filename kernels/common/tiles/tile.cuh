@@ -13,6 +13,14 @@ constexpr int kOutStrips = TILE_ROWS / 64 / CONSUMERS;  // of 64 rows, for each 
 
 struct Shape { int rows, cols, k; };
 
+// A kernel's one argument. parts.py fills it by name.
+template <class Scheduler, class Loader, class Epilogue> struct ShellParams {
+  typename Loader::Params operands;
+  typename Epilogue::Params output;
+  Shape shape;
+  typename Scheduler::Params schedule;
+};
+
 DEVICE bool is_first_producer() { return threadIdx.x == 32 * kConsumerWarps; }
 
 // Where a warp's 16 rows of a strip start within the tile.
@@ -45,9 +53,8 @@ struct Tile {
   DEVICE Tile(const Unit& unit, const Schedule& schedule, Rank rank)
       : row((unit.row * CLUSTER_ROWS + rank.row()) * TILE_ROWS), col((unit.col * CLUSTER_COLS + rank.col()) * TILE_COLS),
         inner(unit.inner), outer(unit.outer), split(unit.split) {
-    int part = unit.split * CLUSTER_K + rank.part(), parts = unit.splits * CLUSTER_K;
-    k_begin = first_of_run(part, parts, schedule.k_tiles) * TILE_K;
-    k_end = first_of_run(part + 1, parts, schedule.k_tiles) * TILE_K;
+    int part = unit.split * CLUSTER_K + rank.part();
+    k_begin = schedule.k_tiles.first(part) * TILE_K, k_end = schedule.k_tiles.first(part + 1) * TILE_K;
   }
 
   DEVICE Strip strip(const Shape& shape, int warp, int strip, int first_col = 0) const {
