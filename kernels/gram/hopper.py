@@ -1,7 +1,8 @@
 """xᵀ · x on Hopper, for 16-bit x: the dense kernel's loader, over the squares of the lower triangle.
 
 A square of `block_n` belongs to one block, or to a cluster of two that load their columns once, by multicast. Every
-chunk of output is stored twice, the second time transposed. Triangular x and split sums are left to triangle.py.
+chunk of output is stored twice, the second time transposed. Where squares are too few to fill the card, a cluster of
+`cluster_k` splits x's rows. Triangular x, and more splits than a cluster can hold, are left to triangle.py.
 """
 
 from pathlib import Path
@@ -10,6 +11,7 @@ from workbench.core import Config, Launch, Machine, Problem, Space, cdiv, kernel
 from workbench.formats import parse
 from workbench.ops.gram import GramArgs
 
+from ..common.cost_model import clusters_at_once, soft_max
 from ..common.operands import matrices, require
 from ..common.repack import Repacker
 from ..common.sm90.block import Tile, plan_block
@@ -20,18 +22,35 @@ from . import shared
 
 SOURCE = Path(__file__).with_suffix(".cu")
 DEPTH = 64
-ROWS = {256: 128, 192: 192, 128: 128}  # of a block, by the square's side
-OVER_TRITON = 0.9  # its time for the same tile
+ROWS = {256: 128, 192: 192, 128: 128, 64: 64}  # of a block, by the square's side
+STAGES = {256: (4, 3), 192: (4, 3), 128: (6, 5, 3), 64: (12, 6)}
+SPLITS = {128: (2, 3, 4), 64: (2, 3, 4, 6, 8)}  # by a cluster, and in the most stages
+
+
+def _tile(config: Config) -> Tile:
+    return Tile(config.block_m, config.block_n, config.block_n, out_width=2, promoted=False)
 
 
 def estimate(problem: Problem, machine: Machine, config: Config) -> float:
-    tile = {"block_m": config.block_m, "block_n": config.block_n, "block_k": DEPTH}
-    return OVER_TRITON * shared.microseconds(problem, machine, Config(tile, num_stages=config.stages, split_k=1))
+    """From clocks fitted on an H100. A step is bound by the tensor cores, by a load's latency, or by all SMs' loads."""
+    area, parts, lines = config.block_m * config.block_n, config.cluster_k, 2 * config.block_m
+    cluster = config.block_n // config.block_m * parts
+    squares = shared.count_tiles(problem, config.block_n, config.block_n)
+    waves = cdiv(squares, clusters_at_once(cluster, machine.sms))
+    together = min(waves, plan_block(_tile(config), config.stages, 2 * DEPTH).per_sm)
+    busy_share = min(1, squares * cluster / waves / machine.sms * (1.5 if cluster > 3 else 1))  # those crowd some GPCs
+    step = soft_max(4, area / 32, 1280 / config.stages / together, lines * 1.06, lines * 2.91 * busy_share)
+    after = 0.0416 * area / parts + (parts > 1) * (318 + 0.237 * area)
+    return 1.82 + waves * (cdiv(problem.m, DEPTH * parts) * step + after / together) / shared.CLOCKS_PER_US
 
 
 def space(problem: Problem, machine: Machine) -> Space:
-    depths = {256: (4, 3), 192: (4, 3), 128: (6, 5, 3)}
-    configs = [Config(block_m=ROWS[side], block_n=side, stages=s) for side in ROWS for s in depths[side]]
+    configs = []
+    for side, rows in ROWS.items():
+        squares = shared.count_tiles(problem, side, side)
+        splits = [each for each in SPLITS.get(side, ()) if squares * each <= machine.sms and problem.m >= 128 * each]
+        depths = [(stages, 1) for stages in STAGES[side]] + [(STAGES[side][0], each) for each in splits]
+        configs += [Config(block_m=rows, block_n=side, stages=stages, cluster_k=parts) for stages, parts in depths]
     return Space.of(sorted(configs, key=lambda config: estimate(problem, machine, config)))
 
 
@@ -50,12 +69,13 @@ def _declines(problem: Problem, machine: Machine) -> str:
     estimate=estimate,
 )
 def cuda_gram(problem: Problem, args: GramArgs, config: Config) -> list[Launch]:
-    require(config, block_n=tuple(ROWS), stages=range(2, 9))
-    require(config, block_m=(ROWS[config.block_n],))
+    require(config, block_n=tuple(ROWS), stages=range(2, 14))
+    require(config, block_m=(ROWS[config.block_n],), cluster_k=(1, *SPLITS.get(config.block_n, ())))
     repacker, rows, side = Repacker(args.machine), config.block_m, config.block_n
     view, k_major = shared.tma_view(args.x, repacker)
-    block = plan_block(Tile(rows, side, side, out_width=2, promoted=False), config.stages, 2 * DEPTH)
-    geometry, squares = Geometry(rows, side, DEPTH, config.stages, cluster_rows=side // rows), cdiv(problem.n, side)
+    tile, squares = _tile(config), cdiv(problem.n, side)
+    block = plan_block(tile, config.stages, 2 * DEPTH, config.cluster_k)
+    geometry = Geometry(rows, side, DEPTH, config.stages, cluster_rows=side // rows, cluster_k=config.cluster_k)
     x = Direct(view, k_major, parse(problem.x))
     tensor_map, macros = output_map(args.out, block.chunk_cols)
     mirror_map, mirror_macros = output_map(args.out.mT, block.chunk_cols)
@@ -73,6 +93,6 @@ def cuda_gram(problem: Problem, args: GramArgs, config: Config) -> list[Launch]:
         shape=(*args.out.shape, problem.m),
         units=(squares - squares // 2, squares // 2 * 2 + 1),
         machine=args.machine,
-        tiling=shared.tiling(problem, rows, side, sharers=geometry.cluster_rows),
+        tiling=shared.tiling(problem, rows, side, config.cluster_k, geometry.cluster_rows),
     )
     return [*repacker.launches(), product]

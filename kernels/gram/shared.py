@@ -10,7 +10,7 @@ from workbench.formats import parse
 from ..common.repack import Repacker
 from ..common.tma import MAX_EXTENT, addressable
 
-CLOCKS_PER_US = 1400
+CLOCKS_PER_US = 1620
 
 
 def declines(problem: Problem, machine: Machine) -> str:
@@ -49,4 +49,5 @@ def microseconds(problem: Problem, machine: Machine, config: Config) -> float:
     step = max(2 * area * config.block_k / rate + stage / 200, stage / 45, 1000 / config.num_stages)
     waves = cdiv(count_tiles(problem, config.block_m, config.block_n) * config.split_k, machine.sms)
     workspace = config.split_k * problem.batch * problem.n**2 / 300 + 4000 if config.split_k > 1 else 0
-    return (waves * (cdiv(problem.m, config.block_k * config.split_k) + 4) * step + workspace) / CLOCKS_PER_US
+    steps = cdiv(problem.m, config.block_k * config.split_k) + 4
+    return (waves * steps * step + workspace + 3500 + area / 4) / CLOCKS_PER_US

@@ -14,6 +14,7 @@ from tests.support.ops import check_op, space_of
 from tests.support.targets import targets, targets_by_case
 from workbench.core import Config
 from workbench.ops import gram
+from workbench.selection.catalog import find
 
 everywhere = pytest.mark.parametrize("target", targets(wb.Problem(64, 64, op="gram")))
 FORMATS = gram.SIGNATURES["gram"].formats
@@ -74,6 +75,13 @@ def test_split_k_even_with_empty_splits(target, m, splits, element):
     problem = wb.Problem(m, 70, x=element, op="gram", batch=2, device=device)
     config = space_of(problem, kernel)[0]
     check_symmetric(problem, kernel, config and Config(config, split_k=splits), repeats=2)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("side", "parts", "m"), [(64, 8, 300), (64, 3, 3000), (128, 4, 3000)])
+def test_a_cluster_s_sums_are_symmetric_on_the_diagonal_too(side, parts, m):
+    config = Config(block_m=side, block_n=side, stages=6, cluster_k=parts)
+    check_symmetric(wb.Problem(m, 328, op="gram", batch=2), find("cuda_gram"), config, repeats=2)
 
 
 @pytest.mark.parametrize(("target", "case"), on_the_card(LARGE))

@@ -24,6 +24,7 @@ SMALL_FORMATS = (("bf16",), ("e4m3/row",), ("int8/row",), ("bf16", "int4/g128"))
 QWEN3_30B, MIXTRAL, GPT_OSS_20B = (128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880)
 EXPERT_TOKENS = (1, 16, 128, 1024, 4096)
 EXPERT_FORMATS = (("bf16",), ("e4m3/g128", "e4m3/128x128"), ("bf16", "int4/g128"))
+NARROW_GRAMS = ((16384, 128), (256, 256), (512, 512), (4096, 512), (2048, 768), (256, 1024), (1024, 1024), (1536, 1536))
 SUITE_M = (1, 16, 64, 256, 1024, 4096)
 WIDTHS = ("int4/g128", "int3/g128", "int2/g128", "int8/row", "e4m3/row")
 UNQUANTIZED = "cublas_unquantized"
@@ -146,8 +147,9 @@ TABLES = {
             *(on_gpu(4096, 4096, x=element, op="gram") for element in ("fp32", "fp64")),
             *(on_gpu(4096, 4096, x=each, op="gram", options={"triangular": "lower"}) for each in ("bf16", "fp64")),
         ],
-        curves=[on_gpu(size, size, op="gram") for size in (512, 1024, 2048)],
+        curves=[on_gpu(2048, 2048, op="gram")],
     ),
+    "gram-narrow": Table("wb.gram, under 2048 columns", [on_gpu(m, n, op="gram") for m, n in NARROW_GRAMS]),
 }
 TABLES |= {
     f"batch-norm{'-last' * is_last}": Table(
