@@ -27,10 +27,10 @@ SIDES = (16, 32, 64, 128)
 SIZES = ["m", "n", "heads", "group", "shift", "window"]
 
 
-@triton.jit(do_not_specialize=["m", "heads"])
+@triton.jit(do_not_specialize=["m", "heads", "count"])
 def attention_row_facts(
     out: tl.tuple, out_gradient: tl.tuple, log_sums: tl.tensor, facts: tl.tensor, padded: tl.tensor, m: tl.tensor,
-    heads: tl.tensor,
+    heads: tl.tensor, counters: tl.tensor, count: tl.tensor,
     ROWS: tl.constexpr, SIZE: tl.constexpr, HEAD: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix, first = query_tile(tl.program_id(0), padded, ROWS)
@@ -42,15 +42,26 @@ def attention_row_facts(
     target = facts + matrix.to(tl.int64) * 2 * padded + rows
     tl.store(target, logs * LOG2_E)
     tl.store(target + padded, tl.sum(gradient.to(tl.float32) * outputs.to(tl.float32), 1))
+    if counters is not None:
+        tl.store(counters + tl.program_id(0), 0, mask=tl.program_id(0) < count)
 
 
 def row_facts(
-    problem: Problem, out: torch.Tensor, gradient: torch.Tensor, log_sums: torch.Tensor, machine: Machine
+    problem: Problem,
+    out: torch.Tensor,
+    gradient: torch.Tensor,
+    log_sums: torch.Tensor,
+    machine: Machine,
+    counters: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, Launch]:
-    """For each query, its log sum in base 2 and its mean pull. They are padded, so that reading them needs no mask."""
+    """For each query, its log sum in base 2 and its mean pull. They are padded, so that reading them needs no mask.
+
+    The launch also clears `counters`, at most one for every 32 padded queries.
+    """
     padded, rows, overlap = cdiv(problem.m, max(SIDES)) * max(SIDES), 32, machine.arch >= 90
     facts = log_sums.new_empty(*out.shape[:2], 2, padded)
-    values = matrices(out), matrices(gradient), log_sums, facts, padded, problem.m, out.shape[1]
+    cleared = (None, None) if counters is None else (counters, counters.numel())
+    values = matrices(out), matrices(gradient), log_sums, facts, padded, problem.m, out.shape[1], *cleared
     constants = {"ROWS": rows, "SIZE": problem.k, "HEAD": shared.padded_head(problem), "OVERLAP": overlap}
     return facts, Launch(attention_row_facts, grid(problem.batch * padded // rows), values, constants, overlap=overlap)
 

@@ -171,6 +171,10 @@ def attention_hopper_backward(
     )
 
 
+def estimate(problem: Problem, machine: Machine, config: Config) -> float:
+    return shared.backward_us(problem, machine, step_us=3.1, query_us=2.5e-6)
+
+
 def space(problem: Problem, machine: Machine) -> Space:
     """The two launches are independent, so their steps are tried in pairs."""
     knobs = "step_n", "stages_n", "step_m", "stages_m"
@@ -181,10 +185,10 @@ def space(problem: Problem, machine: Machine) -> Space:
     return Space.of(dict(zip(knobs, values, strict=True)) for values in (wide if problem.k > 64 else narrow))
 
 
-@kernel("attention_backward", space, priority=20, **hopper_parts.TRAITS)
+@kernel("attention_backward", space, priority=20, estimate=estimate, **hopper_parts.TRAITS)
 def gluon_attention_backward(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     require(config, step_m=(32, 64, 128), step_n=(32, 64, 128), stages_m=range(2, 9), stages_n=range(2, 9))
-    repacker, rows = Repacker(args.machine), ROWS.value
+    repacker, rows, head = Repacker(args.machine), ROWS.value, shared.padded_head(problem)
     q, k, v, gradient = (shared.aligned(repacker, each) for each in (args.q, args.k, args.v, args.out_gradient))
     facts, find_facts = row_facts(problem, args.out, gradient, args.log_sums, args.machine)
 
@@ -192,7 +196,7 @@ def gluon_attention_backward(problem: Problem, args: AttentionArgs, config: Conf
         own, passing = ((q, gradient), (k, v))[:: -1 if by_keys else 1]
         outs = (args.k_gradient, args.v_gradient) if by_keys else (args.q_gradient,) * 2
         sides = (own, rows), (passing, step), ([shared.aligned(repacker, each) for each in outs], rows)
-        maps = [hopper_parts.tensor_map(problem, tensor, side) for pair, side in sides for tensor in pair]
+        maps = [hopper_parts.tensor_map(tensor, side, head) for pair, side in sides for tensor in pair]
         maps.insert(4, TensorMap(facts, (1, 1, 1, step)))
         units = own[0].shape[:2].numel() * cdiv(own[0].shape[2], 2 * rows)
         return Launch(

@@ -184,9 +184,9 @@ def space(problem: Problem, machine: Machine) -> Space:
 @kernel("attention", space, priority=10, estimate=estimate, **hopper_parts.TRAITS)
 def gluon_attention(problem: Problem, args: AttentionArgs, config: Config) -> list[Launch]:
     require(config, block_n=(32, 64, 128), stages=range(2, 9), take_turns=(0, 1))
-    repacker, rows = Repacker(args.machine), ROWS.value
+    repacker, rows, head = Repacker(args.machine), ROWS.value, shared.padded_head(problem)
     sides = (args.q, rows), (args.k, config.block_n), (args.v, config.block_n), (args.out, rows)
-    maps = [hopper_parts.tensor_map(problem, shared.aligned(repacker, tensor), side) for tensor, side in sides]
+    maps = [hopper_parts.tensor_map(shared.aligned(repacker, tensor), side, head) for tensor, side in sides]
     tiles = shared.tiling(problem, 2 * rows, config.block_n)
     values = *maps, args.log_sums, args.scale, tiles.tiles, *shared.sizes_of(problem, args)
     constants = {"STAGES": config.stages, "TAKE_TURNS": config.take_turns, **hopper_parts.OPTIONS}

@@ -1,6 +1,6 @@
 """Device code of the Hopper kernels. They are in Gluon, the part of Triton in which a kernel schedules itself.
 
-Blocks are persistent. One warp keeps rings of shared memory loading, and two warpgroups each own 64 rows of a tile.
+One warp keeps rings of shared memory loading, and two warpgroups each own 64 rows of a tile.
 """
 
 from typing import Any
@@ -39,10 +39,10 @@ def _declines(problem: Problem, machine: Machine) -> str:
 TRAITS: dict[str, Any] = shared.TRAITS | {"archs": (90,), "needs": "an sm_90 GPU", "declines": _declines}
 
 
-def tensor_map(problem: Problem, tensor: torch.Tensor, rows: int) -> TensorMap:
+def tensor_map(tensor: torch.Tensor, rows: int, head: int) -> TensorMap:
     if 0 in tensor.stride():
         raise Refusal("an operand is broadcast along its sequences or heads; give k and v fewer heads instead")
-    return TensorMap(tensor, (1, 1, rows, shared.padded_head(problem)))
+    return TensorMap(tensor, (1, 1, rows, head))
 
 
 def persistent_grid(units: int, machine: Machine) -> tuple[int]:
@@ -77,9 +77,9 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
+def make_ring(SLOTS: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1) -> gl.tuple:
     """For each slot, a barrier that says that it is full, and one that says that it is free."""
-    return make_barriers(SLOTS, 1), make_barriers(SLOTS, READERS)
+    return make_barriers(SLOTS, WRITERS), make_barriers(SLOTS, READERS)
 
 
 @gluon.jit
@@ -90,11 +90,26 @@ def place_in(ring: gl.tuple, count: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def acquire(ring: gl.tuple, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
-    """A free slot, and the barrier to load it under. On the first lap the wait passes at once."""
+def reserve(ring: gl.tuple, count: gl.tensor) -> gl.tensor:
+    """Waits until the slot is free. On the first lap that passes at once."""
     slot, phase = place_in(ring, count)
-    mark("waiting for a free stage", "producer")
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
+    return slot
+
+
+@gluon.jit
+def fill(ring: gl.tuple, count: gl.tensor) -> None:
+    """Says that this warpgroup has written its part of a slot."""
+    hopper.fence_async_shared()
+    gl.thread_barrier()
+    mbarrier.arrive(ring[0].index(place_in(ring, count)[0]))
+
+
+@gluon.jit
+def acquire(ring: gl.tuple, count: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
+    """A free slot, and the barrier to load it under."""
+    mark("waiting for a free stage", "producer")
+    slot = reserve(ring, count)
     mark("loading")
     mbarrier.expect(ring[0].index(slot), BYTES)
     return slot, ring[0].index(slot)

@@ -77,6 +77,12 @@ def forward_us(problem: Problem, machine: Machine, block_m: int, block_n: int, s
     return (steps + 1) * step_us * max(1, waves * _share_seen(problem)) + 3 * (splits > 1)
 
 
+def backward_us(problem: Problem, machine: Machine, step_us: float, query_us: float) -> float:
+    """An H100's times are for 64 queries by 128 keys of size 128, on one SM, and for each element of q."""
+    steps = problem.batch * scores_seen(problem) * max(padded_head(problem), 64) / (64 * 128 * 128)
+    return steps * step_us / machine.sms + problem.batch * problem.m * problem.k * query_us
+
+
 @triton.jit
 def load_rows(
     tensor: tl.tuple, sequence: tl.tensor, head: tl.tensor, first: tl.tensor, length: tl.tensor,

@@ -59,11 +59,20 @@ def test_the_cuda_triangle_does_not_spill(side, n):
     assert wb.resources(wb.Problem(2048, n, op="gram"), "cuda_gram", {"block_n": side}).spill_bytes == 0
 
 
-@pytest.mark.parametrize("op", PASSES)
-def test_the_hopper_kernels_use_tma_and_wgmma_and_have_the_registers_that_they_hand_over(op):
-    made = compile_all(wb.Problem(2048, 2048, 128, op=op), catalog()[f"gluon_{op}"], HOPPER)[-1]
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("attention", "gluon_attention"),
+        ("attention_backward", "gluon_attention_backward"),
+        ("attention_backward", "gluon_attention_fused_backward"),
+    ],
+)
+def test_the_hopper_kernels_use_tma_and_wgmma_and_have_the_registers_that_they_hand_over(op, kernel):
+    binaries = compile_all(wb.Problem(2048, 2048, 128, op=op), catalog()[kernel], HOPPER)
+    *_, made = (each for each in binaries if "hopper" in each.name)
     sass = binary.dump(made.code, "-sass")
     assert all(instruction in sass for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "USETMAXREG"))
+    assert ("UTMAREDG" in sass) == ("fused" in kernel)
     assert made.registers * made.threads >= 128 * (2 * 240 + 24)
 
 

@@ -86,9 +86,10 @@ def _resident_clusters(binary: Binary, cluster: int, device: int) -> int:
 def _encode(tensor_map: TensorMap, address: int) -> bytes:
     tensor, kinds = tensor_map.tensor, driver.CUtensorMapDataType
     width = tensor.element_size()
+    kind = "FLOAT32" if tensor.dtype == torch.float32 else f"UINT{8 * width}"  # TMA adds fp32, and only copies the rest
     swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
     encoded = driver.cuTensorMapEncodeTiled(
-        getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * width}"),  # a copy needs only the width
+        getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         tensor.dim(),
         address,
         [driver.cuuint64_t(size) for size in reversed(tensor.shape)],

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
@@ -227,7 +228,13 @@ def mark(phase: str, role: str = "", _semantic: Any = None) -> None:
         builder.create_inline_asm(COMMENT + words.replace("$", "$$"), "=r", [], [builder.get_int32_ty()], False, 1)
 
 
-vars(mark)[tl.core.TRITON_BUILTIN] = True
+def add_by_tma(descriptor: Any, corner: Any, source: Any, _semantic: Any = None) -> None:
+    """In Gluon: as `tma.async_copy_shared_to_global`, but it adds to what is there."""
+    places = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, places, source.handle)
+
+
+vars(mark)[tl.core.TRITON_BUILTIN] = vars(add_by_tma)[tl.core.TRITON_BUILTIN] = True
 
 
 @contextmanager
