@@ -92,9 +92,8 @@ def shared_bytes(problem: Problem, gated: bool, knobs: Knobs) -> int:
 def registers(problem: Problem, gated: bool, knobs: Knobs) -> int:
     """That a thread needs so as not to spill."""
     weight = parse(problem.weight)
-    for_strip = knobs.block_m // 2 + (
-        36 + 12 * (weight.bits == 8 or is_looked_up(weight)) if is_decoded(problem) else 20
-    )
+    for_decoding = 48 if weight.bits == 8 or is_looked_up(weight) else 36
+    for_strip = knobs.block_m // 2 + (for_decoding if is_decoded(problem) else 20)
     for_strip += promoted(problem, knobs) * (24 + 8 * (problem.w4a8 and knobs.block_k > 128))
     return 64 + 24 * (problem.op == "grouped_linear") + knobs.strips(gated) * for_strip
 

@@ -1,13 +1,15 @@
 """What every GPU kernel for unquantized x and a quantized weight must get right."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 import workbench as wb
 from tests.support.mixed import MixedCase, at_random
-from tests.support.targets import on_a_card, takers
+from tests.support.targets import on_a_card, takers, targets_by_case
+from tests.support.targets import targets as any_targets
 from workbench.core.machine import machine_of
 from workbench.formats import DTYPES, parse
 from workbench.formats.names import INTEGERS
@@ -29,16 +31,7 @@ def gpu_targets(problem):
             yield name, (kernel, device), marks
 
 
-def targets(problem):
-    return [pytest.param(target, id=name, marks=marks) for name, target, marks in gpu_targets(problem)]
-
-
-def by_case(cases):
-    return [
-        pytest.param(target, case, id=f"{name}-{case}", marks=marks)
-        for case in cases
-        for name, target, marks in gpu_targets(case.problem)
-    ]
+targets, by_case = partial(any_targets, takers=gpu_targets), partial(targets_by_case, takers=gpu_targets)
 
 
 def format_cases():

@@ -34,11 +34,11 @@ def takers(problem):
             yield kernel.name, (kernel, "cuda"), on_a_card(kernel, problem)
 
 
-def targets(problem):
+def targets(problem, takers=takers):
     return [pytest.param(target, id=name, marks=marks) for name, target, marks in takers(problem)]
 
 
-def targets_by_case(cases):
+def targets_by_case(cases, takers=takers):
     """Parameters "target, case", for cases that have a `problem`."""
     return [
         pytest.param(target, case, id=f"{name}-{case}", marks=marks)

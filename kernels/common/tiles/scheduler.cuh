@@ -5,7 +5,7 @@
 // A unit of work is one cluster's tiles, for one matrix of the batch and one split of K.
 struct Unit { int row, col, inner, outer, split; };
 
-// The host has turned it into a factor, for dividends under 2^31. A division would idle the tensor cores for 100 clocks.
+// The host has turned it into a factor, for dividends under 2^31. The tensor cores would idle through a division.
 struct Divisor {
   u32 value, factor, shift;
 
