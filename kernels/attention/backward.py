@@ -197,15 +197,20 @@ def space(problem: Problem, machine: Machine) -> Space:
 
     longest_step = 64 if machine.arch == 90 and not window_of(problem) else 32  # beside the most sums
 
-    def unsuited(tile: tuple[int, int, int], sums: int) -> tuple[bool, bool]:
+    def overflows(tile: tuple[int, int, int]) -> bool:
         block, step, stages = tile
+        return 4 * head * (block + stages * step) + 4096 > machine.shared_bytes_per_block()
+
+    def unsuited(tile: tuple[int, int, int], sums: int) -> tuple[bool, bool]:
+        block, step, _ = tile
         held = block * sums * head // (32 * _warps(machine, block, sums * head))
         is_crowded = held > _most_sums(machine) or held + step > _most_sums(machine) + longest_step
-        return 4 * head * (block + stages * step) + 4096 > machine.shared_bytes_per_block(), is_crowded
+        return overflows(tile), is_crowded
 
     by_queries.sort(key=lambda tile: unsuited(tile, 1))
     by_keys.sort(key=lambda tile: unsuited(tile, 2))
     pairs = [pair for a, b in zip(by_queries, by_keys, strict=True) for pair in ((a, by_keys[0]), (by_queries[0], b))]
+    pairs = [pair for pair in pairs if not any(map(overflows, pair))] or pairs[:1]
     knobs = "block_m", "step_n", "stages_n", "block_n", "step_m", "stages_m"
     return Space.of(dict(zip(knobs, a + b, strict=True)) for a, b in pairs)
 

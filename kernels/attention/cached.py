@@ -14,7 +14,7 @@ from workbench.core import Config, Launch, Machine, Problem, Space, Tiling, kern
 from workbench.ops.cached_attention import CacheArgs, key_heads, traffic
 
 from ..common.operands import grid, require
-from ..common.triton_parts import follow_previous_grid
+from ..common.triton_parts import follow_previous_grid, to_fp8
 from .forward import FEWEST_KEYS, MOST_SPLITS, attention_join
 from .shared import LOG2_E, LOWEST, padded_head, store_rows
 
@@ -52,7 +52,7 @@ def store_heads(
         wide = heads.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(wide), 1, keep_dims=True) / 448.0, 2.0**-126)
         tl.store(scales + places, scale, there)
-        heads = (wide / scale).to(target.dtype.element_ty)
+        heads = to_fp8(wide / scale, target.dtype.element_ty)
     tl.store(target + places * SIZE + cols, heads, there & (cols < SIZE))
 
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from workbench.backends.triton.private import target_arch
 from workbench.core import Machine
 
 
@@ -40,6 +41,15 @@ def find_unit(
     height = tl.minimum(tiles_m - first_row, GROUP)
     slab = matrix // inner_batch
     return first_row + within % height, within // height, matrix % inner_batch, slab % outer_batch, slab // outer_batch
+
+
+@triton.jit
+def to_fp8(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """From fp32, to nearest. On sm_89 Triton first truncates to fp16, which makes a tie of what lay just past one."""
+    if target_arch() < 90:
+        bits = values.to(tl.int32, bitcast=True)
+        values = ((bits | (bits & 0xFFFF) + 0xFFFF) & -0x10000).to(tl.float32, bitcast=True)  # rounded to odd
+    return values.to(CODE)
 
 
 @triton.jit

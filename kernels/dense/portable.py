@@ -18,7 +18,7 @@ from workbench.ops.linear import LinearArgs
 
 from ..common.operands import check_chip, check_whole_sums, four_axes, grid, matrices, require, tiling, weight_blocks
 from ..common.split_k import split_k
-from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
+from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers, to_fp8
 from .triton_space import SIDES, check, constants, deepest_step, space
 
 
@@ -99,6 +99,7 @@ def portable_gemm(
             values *= finish(up_values, up_bias, None, alpha, beta, outer, inner, rows, cols, m, n, None)
         if out_scale is not None:
             values = values / tl.load(out_scale) + 0 * values  # 0 · infinity is NaN, which survives the saturation
+            values = to_fp8(values, target.dtype.element_ty)
         tl.store(target, values, mask=stored)
 
 

@@ -15,7 +15,7 @@ from workbench.core import Config, Launch, Machine, Problem, Space, cdiv
 from workbench.ops.quantize import ScalingArgs, format_of
 
 from ..common.operands import check_chip, grid, matrices, require
-from ..common.triton_parts import follow_previous_grid, pointers
+from ..common.triton_parts import follow_previous_grid, pointers, to_fp8
 from .shared import check_nearest, quantizer, with_batch_axes
 
 INFINITY = tl.constexpr(float("inf"))
@@ -76,7 +76,7 @@ def encode(values: tl.tensor, scale: tl.tensor, CODE: tl.constexpr, SATURATE: tl
         return (clamped + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
     else:
         kept = values == values if SATURATE else tl.abs(values) < INFINITY
-        return tl.where(kept, scaled.to(CODE).to(tl.int8, bitcast=True), 0x7F).to(tl.int8)
+        return tl.where(kept, to_fp8(scaled, CODE).to(tl.int8, bitcast=True), 0x7F).to(tl.int8)
 
 
 @triton.jit(do_not_specialize=["counts", "parts", "tiles"])

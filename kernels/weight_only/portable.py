@@ -20,7 +20,7 @@ from workbench.ops.linear import LinearArgs
 from ..common.cost_model import soft_max
 from ..common.operands import four_axes, grid, matrices, require, tiling
 from ..common.split_k import split_k
-from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers
+from ..common.triton_parts import block_scales, find_unit, finish, follow_previous_grid, pointers, to_fp8
 from ..dense import triton_space
 from ..dense.portable import load_terms
 from .operands import WEIGHTS, declines, in_weight_order, weight_only_kernel, with_whole_words
@@ -82,6 +82,7 @@ def mixed_gemm(
         result *= finish(up_sums, up_bias, None, alpha, beta, outer, inner, tokens, rows, m, n, None)
     if out_scale is not None:
         result = result / tl.load(out_scale) + 0 * result  # 0 · infinity is NaN, which survives the saturation
+        result = to_fp8(result, out[0].dtype.element_ty)
     tl.store(pointers(out, split * outer_batch + outer, inner, tokens, rows), result, mask=(tokens < m) & (rows < n))
 
 

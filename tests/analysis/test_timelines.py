@@ -6,6 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.support import cells
+from tests.support.targets import on_a_card
 from tests.support.trials import made_up
 from workbench.analysis import origins, sass, timelines
 from workbench.analysis.swimlanes import window_of
@@ -16,6 +17,7 @@ from workbench.core.machine import chip_machine
 from workbench.measure.op_harness import floors_us
 from workbench.measure.tracing import tracks_of
 from workbench.selection.candidates import describe, launches_of
+from workbench.selection.catalog import find
 from workbench.selection.choice import current_choice
 
 HOPPER = chip_machine("sm_90")
@@ -151,18 +153,21 @@ def test_without_a_gpu_it_is_a_recorded_one_and_says_so():
         wb.timeline(wb.Problem(8, 8, 8, device="cpu"))
 
 
-@pytest.mark.hopper
+MARKED = {
+    "cuda_hopper": wb.Problem(1024, 4096, 4096),
+    "cuda_ampere": wb.Problem(1024, 4096, 4096, "int8/row"),
+    "cuda_ampere_mixed": wb.Problem(256, 4096, 4096, "bf16", "int4/g128"),
+    "cuda_decode": wb.Problem(1, 8192, 8192, "bf16", "int4/g128"),
+    "gluon_attention": wb.Problem(1024, 1024, 128, op="attention", batch=128),
+    "gluon_attention_fused_backward": wb.Problem(1024, 1024, 128, op="attention_backward", batch=32),
+}
+
+
 @pytest.mark.parametrize(
-    "problem",
-    [
-        wb.Problem(1024, 4096, 4096),
-        wb.Problem(1, 8192, 8192, "bf16", "int4/g128"),
-        wb.Problem(1024, 1024, 128, op="attention", batch=128),
-    ],
-    ids=lambda each: each.label,
+    "kernel", [pytest.param(name, marks=on_a_card(find(name), problem)) for name, problem in MARKED.items()]
 )
-def test_on_the_card_the_phases_follow_each_other_and_last_as_the_work_must(problem):
-    made = wb.timeline(replace(problem, device="cuda"))
+def test_on_the_card_the_phases_follow_each_other_and_last_as_the_work_must(kernel):
+    made = wb.timeline(replace(MARKED[kernel], device="cuda"), kernel)
     spans = made.frame()
     work = spans[spans.phase == "multiplying"]
     assert spans.sm.nunique() > made.trial.machine.sms / 2

@@ -31,6 +31,12 @@ def fill(out, value, BLOCK: tl.constexpr = 4):
 def misspelt(out):
     tl.store(out, bb)
 
+from workbench.backends.triton.private import target_arch
+
+@triton.jit
+def chip(out):
+    tl.store(out, 1000 + target_arch())
+
 tuned = triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 8})], key=[])(fill)
 """
 
@@ -140,6 +146,11 @@ def test_a_launch_can_be_noted_forced_and_compiled_with_no_card(cell):
     assert "swizzle_byte_width=128" in private.shared_layout((64, 64), torch.float16)
     with pytest.raises(CompileError, match="bb is not defined, on line 8"):
         private.compile_for(private.Request(cell["misspelt"], {"out": "*fp32"}, {}, {}, {}), 80)
+
+
+def test_a_kernel_knows_the_chip_that_it_is_compiled_for(cell):
+    made = private.compile_for(private.Request(cell["chip"], {"out": "*i32"}, {}, {}, {}), 89)
+    assert "arith.constant 1089 " in made.stages["ttgir"]
 
 
 def test_the_interpreter_is_patched_for_one_call_only(cell):

@@ -61,7 +61,7 @@ def test_long_walks_repeat_bit_for_bit_in_drawn_configurations(target, size, cau
     options = {"causal": causal, "group": 2}
     problem = wb.Problem(1100, 1350, size, op=op_of(kernel), batch=34, device=device, options=options)
     default, *others = space_of(problem, kernel)
-    for config in (default, random.Random(size + causal).choice(others[:5])):
+    for config in (default, random.Random(size + causal).choice(others[:5] or [default])):
         check_op(problem, kernel, config, repeats=3)
 
 
@@ -162,12 +162,15 @@ def test_a_bad_window_is_named(options, error):
 
 
 @pytest.mark.gpu
-def test_memory_is_linear_in_the_length():
-    given = [torch.randn(1, 1, 65536, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+@pytest.mark.parametrize(
+    ("shape", "copies"), [((1, 1, 65536, 64), 6), pytest.param((4, 32, 4096, 128), 8, id="q's gradient in fp32")]
+)
+def test_memory_is_linear_in_the_length(shape, copies):
+    given = [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     wb.attention(*given, causal=True).sum().backward()
-    assert torch.cuda.max_memory_allocated() - before < 6 * given[0].nbytes
+    assert torch.cuda.max_memory_allocated() - before < copies * given[0].nbytes
 
 
 @pytest.mark.parametrize("target", [each for each in FORWARD if each.marks])

@@ -1,14 +1,19 @@
 """What chips without wgmma get, and how a newer card stands in for one. Needs no GPU."""
 
 import pytest
+import torch
+import triton
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
 from tests.support.trials import H100
 from workbench.backends import binary, compiler
+from workbench.backends.triton import private
 from workbench.core import Candidate
 from workbench.core.machine import chip_machine
+from workbench.kernels.common.triton_parts import to_fp8
 from workbench.selection.candidates import launches_of
 from workbench.selection.catalog import applicable
 from workbench.selection.choice import choose, current_choice
@@ -17,6 +22,12 @@ from .test_compile import compile_all
 from .test_spaces import KINDS, sizes
 
 CHIPS = ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")
+
+
+@triton.jit
+def before_the_cast(values, out):
+    places = 256 * tl.program_id(0) + tl.arange(0, 256)
+    tl.store(out + places, to_fp8(tl.load(values + places), tl.float32))
 
 
 def layer(m, *formats):
@@ -51,6 +62,18 @@ def test_every_kernel_accepts_its_own_default(m, n, k, kind, chip):
     for kernel in applicable(problem, machine):
         launches = launches_of(problem, Candidate(kernel, next(iter(kernel.space(problem, machine)))), machine)
         assert max(each.shared_bytes for each in launches) <= machine.shared_bytes_per_block()
+
+
+def test_fp8_codes_survive_the_truncation_to_fp16_that_triton_adds_on_sm_89():
+    halves = torch.arange(0x7B00, dtype=torch.int16).view(torch.float16).float()  # every tie is among them
+    values = torch.cat([halves, halves.nextafter(halves + 1), halves.nextafter(0 * halves)])
+    odd = torch.empty_like(values)
+    with private.interpreting():
+        before_the_cast[(len(values) // 256,)](values, odd)
+    nearest = odd.half()
+    truncated = (nearest.view(torch.int16) - (nearest.float() > odd).short()).view(torch.float16)
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        assert torch.equal(truncated.to(dtype).view(torch.uint8), values.to(dtype).view(torch.uint8))
 
 
 def test_a_card_held_to_an_older_chip_has_its_own_rates_and_that_chip_s_room():

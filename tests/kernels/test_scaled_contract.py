@@ -9,6 +9,7 @@ import workbench as wb
 from tests.support.cases import LAYOUTS
 from tests.support.scaled import ScaledCase
 from tests.support.targets import targets, targets_by_case
+from workbench.core.machine import machine_of
 from workbench.core.problem import ACTIVATIONS
 from workbench.ops import linear
 
@@ -135,5 +136,4 @@ def test_zero_rows_give_zeros_and_nan_stays_in_its_row_or_column(device, form):
     affected[3], affected[:, 17] = True, True
     assert torch.equal(~out.isfinite(), affected)
     assert not out[5, :17].any()
-    has_fp8 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
-    assert wb.last_choice().ours == (form == "int8/row" or has_fp8)
+    assert wb.last_choice().ours == (form == "int8/row" or machine_of(device).arch >= 89)

@@ -234,7 +234,13 @@ def add_by_tma(descriptor: Any, corner: Any, source: Any, _semantic: Any = None)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, places, source.handle)
 
 
-vars(mark)[tl.core.TRITON_BUILTIN] = vars(add_by_tma)[tl.core.TRITON_BUILTIN] = True
+def target_arch(_semantic: Any = None) -> tl.constexpr:
+    """In a kernel: the chip that it is compiled for, or 0 in the interpreter. `tl.target_info` gives the card's."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) if _semantic else 0)
+
+
+for _builtin in (mark, add_by_tma, target_arch):
+    vars(_builtin)[tl.core.TRITON_BUILTIN] = True
 
 
 @contextmanager
