@@ -38,7 +38,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an sm_90 GPU")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if processes := config.getoption("numprocesses", None):  # each would start a thread for every core
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(2, len(os.sched_getaffinity(0)) // processes)))
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # a spinning thread holds a core that another needs
     gc.set_threshold(50_000)  # tracing and the interpreter make small objects by the million
 
 

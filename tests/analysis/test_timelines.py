@@ -164,7 +164,11 @@ MARKED = {
 
 
 @pytest.mark.parametrize(
-    "kernel", [pytest.param(name, marks=on_a_card(find(name), problem)) for name, problem in MARKED.items()]
+    "kernel",
+    [
+        pytest.param(name, marks=on_a_card(find(name), problem) + [pytest.mark.slow] * ("backward" in name))
+        for name, problem in MARKED.items()
+    ],
 )
 def test_on_the_card_the_phases_follow_each_other_and_last_as_the_work_must(kernel):
     made = wb.timeline(replace(MARKED[kernel], device="cuda"), kernel)
