@@ -12,6 +12,7 @@ struct DirectLoader {
   static constexpr int kStrips = kOutStrips, kSumCols = TILE_COLS * (1 + GATED);
   static constexpr int kTerms = 32 / sizeof(ELEMENT);  // of K, in one wgmma
   static constexpr int kLastTerms = 0, kCopiers = 0;
+  static constexpr bool kElected = true;  // the producer's loop then stays in uniform registers, and keeps pace with small tiles
 
   using Sums = Sum[kStrips][kSumCols / 2];
   using TileA = OperandTile<ELEMENT, TILE_ROWS, TILE_K, A_K_MAJOR, CLUSTER_COLS>;
