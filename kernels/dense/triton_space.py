@@ -59,11 +59,17 @@ def _sides(size: int) -> Iterable[int]:
     return [side for side in SIDES if side <= max(16, triton.next_power_of_2(size))][-4:]
 
 
-def space(problem: Problem, machine: Machine) -> Space:
-    depth = {"fp32": 16, "tf32": 32}.get(problem.x, 64 if machine.architecture.shared_kib > 128 else 32)
+def _depth(problem: Problem, machine: Machine) -> int:
+    """Without wgmma, operands pass through registers. A deep step then spills, if gated or if K is unaligned."""
     if parse(problem.x).quantized:
-        depth = deepest_step(problem)
-    configs: list[Config] = []
+        is_crowded = machine.arch != 90 and problem.gated and not problem.promoted
+        return min(deepest_step(problem), 64 if is_crowded else 128)
+    is_roomy = machine.architecture.shared_kib > 128 and (machine.arch == 90 or problem.k % 16 == 0)
+    return {"fp32": 16, "tf32": 32}.get(problem.x, 64 if is_roomy else 32)
+
+
+def space(problem: Problem, machine: Machine) -> Space:
+    depth, configs = _depth(problem, machine), list[Config]()
     for block_m in _sides(problem.m):
         for block_n in _sides(problem.n):
             area = block_m * block_n

@@ -42,7 +42,7 @@ def microseconds(problem: Problem, machine: Machine, config: Config) -> float:
     """From a rough count of one SM's clocks, enough to order by. Infinite for what cannot fit."""
     width, area = parse(problem.x).bits // 8, config.block_m * config.block_n
     stage = (config.block_m + config.block_n) * config.block_k * width
-    largest = 192 * 192 if machine.arch == 90 and width == 2 else 128 * 128 if width < 8 else 64 * 128
+    largest = ({2: 192 * 192, 4: 128 * 128} if machine.arch == 90 else {2: 128 * 128}).get(width, 64 * 128)
     if config.num_stages * stage + 1024 > machine.shared_bytes_per_block() or area > largest:
         return math.inf
     rate = machine.architecture.tensor_flops if width == 2 else machine.architecture.fp32_flops

@@ -130,7 +130,8 @@ def space(problem: Problem, machine: Machine) -> Space:
     for block_m, block_n in ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32)):
         filling = machine.sms // count_tiles(problem, block_m, block_n)
         splits = {1} | {min(each, problem.m // 256) for each in (filling, 2 * filling) if not problem.options}
-        warps = 8 if block_m == 128 or (problem.x == "fp64" and block_n == 128) else 4
+        is_wide = problem.x == "fp64" and block_n >= (128 if machine.arch == 90 else 64)  # four warps would spill
+        warps = 8 if block_m == 128 or is_wide else 4
         tile = {"block_m": block_m, "block_n": block_n, "block_k": depth, "num_warps": warps}
         configs += [Config(tile, num_stages=s, split_k=split) for split in sorted(splits - {0}) for s in (4, 3)]
     return Space.of(sorted(configs, key=lambda config: shared.microseconds(problem, machine, config)))

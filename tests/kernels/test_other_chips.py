@@ -55,6 +55,21 @@ def test_the_default_copies_asynchronously_and_does_not_spill(chip, problem, ker
         assert made.spill_bytes == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chip", "problem"),
+    [
+        ("sm_80", wb.Problem(1000, 1001, 1003)),
+        ("sm_80", wb.Problem(4096, 4096, x="fp32", op="gram")),
+        ("sm_86", wb.Problem(4096, 14336, 4096, "int8/row", op="gated_linear", activation="silu")),
+        ("sm_120", wb.Problem(4096, 4096, x="fp64", op="gram")),
+    ],
+    ids=str,
+)
+def test_a_crowded_triton_default_does_not_spill(chip, problem):
+    assert wb.resources(problem, chip=chip).spill_bytes == 0
+
+
 @settings(max_examples=40)
 @given(sizes, sizes, sizes, st.sampled_from(KINDS), st.sampled_from(CHIPS))
 def test_every_kernel_accepts_its_own_default(m, n, k, kind, chip):
