@@ -11,6 +11,9 @@ from ..common.repack import Repacker
 from ..common.tma import MAX_EXTENT, addressable
 
 CLOCKS_PER_US = 1620
+# The largest tile whose sums fit the registers, by the bytes of an element.
+HOPPER_AREAS = {2: 192 * 192, 4: 128 * 128, 8: 64 * 128}
+OTHER_AREAS = {2: 128 * 128, 4: 64 * 128, 8: 64 * 128}
 
 
 def declines(problem: Problem, machine: Machine) -> str:
@@ -42,7 +45,7 @@ def microseconds(problem: Problem, machine: Machine, config: Config) -> float:
     """From a rough count of one SM's clocks, enough to order by. Infinite for what cannot fit."""
     width, area = parse(problem.x).bits // 8, config.block_m * config.block_n
     stage = (config.block_m + config.block_n) * config.block_k * width
-    largest = ({2: 192 * 192, 4: 128 * 128} if machine.arch == 90 else {2: 128 * 128}).get(width, 64 * 128)
+    largest = (HOPPER_AREAS if machine.arch == 90 else OTHER_AREAS)[width]
     if config.num_stages * stage + 1024 > machine.shared_bytes_per_block() or area > largest:
         return math.inf
     rate = machine.architecture.tensor_flops if width == 2 else machine.architecture.fp32_flops

@@ -61,7 +61,7 @@ def test_long_walks_repeat_bit_for_bit_in_drawn_configurations(target, size, cau
     options = {"causal": causal, "group": 2}
     problem = wb.Problem(1100, 1350, size, op=op_of(kernel), batch=34, device=device, options=options)
     default, *others = space_of(problem, kernel)
-    for config in (default, random.Random(size + causal).choice(others[:5] or [default])):
+    for config in (default, random.Random(size + causal).choice(others[:5])):
         check_op(problem, kernel, config, repeats=3)
 
 
