@@ -70,7 +70,7 @@ def cuda_hopper(problem: Problem, args: LinearArgs, config: Config) -> list[Laun
         "hopper_gemm",
         geometry,
         block,
-        direct_loader(geometry, a, b, up, problem.promoted),
+        direct_loader(geometry, a, b, up, problem.promoted, config.split_k),
         fused_epilogue(args, block.chunk_cols, transposed=bool(config.swap)),
         shape=(outer, inner, rows, cols, k),
         units=geometry.units(rows, cols),

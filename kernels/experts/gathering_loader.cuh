@@ -11,6 +11,7 @@
 // A stage starts with x, and if x has scales, it ends with those of each 128 terms.
 template <class Weights> struct GatheringLoader : Weights {
   static constexpr int kCopiers = THREADS - 32 * kConsumerWarps;
+  static constexpr bool kElected = false;
   static constexpr int kPanels = TILE_K * sizeof(ELEMENT) / 128;
   static constexpr bool kScaledX = sizeof(ELEMENT) == 1;
 

@@ -5,6 +5,7 @@
 
 struct DecodingLoader : DecodedWeights {
   static constexpr int kCopiers = 0;
+  static constexpr bool kElected = false;  // with few rows, an elected producer costs up to 5%
 
   struct Params : DecodedWeights::Params {
     TensorMap x;

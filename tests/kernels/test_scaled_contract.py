@@ -72,6 +72,15 @@ def hopper_cases():
             yield ScaledCase(wb.Problem(1100, 4136, 1296, *formats, bias=True), config=config)
     for width in (96, 160, 192):  # tiles that start within a block of scales
         yield ScaledCase(wb.Problem(1100, 4136, 1296, *BLOCK), config=knobs(128, width, **deep))
+    # K in whole rounds of four steps, so that aligned scales load as vectors.
+    whole = wb.Problem(1100, 4136, 2048, *BLOCK)
+    tiles = [knobs(256, 128, **deep), knobs(192, 64, block_k=256), *(knobs(128, each, **deep) for each in (96, 192))]
+    for config in (*tiles, knobs(64, 32, cluster_k=2, split_k=2, **deep), knobs(64, 8, cluster_k=3, **deep)):
+        yield ScaledCase(whole, config=config)
+    for layout in ("shifted", "padded", "transposed"):
+        yield ScaledCase(whole, ("plain", "plain", "plain", layout), tiles[0])
+    for config in (knobs(256, 64, **deep), knobs(128, 96, **deep)):
+        yield ScaledCase(wb.Problem(300, 328, 1024, *BLOCK, op="gated_linear", batch=3), config=config)
     for formats, out in ((("fp16", "fp16"), "fp16"), (FORMATS[0], "e4m3"), (BLOCK, "bf16")):
         problem = wb.Problem(1100, 2064, 640, *formats, op="gated_linear", activation="silu", bias=True, out=out)
         for config in (knobs(256, 64, cluster_m=2, **deep), knobs(64, 32, cluster_k=2, **deep)):

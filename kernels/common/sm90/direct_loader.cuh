@@ -3,7 +3,7 @@
 // A gives the rows and B the columns. If GATED, the later half of B's tile comes from the up projection, so each
 // thread holds both factors of its outputs.
 #pragma once
-#include "scales.cuh"
+#include "factors.cuh"
 #include "sum_stages.cuh"
 #include "wgmma_instruction.cuh"
 
@@ -12,6 +12,7 @@ struct DirectLoader {
   static constexpr int kStrips = kOutStrips, kSumCols = TILE_COLS * (1 + GATED);
   static constexpr int kTerms = 32 / sizeof(ELEMENT);  // of K, in one wgmma
   static constexpr int kLastTerms = 0, kCopiers = 0;
+  static constexpr bool kElected = true;  // the producer's loop then stays in uniform registers, and keeps pace with small tiles
 
   using Sums = Sum[kStrips][kSumCols / 2];
   using TileA = OperandTile<ELEMENT, TILE_ROWS, TILE_K, A_K_MAJOR, CLUSTER_COLS>;
@@ -65,50 +66,7 @@ struct DirectLoader {
     DEVICE const auto& of_cols(int half) const { return b[half]; }
   };
 
-  // The products of the scales that change along K. Where columns share theirs, each lane multiplies those of its own
-  // step before they trade: a multiplication that waited for a shuffle would hold up the next wgmma.
-  struct Factors {
-    using Rows = ScaleFeed<Scaling::A_SCALING, false, kStrips>;
-    using Cols = ScaleFeed<Scaling::B_SCALING, true, TILE_COLS / 8>;
-    static constexpr bool kActive = Rows::kActive || Cols::kActive;
-    static constexpr int kRuns = Cols::kActive ? Cols::kCount : 1, kRowsApart = 1 + (Scaling::A_SCALING == Scaling::group);
-
-    Rows rows;
-    Cols cols[1 + GATED];
-    float now[1 + GATED][kRuns][kRowsApart];
-
-    DEVICE void aim(const ScalesA& a, const ScalesB (&b)[2], const Strip& corner) {
-      rows.aim(a, corner), cols[0].aim(b[0], corner);
-      if (GATED) cols[GATED].aim(b[1], corner);
-    }
-
-    DEVICE void load(int k_block, int last_k_block) {
-      rows.load(k_block, last_k_block), cols[0].load(k_block, last_k_block);
-      if (GATED) cols[GATED].load(k_block, last_k_block);
-    }
-
-    DEVICE void begin_round() { rows.begin_round(), cols[0].begin_round(), cols[GATED].begin_round(); }
-
-    DEVICE void trade(int step, int strip) {
-      if constexpr (Cols::kByColumn) {
-        if (strip == 0) rows.trade(step), cols[0].trade(step);
-        if (strip == 0 && GATED) cols[GATED].trade(step);
-      } else if constexpr (kActive) {
-#pragma unroll
-        for (int i = 0; i < (1 + GATED) * kRuns * kRowsApart; ++i) {
-          int row = i % kRowsApart, run = i / kRowsApart % kRuns, half = i / kRowsApart / kRuns;
-          now[half][run][row] = Rows::of_step(rows.own(2 * strip + row) * cols[half].own(run * Cols::kShare), step);
-        }
-      }
-    }
-
-    DEVICE float of_sum(int strip, int i) const {
-      int half = i / (TILE_COLS / 2), pair = i % (TILE_COLS / 2) / 4, row = i / 2 % 2;
-      if constexpr (Cols::kByColumn) return rows.factor(strip, row) * cols[half].factor(pair, i % 2);
-      else return kActive ? now[half][2 * pair / Cols::kShare % kRuns][row % kRowsApart] : 1.f;
-    }
-  };
-
+  using Factors = FACTORS<Scaling::A_SCALING, Scaling::B_SCALING, kStrips>;
   static constexpr bool kLooksAhead = Factors::kActive;  // the next tile's first scales load during the epilogue
 
   struct Consumer {
@@ -124,7 +82,7 @@ struct DirectLoader {
           last_k_block(p.last_k_block), warp(warp) {}
 
     DEVICE void start(const Tile& tile) {
-      factors.aim(a_scales, b_scales, tile.strip(shape, warp, 0)), factors.load(tile.k_begin / 128, last_k_block);
+      factors.start(a_scales, b_scales, tile.strip(shape, warp, 0), tile.k_begin, last_k_block);
     }
     DEVICE void look_ahead(const Tile& tile) { start(tile); }
 
@@ -174,7 +132,7 @@ struct DirectLoader {
     // they work for another warpgroup, whose products last just about as long. So all else that the next step needs
     // is done while this warpgroup's own products run.
     template <class Total> DEVICE void sum_and_promote(Total& sums, const Tile& tile, Ring& ring, u32 stages) {
-      // A lap is the feeds' round of four steps, if there are any, so that each step knows its place in it.
+      // A lap is the factors' round of four steps, if there are any, so that each step knows its place in it.
       constexpr int kLapTerms = Factors::kActive ? 512 : TILE_K;
       Sum part[kSumCols / 2];
       Operands stage = operands(stages, ring);
@@ -192,10 +150,7 @@ struct DirectLoader {
             wgmma_fence();
             issue<128, false>(part, stage, strip, term);
             wgmma_commit();
-            if (step == 0 && strip == 0) factors.begin_round();
-            factors.trade(step, strip);
-            // The branch keeps the addresses' arithmetic from coming between the products.
-            if (step == 0 && strip == 0 && lap + kLapTerms < tile.k_end) factors.load(u32(lap) / 128 + 4, last_k_block);
+            factors.prepare(step, strip, lap, tile.k_end, last_k_block);
             bool ends_stage = term + 128 == TILE_K && strip == kStrips - 1;
             u32 used = ring.stage;
             if (ends_stage) {

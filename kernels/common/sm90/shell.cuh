@@ -118,7 +118,8 @@ template <class Scheduler, class Loader, class Epilogue> struct Shell {
 
     if (warp >= kConsumerWarps) {
       if constexpr (CONSUMER_REGISTERS > 0) shrink_registers<PRODUCER_REGISTERS>();
-      if (Loader::kCopiers || (warp == kConsumerWarps && is_elected())) produce(p, ring, stages, rank);
+      if (Loader::kCopiers || (Loader::kElected ? warp == kConsumerWarps && is_elected() : is_first_producer()))
+        produce(p, ring, stages, rank);
       if constexpr (kClusterSize > 1) cluster_sync();
     } else {
       if constexpr (CONSUMER_REGISTERS > 0) grow_registers<CONSUMER_REGISTERS>();
