@@ -81,6 +81,8 @@ def test_the_tables_check_what_they_time(monkeypatch):
     monkeypatch.setattr(cpu, "COMPARE", timer.Method("test", 1, 1, 0))
     lines = list(cpu.against_onnxruntime("int8/g128", n=64, k=1024))
     assert [line.problem.m for line in lines if line.time_us > 0 and line.peer_us > 0] == [1, 16, 128]
+    _, times = next(cpu.by_instruction_set(n=64, k=1024))
+    assert (list(times)[-1], wb.last_choice().config["vector_bits"]) == ("any processor", 128)
     monkeypatch.setattr(cpu, "linear", lambda *operands: wb.linear(*operands) * 1.0001)
     with pytest.raises(RuntimeError, match="relative error"):
         next(cpu.against_int4(n=64, k=1024))

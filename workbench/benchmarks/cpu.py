@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ..core import Problem
 from ..core.machine import machine_of
 from ..formats import parse
 from ..functional import QTensor, last_choice, linear, quantize
+from ..kernels.cpu.isa import supported
 from ..kernels.peers.weight_only_cpu import matmul_nbits, onnxruntime
 from ..measure.harness import copies_wanted
 from ..measure.op_harness import floors_us
@@ -38,8 +40,8 @@ def _copies(weight: QTensor) -> list[QTensor]:
     return [copy.deepcopy(weight) for _ in range(copies_wanted(weight.nbytes, machine_of("cpu")))]
 
 
-def _call(x: torch.Tensor, x_format: str, weight: QTensor) -> torch.Tensor:
-    return linear(quantize(x, x_format) if parse(x_format).quantized else x, weight)
+def _call(x: torch.Tensor, x_format: str, weight: QTensor, **forced: Any) -> torch.Tensor:
+    return linear(quantize(x, x_format) if parse(x_format).quantized else x, weight, **forced)
 
 
 def _check(found: torch.Tensor, x: torch.Tensor, x_format: str, weight: QTensor, tolerance: float) -> None:
@@ -49,12 +51,12 @@ def _check(found: torch.Tensor, x: torch.Tensor, x_format: str, weight: QTensor,
         raise RuntimeError(f"{x_format} by {weight.format} has a relative error of {error:.2g}")
 
 
-def _ours(x: torch.Tensor, x_format: str, weights: list[QTensor]) -> Rotation:
-    found, ran = _call(x, x_format, weights[0]), last_choice()
+def _ours(x: torch.Tensor, x_format: str, weights: list[QTensor], **forced: Any) -> Rotation:
+    found, ran = _call(x, x_format, weights[0], **forced), last_choice()
     if ran is None or not ran.ours:
         raise RuntimeError("the CPU kernels did not run; they need a C++ compiler")
     _check(found, x, x_format, weights[0], TOLERANCE)
-    return Rotation([partial(_call, x, x_format, weight) for weight in weights])
+    return Rotation([partial(_call, x, x_format, weight, **forced) for weight in weights])
 
 
 def _medians(turns: Sequence[Rotation]) -> list[float]:
@@ -95,3 +97,12 @@ def against_int4(n: int = N, k: int = K) -> Iterator[Line]:
         int4_us, *others = _medians([_ours(x, x_format, weights) for weights in every])
         for weights, time_us in zip(every[1:], others, strict=True):
             yield _line(Problem(1, n, k, x_format, weights[0].format, out="fp32", device="cpu"), time_us, int4_us)
+
+
+def by_instruction_set(n: int = N, k: int = K) -> Iterator[tuple[Problem, dict[str, float]]]:
+    """Microseconds of the general kernel, in each that this processor has."""
+    sets, weights = supported(machine_of("cpu")), _copies(quantize(torch.randn(n, k), WEIGHT.format(4)))
+    for x_format, m in product(X_FORMATS, ROWS):
+        x, problem = torch.randn(m, k), Problem(m, n, k, x_format, weights[0].format, out="fp32", device="cpu")
+        turns = [_ours(x, x_format, weights, kernel="cpu_generated", config={"vector_bits": bits}) for bits in sets]
+        yield problem, {isa.name: time_us for isa, time_us in zip(sets.values(), _medians(turns), strict=True)}

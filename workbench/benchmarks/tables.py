@@ -85,7 +85,7 @@ def _packing_sheet() -> Sheet:
             times[call] = 1e3 * (time.perf_counter() - start)
         rows.append({"format": name, **times, "bits": 8 * packed.nbytes / weight.numel()})
     columns = [Column("format", "Format"), Column("first_ms", "First call, ms", "{:.1f}")]
-    columns += [Column("second_ms", "Second, ms", "{:.1f}"), Column("bits", "Bits a weight", "{:.3f}")]
+    columns += [Column("second_ms", "Once loaded, ms", "{:.1f}"), Column("bits", "Bits a weight", "{:.3f}")]
     return Sheet("Quantizing and packing a 28672×4096 weight", columns, rows)
 
 
@@ -170,6 +170,9 @@ def _cpu_sheets() -> Iterator[Sheet]:
         mean = geometric_mean(line.peer_us / line.time_us for line in lines)
         yield _cpu_sheet(f"x in {x_format}: mean {mean:.2f}×", f"MatMulNBits level {level}", lines)
     yield _cpu_sheet("Other formats", "Our int4", list(cpu.against_int4()))
+    rows: list[dict[str, Any]] = [{"problem": problem.label, **times} for problem, times in cpu.by_instruction_set()]
+    sets = [Column(name, f"For {name}, µs", "{:,.0f}") for name in rows[0] if name != "problem"]
+    yield Sheet("Instruction sets", [PROBLEM, *sets], rows)
     if found := ceilings(machine_of("cpu")):
         columns = Column("gbs", "GB/s", "{:.1f}"), Column("gflops", "GFLOP/s in fp32", "{:.0f}")
         yield Sheet("Measured ceilings", columns, [{"gbs": found.bandwidth_gbs, "gflops": found.fp32_gflops}])
