@@ -22,9 +22,10 @@ template <Scaling Kind, bool Across> struct Scales {
     return kAlongK || Kind == Scaling::none ? 1.f : *at(strip, offset, 0);
   }
 
+  // Prefetches do not merge as loads do: if every warp of the grid asks for one line, a launch loses up to 3 µs.
   template <int Count> DEVICE void prefetch(const Strip& strip) const {
-    if constexpr (Kind == Scaling::tensor || Kind == Scaling::row)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(at(strip, min(lane_index() * 8, Count - 1), 0)));
+    int first = 8 * (Across ? threadIdx.x : lane_index());  // the warps share their columns
+    if (Kind == Scaling::row && first < Count) asm volatile("prefetch.global.L1 [%0];" ::"l"(at(strip, first, 0)));
   }
 };
 
