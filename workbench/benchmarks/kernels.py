@@ -153,7 +153,7 @@ TABLES = {
 }
 TABLES |= {
     f"batch-norm{'-last' * is_last}": Table(
-        f"Batch norm in training: ResNet-50's layers at batch 64, {'channels-last' if is_last else 'NCHW'}",
+        f"Batch norm, {'channels-last' if is_last else 'NCHW'}: ResNet-50 in training, at batch 64",
         [
             on_gpu(64 * side**2 if is_last else 64, channels, 1 if is_last else side**2, "fp16", op=op)
             for op in ("batch_norm", "batch_norm_backward")
