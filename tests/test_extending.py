@@ -84,6 +84,6 @@ def test_a_cells_kernel_an_element_and_an_op_each_need_only_their_own_files(copy
 def test_the_import_linter_sees_the_kernels(copy):
     pytest.importorskip("importlinter")
     (copy / "kernels/dense/upward.py").write_text("import workbench.tuning\n")
-    ran = run(copy, str(Path(sys.executable).with_name("lint-imports")), "--no-cache")
+    ran = run(copy, sys.executable, "-c", "from importlinter import cli; cli.lint_imports_command()", "--no-cache")
     assert ran.returncode == 1
     assert "kernels.dense.upward -> workbench.tuning" in ran.stdout

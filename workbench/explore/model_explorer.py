@@ -15,6 +15,7 @@ from torch import nn
 from ..analysis.schemes import USUAL, schemes_of
 from ..core import Problem
 from ..core.problem import check_size
+from ..measure.profiler import set_up_profiler
 from ..models import load, save
 from ..models.calibration import device_of, evaluating, inputs_of
 from ..models.checkpoints.companions import companions_of
@@ -132,6 +133,8 @@ class ModelExplorer(Explorer[Planned]):
         self, given: Any, tokenizer: Any, corpus: Any, labels: list[str], m: int, sizes: tuple[int, int], metric: Any
     ) -> None:
         super().__init__()
+        if torch.cuda.is_available():  # only there is a token profiled
+            set_up_profiler()
         self._metric = metric
         self._given, self._given_tokenizer, self._corpus, self._sizes = given, tokenizer, corpus, sizes
         is_loaded = isinstance(given, nn.Module)

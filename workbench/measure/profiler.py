@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from unittest.mock import patch
 
 from torch.profiler import ProfilerActivity, profile
@@ -17,3 +18,10 @@ def profiling(activity: ProfilerActivity, memory: bool = False) -> Iterator[prof
         profile(activities=[activity], profile_memory=memory, acc_events=True) as profiler,
     ):
         yield profiler
+
+
+@cache
+def set_up_profiler() -> None:
+    """Call it before profiling on another thread: Kineto prints an error unless it first starts on the main one."""
+    with profiling(ProfilerActivity.CPU):
+        pass
