@@ -142,6 +142,12 @@ def test_the_chart_shows_each_case_against_its_fastest_peer():
     assert picture.findall("{*}line")[-1].get("x1") == ticks["1×"]
 
 
+def test_the_chart_leaves_out_rows_that_are_set_against_ourselves():
+    rows = "".join(f"| {peer} | {ratio}× |\n" for peer, ratio in (("the plan's prediction", 3), ("cublas", 2)))
+    page = f"<!-- table: decoder -->\n### A token\n\n| Peer | Ratio |\n| --- | --: |\n{rows}<!-- end -->\n"
+    assert list(ratios_of(page)) == [("A token", [2.0])]
+
+
 def test_the_manual_s_chart_is_of_its_tables():
     page = Path(__file__).parents[1] / "docs" / "performance.md"
     assert page.with_name("performance.md.svg").read_text(encoding="utf-8") == chart_of(read_page(page))

@@ -27,8 +27,9 @@ def _span(logs: Sequence[float], margin: float) -> tuple[float, float]:
 
 
 def _log_axis(title: str, low: float, high: float, ticks: str | int) -> dict[str, Any]:
-    """Within two decades, those ticks would be too few, and plotly chooses."""
-    shown = {"minorloglabels": "complete", "tickformat": ",~r", "dtick": ticks if high - low > 2 else None}
+    """Within two decades, those ticks would be too few, and one at each digit too many. Within one, plotly chooses."""
+    step = ticks if high - low > 2 else "D2" if high - low >= 1 else None
+    shown = {"minorloglabels": "complete", "tickformat": ",~r", "dtick": step}
     return axis(title, type="log", range=[low, high], showgrid=True, **shown)
 
 
