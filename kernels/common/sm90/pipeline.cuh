@@ -3,9 +3,8 @@
 #include "tile.cuh"
 
 // `Sharers` blocks, with consecutive ranks, multicast into each other's stages. A stage is free
-// only when the consumers of all of them have released it, which `Releasers` lanes of each warp do.
-template <int Stages, int Sharers, int Releasers> struct Pipeline {
-  static_assert(Sharers == 1 || Releasers == Sharers);
+// only when the consumers of all of them have released it.
+template <int Stages, int Sharers> struct Pipeline {
   static constexpr int kBarrierBytes = 16 * Stages;
 
   u32 barriers, first_sharer;
@@ -18,7 +17,7 @@ template <int Stages, int Sharers, int Releasers> struct Pipeline {
   DEVICE void init(int consumer_warps, int copiers) const {
     for (int index = lane_index(); index < Stages; index += 32) {
       full(index).init(1 + copiers);
-      empty(index).init(consumer_warps * Releasers);
+      empty(index).init(consumer_warps * Sharers);
     }
   }
 
@@ -48,13 +47,10 @@ template <int Stages, int Sharers, int Releasers> struct Pipeline {
 
   DEVICE void release(u32 index) const {
     Barrier barrier = empty(index);
-    if (lane_index() >= Releasers) return;
+    if (lane_index() >= Sharers) return;
     if constexpr (Sharers == 1) barrier.arrive();
     else barrier.arrive_in_block(first_sharer + lane_index());
   }
 };
 
-#ifndef RELEASERS
-#define RELEASERS kSharers
-#endif
-using Ring = Pipeline<STAGES, kSharers, RELEASERS>;
+using Ring = Pipeline<STAGES, kSharers>;
