@@ -3,8 +3,9 @@
 #include "tile.cuh"
 
 // `Sharers` blocks, with consecutive ranks, multicast into each other's stages. A stage is free
-// only when the consumers of all of them have released it.
-template <int Stages, int Sharers> struct Pipeline {
+// only when the consumers of all of them have released it, which `Releasers` lanes of each warp do.
+template <int Stages, int Sharers, int Releasers> struct Pipeline {
+  static_assert(Sharers == 1 || Releasers == Sharers);
   static constexpr int kBarrierBytes = 16 * Stages;
 
   u32 barriers, first_sharer;
@@ -17,7 +18,7 @@ template <int Stages, int Sharers> struct Pipeline {
   DEVICE void init(int consumer_warps, int copiers) const {
     for (int index = lane_index(); index < Stages; index += 32) {
       full(index).init(1 + copiers);
-      empty(index).init(consumer_warps * Sharers);
+      empty(index).init(consumer_warps * Releasers);
     }
   }
 
@@ -47,10 +48,13 @@ template <int Stages, int Sharers> struct Pipeline {
 
   DEVICE void release(u32 index) const {
     Barrier barrier = empty(index);
-    if (lane_index() >= Sharers) return;
+    if (lane_index() >= Releasers) return;
     if constexpr (Sharers == 1) barrier.arrive();
     else barrier.arrive_in_block(first_sharer + lane_index());
   }
 };
 
-using Ring = Pipeline<STAGES, kSharers>;
+#ifndef RELEASERS
+#define RELEASERS kSharers
+#endif
+using Ring = Pipeline<STAGES, kSharers, RELEASERS>;

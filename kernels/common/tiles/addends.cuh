@@ -36,7 +36,7 @@ template <class T, Access Kind> struct Addend {
 
   // Issued before the main loop, so that the epilogue does not wait on DRAM. No two lanes ask for the same bytes.
   template <int Cols> DEVICE void prefetch(const Strip& strip) const {
-    constexpr int rows = Kind == Access::per_col ? 1 : 16, runs = Kind == Access::per_row ? 1 : (Cols + 31) / 32;
+    constexpr int rows = Kind == Access::per_col ? 1 : 16, runs = Kind == Access::per_row ? 1 : ceil_div(Cols, 32);
     if constexpr (Kind != Access::absent) {
       for (int i = lane_index(); i < rows * runs; i += 32) warm(at(strip, i % rows, i / rows * 32));
     }
