@@ -24,7 +24,7 @@ from ..models.study import Study
 from ..models.texts import USUAL_MODEL
 from . import llama_cpp, server_step
 from .models import LLAMA_3_8B, QWEN3_30B_A3B, check_tokens, random_llama, random_qwen3_moe
-from .sheets import Column, Sheet
+from .sheets import BEFORE_CONVERTING, PREDICTION, Column, Sheet
 
 LLAMA_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 NEW_TOKENS, EAGER_TOKENS = 128, 16
@@ -110,7 +110,7 @@ def _prefill(name: str, model: Any) -> Row:
 def _eager(name: str, converted: Any, original: Any) -> Row:
     prompt = _prompts(original, 1, 128)
     timers = [partial(_token_us, partial(generate, each, prompt), EAGER_TOKENS) for each in (converted, original)]
-    return _row(f"{name}; by transformers' own generate", "the same in bf16", *_in_turns(timers, 11))
+    return _row(f"{name}; by transformers' own generate", BEFORE_CONVERTING, *_in_turns(timers, 11))
 
 
 def _planned(name: str, model: Any, formats: Sequence[str]) -> Row:
@@ -119,7 +119,7 @@ def _planned(name: str, model: Any, formats: Sequence[str]) -> Row:
     list(study.measure())
     with study.applied(plan := study.within_bits(6.0)):
         time_us = 1e6 / pace(model, usual_prompts(model, 1), EAGER_TOKENS).tokens_s
-    return _row(f"{name}, planned to 6 bits; 1, {CONTEXT}", "the plan's prediction", time_us, plan.token_us or math.nan)
+    return _row(f"{name}, planned to 6 bits; 1, {CONTEXT}", PREDICTION, time_us, plan.token_us or math.nan)
 
 
 def _first_token_us(sizes: dict[str, int]) -> float:

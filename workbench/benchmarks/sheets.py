@@ -5,6 +5,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+# What some rows have for a peer, though neither is a rival.
+PREDICTION, BEFORE_CONVERTING = "the plan's prediction", "the same in bf16"
+
 
 class Column(NamedTuple):
     key: str  # in JSON

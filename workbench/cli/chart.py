@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from xml.etree import ElementTree
 
+from ..benchmarks.sheets import BEFORE_CONVERTING, PREDICTION
 from .page import BLOCK
 
 # Their ratios are not of times, or not to the strongest peer.
 LEFT_OUT = ("widths", "nf4", "experts-mxfp4", "autotune", "model", "cpu-model", "Other formats")
-NO_RIVALS = {"the plan's prediction", "the same in bf16"}  # what some rows have for a peer
 WIDTH, LINE, LEFT, RIGHT, TOP = 900, 24, 350, 870, 52
 TICKS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6)
 WON, LOST, INK, FAINT = "#2a78b5", "#d1492e", "#222", "#ddd"
@@ -24,7 +24,7 @@ def ratios_of(page: str) -> Iterator[tuple[str, list[float]]]:
             cases = [
                 [cell for name, cell in zip(header, row, strict=False) if name == "Ratio" and cell]
                 for row in rows
-                if NO_RIVALS.isdisjoint(row)
+                if {PREDICTION, BEFORE_CONVERTING}.isdisjoint(row)
             ]
             if any(cases) and block[1] not in LEFT_OUT and title not in LEFT_OUT:
                 name = "CPU, " * block[1].startswith("cpu") + title.partition(": mean")[0]
