@@ -11,7 +11,7 @@ import workbench as wb
 from workbench.benchmarks import cpu
 from workbench.core import Candidate, Config
 from workbench.core.machine import machine_of
-from workbench.measure import op_harness, timer
+from workbench.measure import ceilings, op_harness, timer
 from workbench.ops import linear
 from workbench.selection.catalog import timed_peers
 
@@ -58,6 +58,18 @@ def test_a_live_sweep_has_peers_and_ceilings_and_calls_then_use_its_winner():
     assert results.frame().ceiling_gbs.between(0.5, 2000).all()
     wb.linear(torch.randn(2, 2048), wb.quantize(torch.randn(1024, 2048), problem.weight))
     assert wb.last_choice().source == "tuned here"
+
+
+@pytest.mark.parametrize(("crowded_for", "found", "at_most"), [(0, 0.003, 0.05), (0.5, 0.003, 0.6), (60, 0.006, 1.1)])
+def test_the_ceiling_waits_a_while_for_threads_that_share_a_core(crowded_for, found, at_most):
+    spent = []
+
+    def seconds(name):
+        spent.append(0.006 if name == "multiply" and sum(spent) < crowded_for else 0.003)
+        return spent[-1]
+
+    assert ceilings._on_own_cores(seconds) == found
+    assert sum(spent) < at_most
 
 
 def test_contenders_never_meet_a_copy_twice_running_and_pools_get_a_rest(monkeypatch):

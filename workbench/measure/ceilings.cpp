@@ -53,3 +53,5 @@ extern "C" int multiply(const Arguments& a, int threads) {
   a.found[0] = LANES, a.found[1] = total;
   return 0;
 }
+
+extern "C" int multiply_alone(const Arguments& a, int) { return multiply(a, 1); }

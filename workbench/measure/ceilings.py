@@ -1,6 +1,7 @@
 """Measures how fast this CPU can read and multiply, since it reports neither."""
 
 import time
+from collections.abc import Callable
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..core import CppFunction, Launch, Machine
 FLAGS = ("-march=native", "-ffp-contract=fast")
 LEAST_BYTES = 128 << 20
 MULTIPLY_ADDS = 12 << 20
+TRIES, PATIENCE_SECONDS = 12, 1.0
+CROWDED = 1.5  # a team's time over a lone thread's, above which two of them share a core
 BYTES_PER_FLOAT_LANE = 4  # a dot product of bytes does this many times a float multiply-add's work
 
 
@@ -24,6 +27,14 @@ class Ceilings(NamedTuple):
 
     def gflops(self, integer: bool) -> float:
         return self.fp32_gflops * (BYTES_PER_FLOAT_LANE if integer else 1)
+
+
+def _on_own_cores(seconds: Callable[[str], float]) -> float:
+    """A virtual machine's host may keep two threads on one core for a while, which would halve the ceiling."""
+    alone, times = min(seconds("multiply_alone") for _ in range(3)), [seconds("multiply") for _ in range(TRIES)]
+    while min(times) > CROWDED * alone and sum(times) < PATIENCE_SECONDS:
+        times += [seconds("multiply") for _ in range(TRIES)]
+    return min(times)
 
 
 @cache
@@ -39,7 +50,7 @@ def ceilings(machine: Machine) -> Ceilings | None:
         call(Launch(CppFunction(name, source, FLAGS), (), (data, found, *numbers, 0, 0)))
         return time.perf_counter() - start
 
+    multiplying = _on_own_cores(lambda name: seconds(name, MULTIPLY_ADDS))
     reading = min(seconds("read_all", data.nbytes, *way) for *way, _ in product((1, 4, 8), (0, 4096), range(3)))
-    multiplying = min(seconds("multiply", MULTIPLY_ADDS) for _ in range(12))
     flops = 2 * MULTIPLY_ADDS * float(found[0]) * torch.get_num_threads()
     return Ceilings(data.nbytes / reading / 1e9, flops / multiplying / 1e9)
